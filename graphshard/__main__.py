@@ -1,0 +1,3 @@
+from graphshard.launcher.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""User files to parts on disk, and the reader of that format. Internal."""

@@ -1,0 +1,194 @@
+"""Sorts all edges by destination into scratch files, a window of nodes at a time.
+
+Each input row gives an entry at both of its ends. Where the graph does not store the mirror image,
+that entry is a ghost: the cut needs it for symmetry, and it tells a node of held-out reverses.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numba import njit
+
+from graphshard.partition.edge_types import EdgeTypes
+from graphshard.partition.edges import EdgeRows
+from graphshard.partition.files import ArrayWriter
+from graphshard.partition.manifest import SPLIT_SHIFT, Split, View, index_dtype, relations
+
+GHOST = 0x80
+_BACKWARD = 0x40
+_TRAIN_VIEW, _INDUCTIVE_VIEW, _VAL = int(View.TRAIN), int(View.INDUCTIVE), int(Split.VAL)
+# While sorting, an entry is two words: flags, type and neighbour in one, and the edge's key.
+_TYPE_SHIFT, _FLAGS_SHIFT = 39, 55
+_NEIGHBOUR_MASK = (1 << _TYPE_SHIFT) - 1
+_WINDOW_ENTRIES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    """Entries by node key. Within a node they are ordered by type, then by input row."""
+
+    indptr: np.ndarray
+    neighbour: np.ndarray
+    edge_type: np.ndarray
+    key: np.ndarray  # the input row, counted over all tables
+    flags: np.ndarray
+    stored: np.ndarray  # for each node: its entries that are not ghosts
+    merged: int  # undirected rows that repeated a pair
+
+
+def windows(indptr: np.ndarray, entries: int) -> Iterator[tuple[int, int]]:
+    """Node ranges with at most `entries` entries each, or with one node that has more."""
+    start = 0
+    while start < len(indptr) - 1:
+        stop = int(np.searchsorted(indptr, int(indptr[start]) + entries, side="right")) - 1
+        stop = max(stop, start + 1)
+        yield start, stop
+        start = stop
+
+
+def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: np.ndarray, folder: Path) -> Adjacency:
+    nodes = len(is_training)
+    raw_indptr = np.zeros(nodes + 1, np.int64)
+    for table in tables:
+        _count(table.pairs, table.spec.reverse, raw_indptr[1:])
+    np.cumsum(raw_indptr, out=raw_indptr)
+    row_starts = np.cumsum([0] + [len(table.pairs) for table in tables])
+    types = numbering.types
+    relation = relations(types)
+    undirected = np.array([tables[t.edge_set].spec.undirected for t in types], np.bool_)
+
+    dtypes = {
+        "neighbour": index_dtype(nodes),
+        "edge_type": np.dtype(np.uint16),
+        "key": index_dtype(row_starts[-1]),
+        "flags": np.dtype(np.uint8),
+    }
+    writers = [ArrayWriter(folder / f"{name}.npy", dtype) for name, dtype in dtypes.items()]
+    indptr, stored, merged = np.zeros(nodes + 1, np.int64), np.zeros(nodes, np.int64), 0
+    for start, stop in windows(raw_indptr, _WINDOW_ENTRIES):
+        bounds = raw_indptr[start : stop + 1] - raw_indptr[start]
+        entries = np.empty((bounds[-1], 2), np.int64)
+        cursor = bounds[:-1].copy()
+        for index, table in enumerate(tables):
+            mirror = _BACKWARD if table.spec.reverse or table.spec.undirected else _BACKWARD | GHOST
+            _scatter(
+                (table.pairs, table.relation, table.split),
+                (numbering.forward[index], numbering.backward[index]),
+                mirror,
+                row_starts[index],
+                start,
+                cursor,
+                entries,
+            )
+        counts = (indptr[start + 1 : stop + 1], stored[start:stop])
+        kept, repeats = _settle(entries, bounds, relation, undirected, is_training, start, counts)
+        merged += repeats
+        for at in range(0, kept, 1 << 21):
+            word, key = entries[at : min(at + (1 << 21), kept)].T
+            columns = (word & _NEIGHBOUR_MASK, word >> _TYPE_SHIFT & 0xFFFF, key, word >> _FLAGS_SHIFT)
+            for writer, column in zip(writers, columns, strict=True):
+                writer.append(column)
+    neighbour, edge_type, key, flags = (writer.finish() for writer in writers)
+    return Adjacency(np.cumsum(indptr), neighbour, edge_type, key, flags, stored, merged)
+
+
+@njit(cache=True, nogil=True)
+def _count(pairs: np.ndarray, mirror_loops: bool, counts: np.ndarray) -> None:
+    for i in range(len(pairs)):
+        counts[pairs[i, 1]] += 1
+        if mirror_loops or pairs[i, 0] != pairs[i, 1]:
+            counts[pairs[i, 0]] += 1
+
+
+@njit(cache=True, nogil=True)
+def _scatter(
+    rows: tuple, types: tuple, mirror: int, first_key: int, start: int, cursor: np.ndarray, out: np.ndarray
+) -> None:
+    pairs, relation, split = rows
+    for i in range(len(pairs)):
+        for side in range(2):
+            node, other = pairs[i, 1 - side] - start, np.int64(pairs[i, side])
+            if not 0 <= node < len(cursor):
+                continue
+            edge_type = types[side][relation[i]]
+            if side and pairs[i, 0] == pairs[i, 1] and edge_type == types[0][relation[i]]:
+                continue  # a self loop is its own mirror image
+            flags = np.int64(split[i]) << SPLIT_SHIFT | side * mirror
+            out[cursor[node], 0] = flags << _FLAGS_SHIFT | edge_type << _TYPE_SHIFT | other
+            out[cursor[node], 1] = first_key + i
+            cursor[node] += 1
+
+
+@njit(cache=True, nogil=True)
+def _settle(
+    entries: np.ndarray,
+    bounds: np.ndarray,
+    relation: np.ndarray,
+    undirected: np.ndarray,
+    is_training: np.ndarray,
+    start: int,
+    counts: tuple,
+) -> tuple[int, int]:
+    """Merge undirected repeats, work out views, and order by type, compacting `entries` in place."""
+    kept_counts, stored_counts = counts
+    longest = np.max(bounds[1:] - bounds[:-1])
+    slots = np.empty(4 * longest + 4, np.int64)  # a hash table of the node's (relation, neighbour) groups
+    group, first = np.empty(longest, np.int64), np.empty(longest, np.int64)
+    strictest = np.empty(longest, np.int64)
+    kept = merged = 0
+    for node in range(len(bounds) - 1):
+        low, size = bounds[node], bounds[node + 1] - bounds[node]
+        mask = 3
+        while mask + 1 < 2 * size:
+            mask = 2 * mask + 1
+        slots[: mask + 1] = -1
+        for i in range(size):
+            word = entries[low + i, 0]
+            group[i] = relation[word >> _TYPE_SHIFT & 0xFFFF] << _TYPE_SHIFT | word & _NEIGHBOUR_MASK
+            slot = (group[i] ^ group[i] >> _TYPE_SHIFT) * 0x2545F4914F6CDD1D >> 24 & mask
+            while slots[slot] >= 0 and group[slots[slot]] != group[i]:
+                slot = (slot + 1) & mask
+            if slots[slot] < 0:
+                slots[slot], strictest[i] = i, 0
+            first[i] = slots[slot]
+            strictest[first[i]] = max(strictest[first[i]], word >> _FLAGS_SHIFT + SPLIT_SHIFT & 3)
+
+        begin, in_order = kept, True
+        for i in range(size):
+            word, key = entries[low + i, 0], entries[low + i, 1]
+            flags, edge_type = word >> _FLAGS_SHIFT, word >> _TYPE_SHIFT & 0xFFFF
+            split, held_out = flags >> SPLIT_SHIFT & 3, strictest[first[i]] >= _VAL
+            if undirected[edge_type]:
+                if first[i] != i:
+                    merged += not flags & _BACKWARD
+                    continue
+                split = strictest[i]
+            if flags & _BACKWARD or (held_out and split < _VAL):
+                split = 0  # a pair is a target once, and never for training if it is held out
+            flags = flags & GHOST | split << SPLIT_SHIFT
+            if not held_out:
+                among_training = is_training[start + node] and is_training[word & _NEIGHBOUR_MASK]
+                flags |= _TRAIN_VIEW | _INDUCTIVE_VIEW * among_training
+            if kept > begin and entries[kept - 1, 0] >> _TYPE_SHIFT & 0xFFFF > edge_type:
+                in_order = False
+            entries[kept, 0], entries[kept, 1] = flags << _FLAGS_SHIFT | word & (1 << _FLAGS_SHIFT) - 1, key
+            kept += 1
+            stored_counts[node] += not flags & GHOST
+        kept_counts[node] = kept - begin
+        if not in_order:
+            _sort_by_type(entries, begin, kept)
+    return kept, merged
+
+
+@njit(cache=True, nogil=True)
+def _sort_by_type(entries: np.ndarray, start: int, stop: int) -> None:
+    copy = entries[start:stop].copy()
+    order = np.empty(len(copy), np.int64)
+    for i in range(len(copy)):
+        order[i] = (copy[i, 0] >> _TYPE_SHIFT & 0xFFFF) << 40 | i
+    order.sort()
+    for i in range(len(copy)):
+        source = order[i] & (1 << 40) - 1
+        entries[start + i, 0], entries[start + i, 1] = copy[source, 0], copy[source, 1]

@@ -1,0 +1,130 @@
+"""Moves nodes between parts until nodes, edges and training nodes are all even, at little cost in cut.
+
+`loads` has a row for each node and a column for each thing to balance, scaled so that a fair share is 1.
+"""
+
+import numpy as np
+from numba import njit
+
+LIMIT = 1.03
+# Moves aim below the limit. The slack lets a part take a node that it has no room for, and shed another.
+_AIM = 1.01
+_MAX_ROUNDS = 200
+_POLISH_PASSES = 4
+
+
+def balance(indptr: np.ndarray, neighbour: np.ndarray, loads: np.ndarray, owner: np.ndarray, parts: int) -> None:
+    """Change `owner` in place. Every part ends up with a node, even where the loads cannot be even."""
+    _fill_empty_parts(owner, loads[:, 1], parts)
+    totals = np.stack([np.bincount(owner, column, parts) for column in loads.T], axis=1)
+    state = (owner, loads, totals, np.bincount(owner, minlength=parts))
+    for _ in range(_MAX_ROUNDS):
+        if totals.max() <= LIMIT:
+            break
+        cost = _shedding_costs(indptr, neighbour, state)
+        candidates = np.flatnonzero(np.isfinite(cost))
+        # The cheapest tenth only: each move makes its neighbours cheaper, so that whole regions go.
+        cheapest = candidates[np.argsort(cost[candidates], kind="stable")][: len(candidates) // 10 + 16]
+        if not _shed(indptr, neighbour, state, cheapest):
+            break
+    for _ in range(_POLISH_PASSES):
+        if _polish(indptr, neighbour, state) <= len(owner) // 10_000:
+            break
+
+
+def _fill_empty_parts(owner: np.ndarray, degree: np.ndarray, parts: int) -> None:
+    empty = np.flatnonzero(np.bincount(owner, minlength=parts) == 0)
+    if len(empty):
+        spare = np.delete(np.arange(len(owner)), np.unique(owner, return_index=True)[1])
+        owner[spare[np.argsort(degree[spare], kind="stable")[: len(empty)]]] = empty
+
+
+@njit(cache=True, nogil=True)
+def _count_links(indptr: np.ndarray, neighbour: np.ndarray, owner: np.ndarray, node: int, out: np.ndarray) -> None:
+    out[:] = 0
+    for entry in range(indptr[node], indptr[node + 1]):
+        out[owner[neighbour[entry]]] += neighbour[entry] != node
+
+
+@njit(cache=True, nogil=True)
+def _strain_change(totals: np.ndarray, part: int, loads: np.ndarray, node: int, sign: float) -> float:
+    change = 0.0
+    for column in range(loads.shape[1]):
+        before = totals[part, column] - _AIM
+        change += max(before + sign * loads[node, column], 0.0) ** 2 - max(before, 0.0) ** 2
+    return change
+
+
+@njit(cache=True, nogil=True)
+def _best_move(
+    indptr: np.ndarray, neighbour: np.ndarray, state: tuple, node: int, links: np.ndarray
+) -> tuple[int, float]:
+    """The part that takes `node` at the least cut per unit of strain relieved, and that cost."""
+    owner, loads, totals, sizes = state
+    home, best, best_cost = owner[node], -1, np.inf
+    freed = -_strain_change(totals, home, loads, node, -1.0)
+    if freed > 0 and sizes[home] > 1:
+        _count_links(indptr, neighbour, owner, node, links)
+        for part in range(len(totals)):
+            relief = freed - _strain_change(totals, part, loads, node, 1.0)
+            if part != home and relief > 1e-6 * freed:
+                loss = links[home] - links[part] + 0.5
+                cost = loss / relief if loss > 0 else loss * relief
+                if cost < best_cost:
+                    best, best_cost = part, cost
+    return best, best_cost
+
+
+@njit(cache=True, nogil=True)
+def _move(state: tuple, node: int, part: int) -> None:
+    owner, loads, totals, sizes = state
+    for column in range(loads.shape[1]):
+        totals[owner[node], column] -= loads[node, column]
+        totals[part, column] += loads[node, column]
+    sizes[owner[node]] -= 1
+    sizes[part] += 1
+    owner[node] = part
+
+
+@njit(cache=True, nogil=True)
+def _shedding_costs(indptr: np.ndarray, neighbour: np.ndarray, state: tuple) -> np.ndarray:
+    cost, links = np.empty(len(state[0]), np.float32), np.empty(len(state[2]), np.int64)
+    for node in range(len(cost)):
+        cost[node] = _best_move(indptr, neighbour, state, node, links)[1]
+    return cost
+
+
+@njit(cache=True, nogil=True)
+def _shed(indptr: np.ndarray, neighbour: np.ndarray, state: tuple, nodes: np.ndarray) -> int:
+    """Move `nodes` in turn, until one part's worst excess has halved. Returns how many moved."""
+    totals = state[2]
+    links, moved = np.empty(len(totals), np.int64), 0
+    enough = max(LIMIT, (totals.max() + 1) / 2)
+    for node in nodes:
+        part = _best_move(indptr, neighbour, state, node, links)[0]
+        if part >= 0:
+            _move(state, node, part)
+            moved += 1
+            if totals.max() <= enough:
+                break
+    return moved
+
+
+@njit(cache=True, nogil=True)
+def _polish(indptr: np.ndarray, neighbour: np.ndarray, state: tuple) -> int:
+    """Make every move that shrinks the cut and keeps the limit. Returns how many there were."""
+    owner, loads, totals, sizes = state
+    links, moved = np.empty(len(totals), np.int64), 0
+    for node in range(len(owner)):
+        _count_links(indptr, neighbour, owner, node, links)
+        best = owner[node]
+        for part in range(len(totals)):
+            if links[part] > links[best]:
+                fits = True
+                for column in range(loads.shape[1]):
+                    fits &= loads[node, column] == 0 or totals[part, column] + loads[node, column] <= LIMIT
+                best = part if fits else best
+        if best != owner[node] and sizes[owner[node]] > 1:
+            _move(state, node, best)
+            moved += 1
+    return moved

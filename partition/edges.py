@@ -1,0 +1,144 @@
+"""Reads each edge table once, and spills its rows to scratch files as pairs of node keys."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from graphshard.errors import InputError
+from graphshard.partition import ids
+from graphshard.partition.features import ColumnSpill, Matrix, feature_columns, numbers, open_features
+from graphshard.partition.files import ArrayWriter
+from graphshard.partition.hashing import Purpose, stream
+from graphshard.partition.manifest import MAX_EDGE_TYPES, Split, index_dtype
+from graphshard.partition.nodes import NodeSet
+from graphshard.partition.options import PartitionOptions
+from graphshard.partition.spec import EdgeSpec
+from graphshard.partition.splits import SPLIT_NAMED, draw_edge_split, split_column
+from graphshard.partition.tables import Chunk, Table, first_true
+
+
+@dataclass(frozen=True)
+class EdgeRows:
+    """One table's edges in input order. The arrays are maps of scratch files."""
+
+    name: str
+    spec: EdgeSpec
+    ends: tuple[int, int]  # node types
+    relations: list[str]  # in order of first appearance
+    pairs: np.ndarray  # (rows, 2) graph-wide node keys
+    relation: np.ndarray  # index into `relations`
+    split: np.ndarray
+    weight: np.ndarray  # empty without a weight column
+    features: Matrix | None
+
+
+class EdgeReader:
+    def __init__(self, name: str, spec: EdgeSpec, base: Path, ends: tuple[int, int]) -> None:
+        self.name, self.spec, self.base, self.ends = name, spec, base, ends
+        self._keys = [spec.src or "src", spec.dst or "dst"]
+        files = spec.file.items() if isinstance(spec.file, dict) else [("train", spec.file)]
+        self._tables = [(SPLIT_NAMED[split], Table(base, file, self._keys, spec.columns)) for split, file in files]
+        self._origin = ", ".join(table.name for _, table in self._tables)
+        has_default = not isinstance(spec.file, dict) and self._tables[0][1].has("split")
+        self._split_name = spec.split or ("split" if has_default else None)
+        self.has_own_split = bool(self._split_name) or isinstance(spec.file, dict)
+
+    def end_ids(self, node_type: int) -> Iterator[pa.Array]:
+        """Every mention of a node of this type."""
+        names = [key for key, end in zip(self._keys, self.ends, strict=True) if end == node_type]
+        for _, table in self._tables if names else ():
+            for chunk in table.chunks(names):
+                yield from (ids.id_column(chunk, name) for name in names)
+
+    def spill(self, nodes: list[NodeSet], options: PartitionOptions, folder: Path) -> EdgeRows:
+        spec = self.spec
+        folder.mkdir()
+        key_starts = np.cumsum([0] + [len(node_set) for node_set in nodes])
+        pairs = ArrayWriter(folder / "pairs.npy", index_dtype(key_starts[-1]), (2,))
+        relation = ArrayWriter(folder / "relation.npy", np.uint16)
+        split = ArrayWriter(folder / "split.npy", np.uint8)
+        weight = ArrayWriter(folder / "weight.npy", np.float32)
+        columns = ColumnSpill(folder / "features.npy", feature_columns(spec.features), self._origin)
+        relations: dict[str, int] = {} if spec.relation else {self.name: 0}
+        group_size = max(nodes[end].index.cheap_lookup_size for end in self.ends)
+
+        for file_split, chunks in self._groups(group_size):
+            ends = zip(self._keys, self.ends, strict=True)
+            keys = np.stack([_rows(chunks, key, nodes[end]) + key_starts[end] for key, end in ends], axis=1)
+            pairs.append(keys)
+            if options.edge_split and not self.has_own_split:
+                state = stream(Purpose.EDGE_SPLIT, options.seed)
+                split.append(draw_edge_split(keys, np.cumsum(options.edge_split), state))
+            elif not self._split_name:
+                split.append(np.full(len(keys), file_split, np.uint8))
+            for chunk in chunks:
+                relation.append(_relation_codes(chunk, spec.relation, relations))
+                columns.add(chunk)
+                if self._split_name:
+                    split.append(split_column(chunk, self._split_name))
+                if spec.weight:
+                    weight.append(_weights(chunk, spec.weight))
+
+        features = open_features(self.base, spec.features, columns)
+        if features:
+            features.require_rows(pairs.rows, f"edge rows in {self._origin}")
+        arrays = (writer.finish() for writer in (pairs, relation, split, weight))
+        return EdgeRows(self.name, spec, self.ends, list(relations), *arrays, features)  # type: ignore[call-arg,arg-type]
+
+    def _groups(self, size: int) -> Iterator[tuple[Split, list[Chunk]]]:
+        """Chunks in groups of at least `size` rows, where the table has that many left."""
+        optional = [self.spec.relation, self.spec.weight, self._split_name]
+        names = [*self._keys, *filter(None, optional), *feature_columns(self.spec.features)]
+        for split, table in self._tables:
+            group: list[Chunk] = []
+            for chunk in table.chunks(names):
+                group.append(chunk)
+                if sum(map(len, group)) >= size:
+                    yield split, group
+                    group = []
+            if group:
+                yield split, group
+
+
+def _rows(chunks: list[Chunk], name: str, nodes: NodeSet) -> np.ndarray:
+    rows = nodes.index.rows_of(ids.concatenate([ids.id_column(chunk, name) for chunk in chunks]))
+    if len(rows) and rows.min() < 0:
+        index = int(np.argmax(rows < 0))
+        for chunk in chunks:
+            if index < len(chunk):
+                raise InputError(
+                    f"{chunk.place(index)}: {name} {chunk.columns[name][index].as_py()!r} is not a node in "
+                    f"{nodes.origin}. Add the node, or drop the edge."
+                )
+            index -= len(chunk)
+    return rows.astype(np.int64)
+
+
+def _relation_codes(chunk: Chunk, name: str | None, known: dict[str, int]) -> np.ndarray:
+    if name is None:
+        return np.zeros(len(chunk), np.uint16)
+    column = chunk.columns[name].cast(pa.large_string()).fill_null("")
+    if (index := first_true(pc.equal(column, ""))) is not None:
+        raise InputError(f"{chunk.place(index)}: the relation in column {name!r} is empty. Fill it in.")
+    encoded = column.dictionary_encode()
+    codes = [known.setdefault(value, len(known)) for value in encoded.dictionary.to_pylist()]
+    if len(known) > MAX_EDGE_TYPES:
+        raise InputError(
+            f"{chunk.path}: column {name!r} has over {MAX_EDGE_TYPES:,} distinct values, the limit for "
+            "edge types. Is it the relation column?"
+        )
+    return np.array(codes, np.uint16)[np.asarray(encoded.indices)]
+
+
+def _weights(chunk: Chunk, name: str) -> np.ndarray:
+    values = numbers(chunk, name)
+    if values.shape[1] != 1 or values.min() < 0:
+        raise InputError(
+            f"{chunk.place(int(np.argmax(values.min(axis=1) < 0)))}: the weight in column {name!r} must be "
+            "one number, zero or more."
+        )
+    return values[:, 0]

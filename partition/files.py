@@ -1,0 +1,87 @@
+"""Writing files so that a reader sees all of one or none of it."""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import numpy.typing as npt
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.partial")
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Give a finished file its name, durably."""
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def atomic_writer(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    partial = partial_name(path)
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    with atomic_writer(path, mode) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def checksum(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def map_array(path: Path) -> np.ndarray:
+    """A read-only map of a .npy file, as a plain array: np.memmap is slow to slice."""
+    return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+
+class ArrayWriter:
+    """Grows a .npy file by rows. It holds no open file, so thousands can be in use at once."""
+
+    def __init__(self, path: Path, dtype: npt.DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
+        self.path = path
+        self.dtype = np.dtype(dtype)
+        self.row_shape = row_shape
+        self.rows = 0
+        path.write_bytes(self._header())
+
+    def _header(self) -> bytes:
+        # NumPy pads the header so that the row count can grow without moving the data.
+        header = io.BytesIO()
+        shape = (self.rows, *self.row_shape)
+        np.lib.format.write_array_header_1_0(header, {"descr": self.dtype.str, "fortran_order": False, "shape": shape})
+        return header.getvalue()
+
+    def append(self, rows: np.ndarray) -> None:
+        assert rows.shape[1:] == self.row_shape
+        if rows.size:
+            with open(self.path, "ab") as file:
+                file.write(np.ascontiguousarray(rows, self.dtype).data)
+        self.rows += len(rows)
+
+    def finish(self) -> np.ndarray:
+        with open(self.path, "r+b") as file:
+            file.write(self._header())
+        return map_array(self.path)

@@ -1,0 +1,80 @@
+"""The counter-based generator: every random choice is a pure function of its integer inputs.
+
+Stored splits and resumed runs depend on these exact values, so the functions must never change.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+from numba import njit
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SHUFFLE_ROUNDS = 8
+
+
+class Purpose(IntEnum):
+    """Keeps the streams that share one user seed independent."""
+
+    NODE_SPLIT = 1
+    EDGE_SPLIT = 2
+    SAMPLE = 3
+    SHUFFLE = 4
+    TORCH = 5
+    CUT = 6
+    NEGATIVES = 7
+    EMBEDDING = 8
+    CANDIDATES = 9
+
+
+@njit(cache=True, nogil=True)
+def mix(state: int, value: int) -> int:
+    """Output number `value` of the SplitMix64 generator seeded with `state`, as 63 bits."""
+    z = np.uint64(state) + (np.uint64(value) + np.uint64(1)) * _GOLDEN
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
+
+
+@njit(cache=True, nogil=True)
+def unit(bits: int) -> float:
+    """A result of `mix` as a number in [0, 1)."""
+    return (bits >> 10) * 2.0**-53
+
+
+def stream(purpose: Purpose, *counters: int) -> int:
+    state = int(purpose)
+    for counter in counters:
+        state = mix(state, int(counter))
+    return state
+
+
+@njit(cache=True, nogil=True)
+def shuffled_range(state: int, size: int, start: int, stop: int) -> np.ndarray:
+    """Entries `start:stop` of a random permutation of `range(size)`, without building the rest.
+
+    A Feistel network permutes the next power of four; values past `size` go through it again.
+    """
+    half = 2
+    while 1 << 2 * half < size:
+        half += 1
+    mask = (1 << half) - 1
+    out = np.empty(stop - start, np.int64)
+    for i in range(start, stop):
+        value = i
+        while True:
+            left, right = value >> half, value & mask
+            for turn in range(_SHUFFLE_ROUNDS):
+                left, right = right, (left + mix(state, right * _SHUFFLE_ROUNDS + turn)) & mask
+            value = left << half | right
+            if value < size:
+                break
+        out[i - start] = value
+    return out
+
+
+@njit(cache=True, nogil=True)
+def mix_each(state: int, values: np.ndarray) -> np.ndarray:
+    out = np.empty(len(values), np.int64)
+    for i in range(len(values)):
+        out[i] = mix(state, values[i])
+    return out

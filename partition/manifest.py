@@ -1,0 +1,199 @@
+"""manifest.json: all that a host must know about the parts it does not hold. See docs/format.md."""
+
+import hashlib
+import json
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pydantic
+
+from graphshard.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+MAX_EDGE_TYPES = 65_535
+
+LabelKind = Literal["class", "multilabel", "regression"]
+
+
+class Split(IntEnum):
+    """Ordered so that the greater of two splits is the more strictly held out."""
+
+    NONE = 0
+    TRAIN = 1
+    VAL = 2
+    TEST = 3
+
+
+class View(IntEnum):
+    """Which edges a request sees. The value is the mask that an edge's flags must contain."""
+
+    ALL = 0
+    TRAIN = 1  # without held-out edges, their reverses and their repeats
+    INDUCTIVE = 2  # training edges between training nodes
+
+
+SPLIT_SHIFT = 2  # an edge's flags hold its Split above the two view bits
+
+
+class _Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True)
+
+
+class Features(_Record):
+    width: int
+    dtype: Literal["float32", "float16"]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * np.dtype(self.dtype).itemsize
+
+
+class Labels(_Record):
+    kind: LabelKind
+    names: list[int] | list[str]  # the user's name for each class or target column
+    mean: list[float] = []  # regression only: of each target, over the training nodes
+    spread: list[float] = []
+
+
+class NodeType(_Record):
+    name: str
+    count: int
+    ids_sha256: str  # of the IDs in key order: equal for two cuts of the same nodes
+    features: Features | None = None
+    labels: Labels | None = None
+
+
+class EdgeSet(_Record):
+    """The edge types that came from one table, and so share their feature columns."""
+
+    name: str
+    rows: int  # in the input; an edge's key is its row, counted over all sets
+    undirected: bool
+    weighted: bool
+    features: Features | None = None
+
+
+class EdgeType(_Record):
+    name: str
+    src: int  # indices into the node types
+    dst: int
+    edge_set: int
+    reverse_of: int | None = None
+
+
+class StoredFile(_Record):
+    size: int
+    sha256: str
+
+
+class PartInfo(_Record):
+    folder: str
+    nodes: list[int]  # for each node type
+    split_nodes: list[list[int]]  # for each node type and Split
+    edges: int
+    edges_from: list[int]  # for each part: how many of these edges start there
+    files: dict[str, StoredFile]
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str = ""
+    node_types: list[NodeType]
+    edge_sets: list[EdgeSet]
+    edge_types: list[EdgeType]
+    graph_type: int | None = None  # with many small graphs: the last node type, which stands for them
+    view_edges: list[int]  # for each View
+    parts: list[PartInfo]
+
+    def digest(self) -> str:
+        content = self.model_dump(exclude={"fingerprint"})
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def range_starts(self) -> np.ndarray:
+        """The first ID of each (part, node type), part by part, and then the node count."""
+        return np.cumsum([0] + [count for part in self.parts for count in part.nodes])
+
+    @cached_property
+    def part_starts(self) -> np.ndarray:
+        return self.range_starts[:: len(self.node_types)].copy()
+
+    @cached_property
+    def edge_starts(self) -> np.ndarray:
+        return np.cumsum([0] + [part.edges for part in self.parts])
+
+    @cached_property
+    def key_starts(self) -> np.ndarray:
+        """The first key of each node type, and then the node count."""
+        return np.cumsum([0] + [node_type.count for node_type in self.node_types])
+
+    @cached_property
+    def relation_of_type(self) -> np.ndarray:
+        return relations(self.edge_types)
+
+    @cached_property
+    def set_of_type(self) -> np.ndarray:
+        return np.array([edge_type.edge_set for edge_type in self.edge_types], np.int64)
+
+    @property
+    def vertex_types(self) -> list[NodeType]:
+        """The node types that edges can join: all but the one that stands for graphs."""
+        return self.node_types[: self.graph_type]
+
+    @property
+    def num_nodes(self) -> int:
+        return int(self.range_starts[-1])
+
+    @property
+    def num_edges(self) -> int:
+        return int(self.edge_starts[-1])
+
+    @property
+    def id_dtype(self) -> np.dtype:
+        return index_dtype(self.num_nodes)
+
+    def node_range(self, part: int, node_type: int) -> range:
+        index = part * len(self.node_types) + node_type
+        return range(self.range_starts[index], self.range_starts[index + 1])
+
+    def types_of(self, nodes: np.ndarray) -> np.ndarray:
+        if len(self.node_types) == 1:
+            return np.zeros(len(nodes), np.int64)
+        return (np.searchsorted(self.range_starts, nodes, side="right") - 1) % len(self.node_types)
+
+    def split_size(self, node_type: int, split: Split) -> int:
+        return sum(part.split_nodes[node_type][split] for part in self.parts)
+
+
+def relations(edge_types: list[EdgeType]) -> np.ndarray:
+    """For each edge type: itself, or the type that it is the reverse of."""
+    return np.array([i if t.reverse_of is None else t.reverse_of for i, t in enumerate(edge_types)], np.int64)
+
+
+def index_dtype(largest: int) -> np.dtype:
+    return np.dtype(np.int32 if largest < 2**31 else np.int64)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format version {version}, and this graphshard reads up to "
+                f"{FORMAT_VERSION}. Upgrade graphshard."
+            )
+        return Manifest.model_validate(content)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(
+            f"{folder} holds no {MANIFEST_NAME}. Give the folder that `graphshard partition --out` wrote."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged or is not graphshard's. Copy it or partition again.") from None

@@ -1,0 +1,64 @@
+"""Runs METIS in a child process.
+
+METIS holds the GIL, takes over SIGTERM, prints to standard output and corrupts memory on bad input.
+None of that may reach the partitioner itself.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from graphshard.errors import GraphshardError
+from graphshard.partition.lifetime import die_with_parent, module_command
+
+_ARRAYS = ("indptr", "neighbour", "edge_weight", "node_weight")
+# A backstop for a hang: METIS takes about a second for each million entries.
+_BASE_SECONDS, _SECONDS_PER_ENTRY = 600, 1e-4
+
+
+def run_metis(arrays: tuple[np.ndarray, ...], parts: int, seed: int, folder: Path) -> np.ndarray:
+    """Cut a symmetric graph without loops or repeats. `arrays` are those named in `_ARRAYS`."""
+    for name, array in zip(_ARRAYS, arrays, strict=True):
+        np.save(folder / f"metis-{name}.npy", array.astype(np.int64, copy=False))
+    command = module_command(__name__, os.getpid(), folder, parts, seed)
+    deadline = _BASE_SECONDS + _SECONDS_PER_ENTRY * len(arrays[1])
+    try:
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=deadline)
+    except subprocess.TimeoutExpired:
+        raise GraphshardError(f"METIS did not finish in {deadline:.0f} seconds. Try another --seed.") from None
+    if child.returncode:
+        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise GraphshardError(
+            f"METIS failed with status {child.returncode}, most likely for lack of memory: it needs about "
+            f"130 bytes for each of the {len(arrays[1]):,} edges. {last_line}"
+        )
+    owner: np.ndarray = np.load(folder / "metis-owner.npy")
+    if owner.shape != arrays[3].shape or owner.min() < 0 or owner.max() >= parts:
+        raise GraphshardError("METIS returned an invalid cut. Try another --seed.")
+    return owner
+
+
+def _child(folder: Path, parts: int, seed: int) -> None:
+    import pymetis
+
+    indptr, neighbour, edge_weight, node_weight = (
+        np.load(folder / f"metis-{name}.npy", mmap_mode="c").astype(pymetis.zero_copy_dtype(), copy=False)
+        for name in _ARRAYS
+    )
+    result = pymetis.part_graph(
+        parts,
+        pymetis.CSRAdjacency(indptr, neighbour),
+        vweights=node_weight,
+        eweights=edge_weight,
+        recursive=False,
+        options=pymetis.Options(seed=seed),
+    )
+    np.save(folder / "metis-owner.npy", np.asarray(result.vertex_part, np.int32))
+
+
+if __name__ == "__main__":
+    die_with_parent(int(sys.argv[1]))
+    _child(Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))

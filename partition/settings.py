@@ -1,0 +1,120 @@
+"""Typed settings from YAML files and flags, with errors that name the setting."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from graphshard.errors import InputError
+
+MAX_YAML_BYTES = 1 << 20
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+
+
+class Settings(pydantic.BaseModel):
+    """Base of every group of settings: a misspelt key is an error."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text for pydantic to type, so a column named `no` or `007` keeps its name."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value in ("", "~", "null")
+        return None if is_null else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_YAML_BYTES:
+            raise InputError(f"{path} is over 1 MiB, too large for a settings file. Is it the right file?")
+        content = yaml.load(path.read_bytes(), _TextLoader)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise InputError(f"{path} is not valid YAML: {detail}") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold `name: value` lines.")
+    return content
+
+
+def validate(model: type[S], values: Mapping[str, Any], origin: str | Path | None = None) -> S:
+    """Check `values`, which come from the file `origin` or, without one, from flags."""
+    try:
+        return model.model_validate(values)
+    except pydantic.ValidationError as failure:
+        errors = failure.errors()
+        # A misspelt key also shows as a missing one; the misspelling is the cause.
+        error = next((e for e in errors if e["type"] == "extra_forbidden"), errors[0])
+    location = [str(step) for step in error["loc"] if re.fullmatch(r"[^\[]+", str(step))]
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(location[-1], _field_names(model), n=1)
+        problem = "no such setting" + (f"; did you mean `{close[0]}`?" if close else "")
+    elif error["type"] not in ("missing", "value_error"):
+        problem += f", not {error['input']!r}"
+    if origin is None:
+        place = flag(location[0]) + ": " if location else ""
+    else:
+        place = f"{origin}: " + (".".join(location) + ": " if location else "")
+    raise InputError(place + problem + ("" if problem.endswith(("?", ".")) else "."))
+
+
+def _field_names(model: type[Settings]) -> list[str]:
+    schema = model.model_json_schema()
+    return [name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())]
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def split_commas(value: Any) -> Any:
+    """Let a list be written as `15,10,5`, or as one bare value."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write it like 512M or 4G")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def budget_bytes(setting: str, whole: int) -> int:
+    """A size such as `2G`, or a percentage of `whole`. Raises ValueError for anything else."""
+    if not setting.endswith("%"):
+        return parse_size(setting)
+    if not setting[:-1].replace(".", "", 1).isdecimal():
+        raise ValueError(f"{setting!r} is not a percentage; write it like 15%")
+    return int(whole * float(setting[:-1]) / 100)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

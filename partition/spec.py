@@ -1,0 +1,88 @@
+"""graph.yaml: which files hold the graph, and what their columns mean."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from graphshard.partition.manifest import LabelKind
+from graphshard.partition.settings import Settings, read_yaml, split_commas, validate
+
+
+def _check_shares(shares: list[float]) -> list[float]:
+    if len(shares) != 3 or min(shares) < 0 or not 0 < sum(shares) <= 1 + 1e-9:
+        raise ValueError("give three shares, for train, val and test, that sum to at most 1: 0.6,0.2,0.2")
+    return shares
+
+
+Shares = Annotated[list[float], BeforeValidator(split_commas), AfterValidator(_check_shares)]
+Files = str | list[str]
+
+
+class TableSpec(Settings):
+    columns: list[str] | None = None  # names for a file that has no header
+    features: str | list[str] | None = None  # a .npy or .npz file, or columns
+    split: str | None = None
+
+
+class NodeSpec(TableSpec):
+    file: Files | None = None
+    id: str | None = None
+    label: str | None = None  # a column or a .npy file
+    label_kind: LabelKind | None = None
+
+
+class EdgeSpec(TableSpec):
+    file: Files | dict[Literal["train", "val", "valid", "test"], Files]
+    from_type: str | None = Field(None, alias="from")
+    to_type: str | None = Field(None, alias="to")
+    src: str | None = None
+    dst: str | None = None
+    relation: str | None = None
+    weight: str | None = None
+    reverse: bool = False
+    undirected: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> "EdgeSpec":
+        if self.undirected and self.reverse:
+            raise ValueError("set `undirected` or `reverse`, not both")
+        if self.split and isinstance(self.file, dict):
+            raise ValueError("give the split as a column or as one file each, not both")
+        return self
+
+
+def _blank_is_empty(value: Any) -> Any:
+    return {} if value is None else value
+
+
+class GraphSpec(Settings):
+    nodes: dict[str, Annotated[NodeSpec, BeforeValidator(_blank_is_empty)]] = Field(default_factory=dict)
+    edges: dict[str, EdgeSpec] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> "GraphSpec":
+        for name, edges in self.edges.items():
+            for key, end in (("from", edges.from_type), ("to", edges.to_type)):
+                if end is None and len(self.node_types()) > 1:
+                    raise ValueError(f"edges.{name} needs `{key}`, since there are several node types")
+                if end is not None and end not in self.node_types():
+                    raise ValueError(
+                        f"edges.{name}.{key} is {end!r}, but the node types are {', '.join(self.nodes)}. "
+                        f"To take its nodes from the edges, add `{end}: {{}}` under `nodes`"
+                    )
+            if edges.undirected and len(set(self.ends(edges))) > 1:
+                raise ValueError(f"edges.{name} joins two node types: use `reverse`, not `undirected`")
+        return self
+
+    def node_types(self) -> dict[str, NodeSpec]:
+        named = [end for edges in self.edges.values() for end in (edges.from_type, edges.to_type) if end]
+        return self.nodes or {name: NodeSpec() for name in named or ["node"]}
+
+    def ends(self, edges: EdgeSpec) -> tuple[int, int]:
+        names = list(self.node_types())
+        return names.index(edges.from_type or names[0]), names.index(edges.to_type or names[0])
+
+
+def read_spec(path: Path) -> GraphSpec:
+    return validate(GraphSpec, read_yaml(path), path)

@@ -1,0 +1,29 @@
+"""The figures by which a cut is judged, from the manifest alone."""
+
+from typing import Any
+
+from graphshard.partition.manifest import Manifest, PartInfo, Split
+
+
+def training_nodes(part: PartInfo) -> int:
+    return sum(counts[Split.TRAIN] for counts in part.split_nodes)
+
+
+def summarize(manifest: Manifest) -> dict[str, Any]:
+    parts = manifest.parts
+    inner = sum(part.edges_from[index] for index, part in enumerate(parts))
+    return {
+        "parts": len(parts),
+        "nodes": manifest.num_nodes,
+        "edges": manifest.num_edges,
+        "cut": 1 - inner / manifest.num_edges if manifest.num_edges else 0.0,
+        "balance": {
+            "nodes": _largest_over_mean([sum(part.nodes) for part in parts]),
+            "edges": _largest_over_mean([part.edges for part in parts]),
+            "train": _largest_over_mean([training_nodes(part) for part in parts]),
+        },
+    }
+
+
+def _largest_over_mean(counts: list[int]) -> float:
+    return max(counts) * len(counts) / sum(counts) if any(counts) else 1.0

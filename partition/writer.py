@@ -1,0 +1,226 @@
+"""Writes the parts and their manifest.
+
+Within a part, nodes keep their key order, so one pass over each input appends to every part's file.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numba import njit
+
+from graphshard.partition.adjacency import GHOST, Adjacency, windows
+from graphshard.partition.edges import EdgeRows
+from graphshard.partition.features import CHUNK_BYTES, Matrix
+from graphshard.partition.files import ArrayWriter, checksum, map_array, sync, write_atomically
+from graphshard.partition.manifest import (
+    MANIFEST_NAME,
+    EdgeSet,
+    EdgeType,
+    Features,
+    Manifest,
+    NodeType,
+    PartInfo,
+    Split,
+    StoredFile,
+    View,
+    index_dtype,
+)
+from graphshard.partition.nodes import NodeSet
+from graphshard.partition.options import PartitionOptions
+
+_WINDOW_ENTRIES = 2 << 20
+
+
+class PartWriter:
+    def __init__(self, root: Path, owner: np.ndarray, options: PartitionOptions, scratch: Path) -> None:
+        self._root, self._owner, self._scratch = root, owner, scratch
+        self._dtype = options.feature_dtype
+        self._folders = [root / f"part-{part:04d}" for part in range(options.parts)]
+        for folder in self._folders:
+            folder.mkdir()
+        self._id_dtype = index_dtype(len(owner))
+        self._keys = [keys.astype(self._id_dtype) for keys in self._by_part(0, len(owner))]
+        self._starts = np.cumsum([0] + [len(keys) for keys in self._keys])
+        self._id_of_key = np.empty(len(owner), self._id_dtype)
+        self._id_of_key[np.concatenate(self._keys)] = np.arange(len(owner))
+
+    def write(
+        self, nodes: list[NodeSet], tables: list[EdgeRows], edge_types: list[EdgeType], graph: Adjacency
+    ) -> Manifest:
+        key_starts = np.cumsum([0] + [len(node_set) for node_set in nodes])
+        node_types = [self._write_node_type(i, node_set, key_starts[i]) for i, node_set in enumerate(nodes)]
+        self._write_edges(graph, len(edge_types))
+        edge_sets = self._write_edge_data(tables)
+        degrees, view_edges = _degrees(graph.indptr, graph.neighbour, graph.flags)
+        split = np.concatenate([node_set.split for node_set in nodes])
+        parts = []
+        for part, (folder, keys) in enumerate(zip(self._folders, self._keys, strict=True)):
+            indptr = np.concatenate([[0], np.cumsum(graph.stored[keys])])
+            np.save(folder / "indptr.npy", indptr.astype(index_dtype(indptr[-1])))
+            np.save(folder / "node_key.npy", keys)
+            np.save(folder / "id_of_key.npy", self._id_of_key[self._starts[part] : self._starts[part + 1]])
+            np.save(folder / "split.npy", split[keys])
+            for view in View:
+                np.save(folder / f"degree-{view.value}.npy", degrees[keys, view])
+            by_type = np.split(split[keys], np.searchsorted(keys, key_starts[1:-1]))
+            parts.append(self._describe_part(folder, by_type))
+        manifest = Manifest(
+            node_types=node_types,
+            edge_sets=edge_sets,
+            edge_types=edge_types,
+            view_edges=view_edges.tolist(),
+            parts=parts,
+        )
+        manifest = manifest.model_copy(update={"fingerprint": manifest.digest()})
+        write_atomically(self._root / MANIFEST_NAME, manifest.model_dump_json(indent=1))
+        return manifest
+
+    def _by_part(self, start: int, stop: int) -> list[np.ndarray]:
+        """For each part, its nodes among the keys `start:stop`, counted from `start`."""
+        owner = self._owner[start:stop].astype(np.uint16)  # which NumPy sorts by radix
+        ends = np.cumsum(np.bincount(owner, minlength=len(self._folders)))
+        return np.split(np.argsort(owner, kind="stable"), ends[:-1])
+
+    def _writers(self, name: str, dtype: npt.DTypeLike, row_shape: tuple[int, ...] = ()) -> list[ArrayWriter]:
+        return [ArrayWriter(folder / f"{name}.npy", dtype, row_shape) for folder in self._folders]
+
+    def _write_node_type(self, index: int, nodes: NodeSet, first_key: int) -> NodeType:
+        for folder, rows in zip(self._folders, self._by_part(first_key, first_key + len(nodes)), strict=True):
+            pq.write_table(pa.table({"id": nodes.index.ids.take(rows)}), folder / f"ids-{index}.parquet")
+            if nodes.labels:
+                np.save(folder / f"labels-{index}.npy", nodes.labels.values[rows])
+        if nodes.features:
+            writers = self._writers(f"features-{index}", self._dtype, (nodes.features.width,))
+            for start, values in nodes.features.chunks(self._dtype):
+                key = first_key + start
+                for writer, rows in zip(writers, self._by_part(key, key + len(values)), strict=True):
+                    writer.append(values.take(rows, axis=0))
+            for writer in writers:
+                writer.finish()
+        return NodeType(
+            name=nodes.name,
+            count=len(nodes),
+            ids_sha256=nodes.index.digest(),
+            features=self._describe_features(nodes.features),
+            labels=nodes.labels.describe(nodes.split == Split.TRAIN) if nodes.labels else None,
+        )
+
+    def _write_edges(self, graph: Adjacency, edge_types: int) -> None:
+        columns = [
+            self._writers("src", self._id_dtype),
+            self._writers("edge_type", np.uint8 if edge_types <= 256 else np.uint16),
+            self._writers("edge_key", graph.key.dtype),
+            self._writers("edge_flags", np.uint8),
+        ]
+        for start, stop in windows(graph.indptr, _WINDOW_ENTRIES):
+            for part, nodes in enumerate(self._by_part(start, stop)):
+                at = _stored_entries(graph.indptr, graph.flags, nodes + start, graph.stored[nodes + start].sum())
+                values = (self._id_of_key[graph.neighbour[at]], graph.edge_type[at], graph.key[at], graph.flags[at])
+                for writers, column in zip(columns, values, strict=True):
+                    writers[part].append(column)
+        for writers in columns:
+            for writer in writers:
+                writer.finish()
+
+    def _write_edge_data(self, tables: list[EdgeRows]) -> list[EdgeSet]:
+        """Each part gets the feature rows and weights of its own edges, in its edge order."""
+        row_starts = np.cumsum([0] + [len(table.pairs) for table in tables])
+        features = {i: self._checked_copy(table.features, i) for i, table in enumerate(tables) if table.features}
+        weights = {i: table.weight for i, table in enumerate(tables) if table.spec.weight}
+        step = CHUNK_BYTES // max([16, *(4 * values.shape[1] for values in features.values())]) + 1
+        for folder in self._folders if features or weights else ():
+            keys = map_array(folder / "edge_key.npy")
+            writers = {
+                i: ArrayWriter(folder / f"edge_features-{i}.npy", self._dtype, values.shape[1:])
+                for i, values in features.items()
+            }
+            row_writer = ArrayWriter(folder / "edge_row.npy", index_dtype(len(keys))) if features else None
+            weight_writer = ArrayWriter(folder / "edge_weight.npy", np.float32) if weights else None
+            for chunk in _slices(keys, step):
+                table_of = np.searchsorted(row_starts, chunk, side="right") - 1
+                input_row = chunk - row_starts[table_of]
+                stored_row, weight = np.full(len(chunk), -1), np.ones(len(chunk), np.float32)
+                for i, values in features.items():
+                    at = np.flatnonzero(table_of == i)
+                    stored_row[at] = writers[i].rows + np.arange(len(at))
+                    writers[i].append(values[input_row[at]])
+                for i, values in weights.items():
+                    weight[table_of == i] = values[input_row[table_of == i]]
+                if row_writer:
+                    row_writer.append(stored_row)
+                if weight_writer:
+                    weight_writer.append(weight)
+            for writer in filter(None, [*writers.values(), row_writer, weight_writer]):
+                writer.finish()
+        return [
+            EdgeSet(
+                name=table.name,
+                rows=len(table.pairs),
+                undirected=table.spec.undirected,
+                weighted=i in weights,
+                features=self._describe_features(table.features),
+            )
+            for i, table in enumerate(tables)
+        ]
+
+    def _checked_copy(self, matrix: Matrix, index: int) -> np.ndarray:
+        writer = ArrayWriter(self._scratch / f"edge-features-{index}.npy", self._dtype, (matrix.width,))
+        for _, rows in matrix.chunks(self._dtype):
+            writer.append(rows)
+        return writer.finish()
+
+    def _describe_features(self, matrix: Matrix | None) -> Features | None:
+        return Features(width=matrix.width, dtype=self._dtype) if matrix else None
+
+    def _describe_part(self, folder: Path, split_by_type: list[np.ndarray]) -> PartInfo:
+        src = map_array(folder / "src.npy")
+        edges_from = np.zeros(len(self._folders), np.int64)
+        for chunk in _slices(src, _WINDOW_ENTRIES):
+            edges_from += np.bincount(np.searchsorted(self._starts[1:], chunk, "right"), minlength=len(edges_from))
+        files = {}
+        for path in sorted(folder.iterdir()):
+            files[path.name] = StoredFile(size=path.stat().st_size, sha256=checksum(path))
+            sync(path)
+        sync(folder)
+        return PartInfo(
+            folder=folder.name,
+            nodes=[len(split) for split in split_by_type],
+            split_nodes=[np.bincount(split, minlength=len(Split)).tolist() for split in split_by_type],
+            edges=len(src),
+            edges_from=edges_from.tolist(),
+            files=files,
+        )
+
+
+def _slices(array: np.ndarray, step: int) -> Iterator[np.ndarray]:
+    return (array[start : start + step] for start in range(0, len(array), step))
+
+
+@njit(cache=True, nogil=True)
+def _stored_entries(indptr: np.ndarray, flags: np.ndarray, nodes: np.ndarray, count: int) -> np.ndarray:
+    entries, size = np.empty(count, np.int64), 0
+    for node in nodes:
+        for entry in range(indptr[node], indptr[node + 1]):
+            if not flags[entry] & GHOST:
+                entries[size] = entry
+                size += 1
+    return entries
+
+
+@njit(cache=True, nogil=True)
+def _degrees(indptr: np.ndarray, neighbour: np.ndarray, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In- and out-degrees without self loops, as (node, view, 2), and each view's edge count."""
+    degrees, edges = np.zeros((len(indptr) - 1, 3, 2), np.int32), np.zeros(3, np.int64)
+    for node in range(len(degrees)):
+        for entry in range(indptr[node], indptr[node + 1]):
+            for view in range(3):
+                if flags[entry] & (GHOST | view) == view:
+                    edges[view] += 1
+                    if neighbour[entry] != node:
+                        degrees[node, view, 0] += 1
+                        degrees[neighbour[entry], view, 1] += 1
+    return degrees, edges
