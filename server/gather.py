@@ -1,0 +1,90 @@
+"""Kernels that route IDs to their owners and copy rows."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+from graphshard.server.intrinsics import LINE_BYTES, copy_bytes, fence, prefetch, stream_line
+
+IN_ORDER = np.empty(0, np.int64)  # in place of row numbers: 0, 1, 2, ...
+_ROWS_AHEAD = 12
+_STREAM_FROM_BYTES = 16 << 20  # a smaller target is better left in the CPU's cache
+
+
+def copy_rows(source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray) -> None:
+    """`target[target_rows] = source[source_rows]`, several times faster. Raises IndexError as that would."""
+    assert source.dtype == target.dtype and source.shape[1:] == target.shape[1:]
+    assert source.flags.c_contiguous and target.flags.c_contiguous and target.flags.writeable
+    count = len(source_rows) if target_rows is IN_ORDER else len(target_rows)
+    assert source_rows is IN_ORDER or len(source_rows) == count
+    size = source.itemsize * math.prod(source.shape[1:])
+    stream = target.nbytes >= _STREAM_FROM_BYTES and (target.ctypes.data | size) % LINE_BYTES == 0
+    sides = (source.ctypes.data, len(source), source_rows), (target.ctypes.data, len(target), target_rows)
+    if not _copy_rows(*sides[0], *sides[1], count, size, stream):
+        raise IndexError("a row is out of range")
+
+
+@njit(cache=True, nogil=True)
+def _copy_rows(
+    source: int,
+    source_count: int,
+    source_rows: np.ndarray,
+    target: int,
+    target_count: int,
+    target_rows: np.ndarray,
+    count: int,
+    size: int,
+    stream: bool,
+) -> bool:
+    for i in range(count):
+        row = source_rows[i] if len(source_rows) else i
+        slot = target_rows[i] if len(target_rows) else i
+        if not (0 <= row < source_count and 0 <= slot < target_count):
+            return False
+        if i + _ROWS_AHEAD < len(source_rows):
+            ahead = source + source_rows[i + _ROWS_AHEAD] * size
+            for offset in range(0, min(size, 1024), LINE_BYTES):
+                prefetch(ahead + offset)
+        if stream:
+            for offset in range(0, size, LINE_BYTES):
+                stream_line(target + slot * size + offset, source + row * size + offset)
+        else:
+            copy_bytes(target + slot * size, source + row * size, size)
+    fence()
+    return True
+
+
+def route(ids: np.ndarray, starts: np.ndarray) -> dict[int, np.ndarray]:
+    """For each range `starts[i]:starts[i + 1]` that holds some of `ids`, their positions, in order."""
+    if len(ids) and not starts[0] <= ids.min() <= ids.max() < starts[-1]:
+        raise IndexError(f"an ID is not in {starts[0]}..{starts[-1] - 1}")
+    order, bounds = _group(ids, starts)
+    return {int(i): order[bounds[i] : bounds[i + 1]] for i in np.flatnonzero(np.diff(bounds))}
+
+
+@njit(cache=True, nogil=True, inline="always")
+def last_not_above(values: np.ndarray, value: int) -> int:
+    """A binary search without branches to mispredict. 0 if all of the sorted `values` are above."""
+    low, size = 0, len(values)
+    while size > 1:
+        half = size >> 1
+        low += half * (values[low + half] <= value)
+        size -= half
+    return low
+
+
+@njit(cache=True, nogil=True)
+def _group(ids: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    group, bounds = np.empty(len(ids), np.int32), np.zeros(len(starts), np.int64)
+    firsts = starts[:-1]
+    for i in range(len(ids)):
+        group[i] = last_not_above(firsts, ids[i])
+        bounds[group[i] + 1] += 1
+    for i in range(1, len(bounds)):
+        bounds[i] += bounds[i - 1]
+    order, cursor = np.empty(len(ids), np.int64), bounds.copy()
+    for i in range(len(ids)):
+        order[cursor[group[i]]] = i
+        cursor[group[i]] += 1
+    return order, bounds

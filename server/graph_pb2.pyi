@@ -1,0 +1,92 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("fingerprint", "parts")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, fingerprint: _Optional[str] = ..., parts: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Ids(_message.Message):
+    __slots__ = ("data", "width")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    width: int
+    def __init__(self, data: _Optional[bytes] = ..., width: _Optional[int] = ...) -> None: ...
+
+class SampleRequest(_message.Message):
+    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members")
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    FANOUT_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTED_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    MAX_EDGES_FIELD_NUMBER: _ClassVar[int]
+    SKIP_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    nodes: Ids
+    view: int
+    fanout: _containers.RepeatedScalarFieldContainer[int]
+    state: int
+    weighted: bool
+    details: bool
+    max_edges: int
+    skip: int
+    members: bool
+    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: _Optional[bool] = ..., details: _Optional[bool] = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: _Optional[bool] = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("table", "index", "job", "ids")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    index: int
+    job: str
+    ids: Ids
+    def __init__(self, table: _Optional[str] = ..., index: _Optional[int] = ..., job: _Optional[str] = ..., ids: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
+
+class SeedsRequest(_message.Message):
+    __slots__ = ("part", "edges", "types", "split", "indices")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    TYPES_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    part: int
+    edges: bool
+    types: _containers.RepeatedScalarFieldContainer[int]
+    split: int
+    indices: Ids
+    def __init__(self, part: _Optional[int] = ..., edges: _Optional[bool] = ..., types: _Optional[_Iterable[int]] = ..., split: _Optional[int] = ..., indices: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
+
+class Arrays(_message.Message):
+    __slots__ = ("data", "arrays")
+    class Layout(_message.Message):
+        __slots__ = ("dtype", "shape", "offset")
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        dtype: str
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        offset: int
+        def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ...) -> None: ...
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    arrays: _containers.RepeatedCompositeFieldContainer[Arrays.Layout]
+    def __init__(self, data: _Optional[bytes] = ..., arrays: _Optional[_Iterable[_Union[Arrays.Layout, _Mapping]]] = ...) -> None: ...

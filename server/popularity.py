@@ -1,0 +1,121 @@
+"""How likely a batch is to reach each node, and the cache that follows from it.
+
+This is the vertex inclusion probability of SALIENT++ (Kaler et al., MLSys 2023), adapted to directed
+graphs and to blocks, in which every node reached so far is sampled again at the next hop.
+"""
+
+import fcntl
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numba import njit
+
+from graphshard.partition.files import ArrayWriter, partial_name
+from graphshard.partition.manifest import Manifest
+from graphshard.server.cache import FeatureCache, IdSet, cache_paths, open_cache
+from graphshard.server.client import GraphClient
+from graphshard.server.sampling import ALL, Query
+from graphshard.server.tables import features_table
+
+_NODES_AT_ONCE = 1 << 15
+_EDGES_SEEN = 256  # of a hub; a sample this large stands in for all its edges
+_FILL_BYTES = 16 << 20
+
+
+def reach_hazards(client: GraphClient, seeds: np.ndarray, chance: float, hops: Sequence[Query]) -> np.ndarray:
+    """For every node, -log P(a batch misses it), if each of `seeds` is in the batch with `chance`."""
+    manifest = client.manifest
+    hazard = np.zeros(manifest.num_nodes, np.float32)
+    np.add.at(hazard, seeds, np.float32(-np.log1p(-min(chance, 0.999))))
+    # Only the likeliest nodes are followed, so that no host pulls the whole topology over the network.
+    most = max(1 << 20, 2 * sum(part.stop - part.start for part in client.local.parts.values()))
+    for hop in hops:
+        frontier = np.flatnonzero(hazard)
+        if len(frontier) > most:
+            frontier = np.sort(frontier[np.argpartition(hazard[frontier], -most)[-most:]])
+        reached = -np.expm1(-hazard[frontier])
+        fanout = np.resize(np.array(hop.fanout), max(len(manifest.edge_types), 1))
+        wide = tuple(count if count in (0, ALL) else max(count, _EDGES_SEEN) for count in hop.fanout)
+        query = replace(hop, fanout=wide, details=len(fanout) > 1)
+        for start in range(0, len(frontier), _NODES_AT_ONCE):
+            span = slice(start, start + _NODES_AT_ONCE)
+            edges = client.sample(frontier[span], query)
+            types = edges.columns[1] if query.details else np.zeros(len(edges.src), np.int64)
+            _spread(reached[span], edges.counts, edges.src, types, fanout, hazard)
+    return hazard
+
+
+@njit(cache=True, nogil=True)
+def _spread(
+    reached: np.ndarray, counts: np.ndarray, src: np.ndarray, types: np.ndarray, fanout: np.ndarray, out: np.ndarray
+) -> None:
+    low = 0
+    for node in range(len(counts)):
+        end = low + counts[node]
+        while low < end:
+            high = low + 1
+            while high < end and types[high] == types[low]:
+                high += 1
+            wanted = fanout[types[low]]
+            drawn = 1.0 if wanted < 0 else min(1.0, wanted / (high - low))
+            hazard = -np.log1p(-min(drawn * reached[node], 0.999))
+            for edge in range(low, high):
+                out[src[edge]] += hazard
+            low = high
+
+
+def own_feature_bytes(client: GraphClient) -> int:
+    return sum(
+        client.manifest.parts[part].nodes[index] * node_type.features.row_bytes
+        for part in client.local.parts
+        for index, node_type in enumerate(client.manifest.node_types)
+        if node_type.features
+    )
+
+
+def likeliest(manifest: Manifest, hazard: np.ndarray, budget: int) -> dict[int, np.ndarray]:
+    """For each node type, the sorted IDs of the likeliest nodes whose features fit in `budget` bytes."""
+    nodes = np.flatnonzero(hazard)
+    nodes = nodes[np.argsort(-hazard[nodes], kind="stable")]
+    sizes = np.array([kind.features.row_bytes if kind.features else 0 for kind in manifest.node_types])
+    size = sizes[manifest.types_of(nodes)]
+    nodes = np.sort(nodes[(size > 0) & (np.cumsum(size) <= budget)])
+    types = manifest.types_of(nodes)
+    return {node_type: nodes[types == node_type] for node_type in np.unique(types).tolist()}
+
+
+def fill_cache(client: GraphClient, hazard: np.ndarray, budget: int, folder: Path) -> None:
+    manifest = client.manifest
+    hazard = hazard.copy()
+    for part in client.local.parts.values():
+        hazard[part.start : part.stop] = 0
+    budget -= IdSet.nbytes_for(manifest.num_nodes) * sum(bool(kind.features) for kind in manifest.node_types)
+    for node_type, ids in likeliest(manifest, hazard, budget).items():
+        table = features_table(manifest, node_type)
+        index_path, rows_path = cache_paths(folder, node_type)
+        np.save(index_path, IdSet.of(ids, manifest.num_nodes).words)
+        rows = ArrayWriter(rows_path, table.dtype, table.row_shape)
+        for some in np.array_split(ids, len(ids) * table.row_bytes // _FILL_BYTES + 1):
+            rows.append(client.fetch(table, some))
+        rows.finish()
+
+
+def shared_cache(client: GraphClient, hazard: Callable[[], np.ndarray], budget: int, folder: Path) -> FeatureCache:
+    """Open the host's cache in `folder`. The first trainer to get here fills it, and the others wait."""
+    with open(folder.with_suffix(".lock"), "w") as lock:
+        with suppress(OSError):  # without locks each trainer fills one, and the first to finish wins
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = partial_name(folder)
+            partial.mkdir()
+            try:
+                fill_cache(client, hazard(), budget, partial)
+                with suppress(OSError):
+                    partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return open_cache(folder, len(client.manifest.node_types))

@@ -1,0 +1,61 @@
+"""Numbers the nodes of a subgraph in the order in which they are first reached."""
+
+import numpy as np
+from numba import njit
+
+from graphshard.server.intrinsics import prefetch
+
+_AHEAD = 24
+_SCATTER = 0x2545F4914F6CDD1D
+
+
+def relabel(known: np.ndarray, reached: np.ndarray, num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Extend the distinct nodes `known` by those in `reached`, and give each of those its position."""
+    most = min(len(known) + len(reached), num_nodes)
+    assert most < 2**31
+    nodes, positions = np.empty(most + 1, np.int64), np.empty(len(reached), np.int64)
+    nodes[: len(known)] = known
+    if num_nodes <= 8 * most:  # an entry for every node of the graph is then no larger than a hash table
+        count = _by_array(nodes, len(known), reached, positions, np.zeros(num_nodes, np.int32))
+    else:
+        count = _by_hashing(nodes, len(known), reached, positions, np.zeros(2 << most.bit_length(), np.int32))
+    return nodes[:count], positions
+
+
+# In both tables an entry is a position plus one, and zero is empty.
+
+
+@njit(cache=True, nogil=True)
+def _by_array(nodes: np.ndarray, count: int, reached: np.ndarray, out: np.ndarray, table: np.ndarray) -> int:
+    base = np.int64(table.ctypes.data)
+    for i in range(count):
+        table[nodes[i]] = i + 1
+    for i in range(len(reached)):
+        if i + _AHEAD < len(reached):
+            prefetch(base + 4 * reached[i + _AHEAD])
+        node = reached[i]
+        is_new = table[np.uint64(node)] == 0
+        nodes[count] = node
+        count += is_new
+        table[np.uint64(node)] += is_new * count
+        out[i] = table[np.uint64(node)] - 1
+    return count
+
+
+@njit(cache=True, nogil=True)
+def _by_hashing(nodes: np.ndarray, known: int, reached: np.ndarray, out: np.ndarray, table: np.ndarray) -> int:
+    base, mask, count = np.int64(table.ctypes.data), len(table) - 1, 0
+    for i in range(-known, len(reached)):
+        if 0 <= i + _AHEAD < len(reached):
+            prefetch(base + 4 * (reached[i + _AHEAD] * _SCATTER >> 30 & mask))
+        node = reached[i] if i >= 0 else nodes[known + i]
+        slot = node * _SCATTER >> 30 & mask
+        while table[slot] and nodes[table[slot] - 1] != node:
+            slot = (slot + 1) & mask
+        if not table[slot]:
+            nodes[count] = node
+            count += 1
+            table[slot] = count
+        if i >= 0:
+            out[i] = table[slot] - 1
+    return count

@@ -1,0 +1,191 @@
+"""Draws in-edges of one part's nodes, uniformly or by weight, without replacement.
+
+A draw depends only on the request's state, the node's key and the edge type, never on the cut.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numba import njit
+
+from graphshard.partition.hashing import mix, unit
+from graphshard.partition.manifest import View
+from graphshard.partition.store import Part
+from graphshard.server.intrinsics import prefetch
+
+ALL = -1  # as a fan-out
+_FLOYD_UP_TO = 64  # Floyd's algorithm is quadratic in the fan-out
+_AHEAD = 16
+_NO_WEIGHTS = np.frombuffer(b"", np.float32)  # read-only like a stored array, so one kernel serves both
+
+
+@dataclass(frozen=True)
+class Query:
+    fanout: tuple[int, ...] = (ALL,)  # one for all edge types, or one each
+    view: View = View.ALL
+    state: int = 0
+    weighted: bool = False
+    details: bool = False  # also give each edge's type and ID
+    members: bool = False  # the nodes stand for small graphs: give their nodes in place of edges
+
+    def most_edges(self, edge_types: int) -> int | None:
+        """The most edges that one node can give, if there is a bound."""
+        if ALL in self.fanout or self.members:
+            return None
+        return sum(self.fanout) * (edge_types if len(self.fanout) == 1 else 1)
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The edges drawn, node after node. `columns` is [src], or [src, edge type, edge ID] with details."""
+
+    counts: np.ndarray
+    columns: list[np.ndarray]
+
+    @property
+    def src(self) -> np.ndarray:
+        return self.columns[0]
+
+
+def sample_part(part: Part, nodes: np.ndarray, query: Query) -> Neighbours:
+    if query.members:
+        starts, stops = (part["member_indptr"][nodes - part.start + end].astype(np.int64) for end in (0, 1))
+        return Neighbours(stops - starts, [_take(part["members"], concatenated_ranges(starts, stops))])
+    manifest = part.manifest
+    types = len(manifest.edge_types)
+    hides_edges = manifest.view_edges[query.view] < manifest.num_edges
+    most = query.most_edges(types)
+    counts, positions = _sample(
+        (part["indptr"], part["node_key"], part["edge_type"], part["edge_flags"]),
+        part["edge_weight"] if query.weighted else _NO_WEIGHTS,
+        nodes - part.start,
+        np.resize(np.array(query.fanout, np.int64), max(types, 1)),
+        ALL if most is None else most,
+        int(query.view) if hides_edges else 0,
+        query.state,
+    )
+    columns = [_take(part["src"], positions)]
+    if query.details:
+        columns += [part["edge_type"][positions].astype(np.int64), positions + part.edge_start]
+    return Neighbours(counts, columns)
+
+
+def concatenated_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    sizes = stops - starts
+    return np.repeat(stops - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+
+
+def merge(nodes: int, pieces: list[tuple[np.ndarray, Neighbours]], query: Query) -> Neighbours:
+    """Join the samples of several owners. Each comes with its nodes' positions in the whole."""
+    if len(pieces) == 1:
+        return pieces[0][1]
+    counts = np.zeros(nodes, np.int64)
+    for positions, piece in pieces:
+        counts[positions] = piece.counts
+    starts = np.cumsum(counts) - counts
+    columns = [np.empty(counts.sum(), np.int64) for _ in range(3 if query.details else 1)]
+    for positions, piece in pieces:
+        for values, out in zip(piece.columns, columns, strict=True):
+            _place_runs(values, piece.counts, starts[positions], out)
+    return Neighbours(counts, columns)
+
+
+@njit(cache=True, nogil=True)
+def _place_runs(values: np.ndarray, counts: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
+    done = 0
+    for i in range(len(counts)):
+        for j in range(counts[i]):
+            out[np.uint64(starts[i] + j)] = values[np.uint64(done + j)]
+        done += counts[i]
+
+
+@njit(cache=True, nogil=True)
+def _take(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    out, base = np.empty(len(positions), np.int64), np.int64(values.ctypes.data)
+    for i in range(len(positions)):
+        if i + 4 * _AHEAD < len(positions):
+            prefetch(base + positions[i + 4 * _AHEAD] * values.itemsize)
+        out[i] = values[positions[i]]
+    return out
+
+
+@njit(cache=True, nogil=True)
+def _sample(
+    graph: tuple, weight: np.ndarray, rows: np.ndarray, fanout: np.ndarray, most: int, view: int, state: int
+) -> tuple[np.ndarray, np.ndarray]:
+    indptr, node_key, edge_type, flags = graph
+    # Random reads come first, in a loop with no branches, so that the CPU overlaps them.
+    spans, room, longest = np.empty((len(rows), 3), np.int64), 0, 0
+    for i in range(len(rows)):
+        spans[i, 0], spans[i, 1], spans[i, 2] = indptr[rows[i]], indptr[rows[i] + 1], node_key[rows[i]]
+    for i in range(len(rows)):
+        degree = spans[i, 1] - spans[i, 0]
+        room += degree if most < 0 else min(degree, most)
+        longest = max(longest, degree)
+
+    filtered = view != 0 or len(weight) > 0
+    visible = np.empty(longest if filtered else 0, np.int64)
+    counts, out, size = np.empty(len(rows), np.int64), np.empty(room, np.int64), 0
+    for i in range(len(rows)):
+        low, end, before = spans[i, 0], spans[i, 1], size
+        node_state = mix(state, spans[i, 2])
+        while low < end:
+            kind, high = 0, end
+            if len(fanout) > 1:
+                kind = edge_type[low]
+                high = _end_of_type(edge_type, low, end)
+            choices = high - low
+            if filtered and fanout[kind]:
+                choices = 0
+                for edge in range(low, high):
+                    visible[choices] = edge
+                    choices += flags[edge] & view == view and (len(weight) == 0 or weight[edge] > 0)
+            wanted = choices if fanout[kind] < 0 else min(choices, fanout[kind])
+            draws = mix(node_state, kind)
+            if wanted == choices:
+                for j in range(wanted):
+                    out[size + j] = j
+            elif wanted > _FLOYD_UP_TO or (wanted and len(weight)):
+                _draw_by_race(weight, visible, choices, draws, out[size : size + wanted])
+            else:
+                for j in range(wanted):  # Floyd's algorithm
+                    top = choices - wanted + j
+                    pick, taken = np.int64(unit(mix(draws, j)) * (top + 1)), False
+                    for earlier in range(j):
+                        taken |= out[size + earlier] == pick
+                    out[size + j] = top if taken else pick
+            for j in range(size, size + wanted):
+                out[j] = visible[out[j]] if filtered else low + out[j]
+            size += wanted
+            low = high
+        counts[i] = size - before
+    return counts, out[:size]
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _end_of_type(edge_type: np.ndarray, low: int, high: int) -> int:
+    kind = edge_type[low]
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if edge_type[middle] == kind:
+            low = middle
+        else:
+            high = middle
+    return high
+
+
+@njit(cache=True, nogil=True)
+def _draw_by_race(weight: np.ndarray, visible: np.ndarray, choices: int, draws: int, out: np.ndarray) -> None:
+    """Each edge gets an exponential time at the rate of its weight, and a heap keeps the earliest."""
+    times = np.full(len(out), np.inf)
+    for choice in range(choices):
+        time = -np.log1p(-unit(mix(draws, choice))) / (weight[visible[choice]] if len(weight) else 1.0)
+        if time < times[0]:
+            at = 0
+            while 2 * at + 1 < len(out):
+                child = 2 * at + 1
+                child += child + 1 < len(out) and times[child + 1] > times[child]
+                if times[child] <= time:
+                    break
+                times[at], out[at], at = times[child], out[child], child
+            times[at], out[at] = time, choice

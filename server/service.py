@@ -1,0 +1,148 @@
+"""The gRPC service: checks each request, then answers it from the host's parts."""
+
+import hmac
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2_grpc
+
+from graphshard.errors import InputError
+from graphshard.partition.manifest import Split, View
+from graphshard.server import graph_pb2, wire
+from graphshard.server.host import HostParts, Selection
+from graphshard.server.sampling import ALL, Query
+from graphshard.server.tables import TableName
+from graphshard.server.wire import BadRequest, Credentials
+
+MAX_SAMPLED_EDGES = 2 << 20  # in one reply
+
+
+class GraphService:
+    def __init__(self, host: HostParts) -> None:
+        self._host = host
+        self._manifest = host.manifest
+
+    def describe(self, request: graph_pb2.DescribeRequest) -> bytes:
+        reply = graph_pb2.Description(fingerprint=self._manifest.fingerprint, parts=list(self._host.parts))
+        return reply.SerializeToString()
+
+    def sample(self, request: graph_pb2.SampleRequest) -> bytes:
+        types = len(self._manifest.edge_types)
+        if len(request.fanout) not in (1, max(types, 1)) or min(request.fanout) < ALL:
+            raise BadRequest(f"give one fan-out, or {types}, each -1 or more")
+        if request.view >= len(View) or request.state >= 2**63:
+            raise BadRequest("the view or the state is out of range")
+        if not 0 < request.max_edges <= MAX_SAMPLED_EDGES:
+            raise BadRequest(f"max_edges must be in 1..{MAX_SAMPLED_EDGES}")
+        query = Query(
+            tuple(request.fanout), View(request.view), request.state, request.weighted, request.details, request.members
+        )
+        nodes = wire.unpack_ids(request.nodes)
+        most = query.most_edges(types)
+        if most is None or most * len(nodes) > request.max_edges:
+            bounds = np.cumsum(np.minimum(self._host.stored_degrees(nodes, query.members), most or 2**62))
+            nodes = nodes[: max(1, np.searchsorted(bounds, request.max_edges, side="right"))]
+        sample = self._host.sample(nodes[:1] if request.skip else nodes, query)
+        page = slice(request.skip, request.skip + request.max_edges)
+        dtypes = (self._manifest.id_dtype, np.dtype(np.uint16), np.dtype(np.int64))
+        columns = [column[page].astype(dtype) for column, dtype in zip(sample.columns, dtypes, strict=False)]
+        return wire.pack_arrays([sample.counts.astype(np.min_scalar_type(sample.counts.max(initial=0))), *columns])
+
+    def fetch(self, request: graph_pb2.FetchRequest) -> bytes:
+        table = TableName(request.table, request.index if request.HasField("index") else None, request.job)
+        ids = wire.unpack_ids(request.ids)
+        if not self._host.parts:
+            raise BadRequest("this host has no parts")
+        example = self._host.array(next(iter(self._host.parts)), table)
+        reply, (rows,) = wire.new_reply([(example.dtype, (len(ids), *example.shape[1:]))])
+        self._host.gather(table, ids, rows)
+        return reply
+
+    def seeds(self, request: graph_pb2.SeedsRequest) -> bytes:
+        if request.split >= len(Split):
+            raise BadRequest("the split is out of range")
+        split = Split(request.split) if request.HasField("split") else None
+        selection = Selection(tuple(request.types), split, request.edges)
+        total, rows = self._host.seeds(request.part, selection, wire.unpack_ids(request.indices))
+        return wire.pack_arrays([np.array([total]), rows])
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods = {
+            "Describe": self._method(self.describe, graph_pb2.DescribeRequest),
+            "Sample": self._method(self.sample, graph_pb2.SampleRequest),
+            "Fetch": self._method(self.fetch, graph_pb2.FetchRequest),
+            "Seeds": self._method(self.seeds, graph_pb2.SeedsRequest),
+        }
+        return grpc.method_handlers_generic_handler(wire.SERVICE, methods)
+
+    def _method(self, answer: Callable[[Any], bytes], request_type: Any) -> grpc.RpcMethodHandler:
+        def call(request: bytes, context: grpc.ServicerContext) -> bytes:
+            fingerprint = self._manifest.fingerprint
+            if ("graph", fingerprint) not in [tuple(item) for item in context.invocation_metadata()]:
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"it serves another graph ({fingerprint[:12]})")
+            try:
+                return answer(request_type.FromString(request))
+            except DecodeError:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is truncated or malformed")
+            except BadRequest as error:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+        return grpc.unary_unary_rpc_method_handler(call)
+
+    def warm_up(self) -> None:
+        """Load or compile the kernels now, so that no request waits for them."""
+        nodes = np.array([part.start for part in self._host.parts.values()], np.int64)
+        self._host.sample(nodes, Query((1,)))
+        self._host.gather(TableName("node_key"), nodes, np.empty(len(nodes), self._manifest.id_dtype))
+
+
+class _RequireToken(grpc.ServerInterceptor):
+    def __init__(self, credentials: Credentials) -> None:
+        self._expected = credentials.authorization.encode()
+
+        def refuse(requests: Any, context: grpc.ServicerContext) -> Any:
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing, or is another job's")
+
+        # Declared as streaming, so that it answers without reading the request.
+        self._refusal: grpc.RpcMethodHandler = grpc.stream_unary_rpc_method_handler(refuse)
+
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        if hmac.compare_digest(given.encode(), self._expected):
+            return continuation(handler_call_details)
+        return self._refusal
+
+
+def start_server(
+    host: HostParts | None, address: str, credentials: Credentials, threads: int
+) -> tuple[grpc.Server, int]:
+    """Serve on `address`, which is IP:PORT. Returns the server and its port.
+
+    Without `host` it answers only health checks, which is enough to test a cluster's links.
+    """
+    handlers = []
+    if host:
+        service = GraphService(host)
+        service.warm_up()
+        handlers.append(service.handler())
+    options = [
+        ("grpc.so_reuseport", 0),  # or two servers could share a port, and each get some of the calls
+        ("grpc.max_receive_message_length", wire.MAX_REQUEST_BYTES),
+        ("grpc.http2.max_frame_size", (1 << 24) - 1),
+    ]
+    server = grpc.server(ThreadPoolExecutor(threads), handlers, [_RequireToken(credentials)], options)
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    try:
+        if credentials.certificate:
+            pair = (credentials.key.encode(), credentials.certificate.encode())
+            port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            port = server.add_insecure_port(address)
+    except RuntimeError:
+        raise InputError(f"Cannot listen on {address}: the port is taken, or the address is not this host's.") from None
+    server.start()
+    return server, port
