@@ -1,0 +1,196 @@
+"""Checks what a user asks of a graph against its manifest, before anything is started."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphshard.errors import InputError
+from graphshard.partition.manifest import Manifest, Split
+from graphshard.partition.settings import flag
+from graphshard.trainer.config import BUILT_IN_MODELS, TrainConfig, parse_fanout
+
+LINK_METRICS = ("mrr", "roc_auc", "average_precision", "hits@1", "hits@3", "hits@10")
+_MODEL_OF_SETTING = {"heads": "gat", "order": "cheb", "bases": "rgcn", "blocks": "rgcn"}
+_LINK_SETTINGS = ("decoder", "negatives", "exclude_targets", "candidates")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def choose_split(name: str) -> Split | None:
+    if name not in ("train", "val", "test", "all"):
+        raise InputError(f"split must be 'train', 'val', 'test' or 'all', not {name!r}.")
+    return None if name == "all" else Split[name.upper()]
+
+
+def choose_node_type(manifest: Manifest, name: str | None) -> int:
+    """The named type; or else the only one that has labels, or the only one."""
+    names = [node_type.name for node_type in manifest.vertex_types]
+    if name is None:
+        candidates = [node_type.name for node_type in manifest.vertex_types if node_type.labels] or names
+        if len(candidates) > 1:
+            raise InputError(f"Say which node type is the target (--target): {_listed(candidates)}.")
+        name = candidates[0]
+    if name not in names:
+        raise InputError(f"The graph has no node type {name!r}. It has {_listed(names)}.")
+    return names.index(name)
+
+
+def choose_edge_types(manifest: Manifest, names: Sequence[str] | None) -> tuple[int, ...]:
+    """The types named, each directly or through its table; by default all that are not reverses."""
+    forward = {i: edge_type for i, edge_type in enumerate(manifest.edge_types) if edge_type.reverse_of is None}
+    chosen: set[int] = set() if names else set(forward)
+    for name in [names] if isinstance(names, str) else names or ():
+        found = [i for i, kind in forward.items() if name in (kind.name, manifest.edge_sets[kind.edge_set].name)]
+        if not found:
+            known = _listed([kind.name for kind in forward.values()])
+            raise InputError(f"The graph has no edge type {name!r} to predict. It has {known}.")
+        chosen.update(found)
+    return tuple(sorted(chosen))
+
+
+def choose_fanouts(manifest: Manifest, fanout: Any) -> list[tuple[int, ...]]:
+    """For each hop: one count for all edge types, or one each."""
+    try:
+        hops = parse_fanout(fanout)
+    except ValueError as error:
+        raise InputError(f"fanout: {error}.") from None
+    names = [edge_type.name for edge_type in manifest.edge_types]
+    for hop in hops:
+        if isinstance(hop, dict):
+            if unknown := sorted(set(hop) - {*names, "*"}):
+                raise InputError(f"fanout names edge type {unknown[0]!r}, but the graph has {_listed(names)}.")
+            if "*" not in hop and (missing := [name for name in names if name not in hop]):
+                raise InputError(f"fanout lacks {_listed(missing)}. Add them, or '*' for all the rest.")
+    return [tuple(hop.get(n, hop.get("*", 0)) for n in names) if isinstance(hop, dict) else (hop,) for hop in hops]
+
+
+def require_weights(manifest: Manifest) -> None:
+    if not any(edge_set.weighted for edge_set in manifest.edge_sets):
+        raise InputError("Weighted sampling needs weights. Name a `weight` column in graph.yaml and partition again.")
+
+
+def require_graphs(manifest: Manifest) -> int:
+    if manifest.graph_type is None:
+        raise InputError("This is one graph, not many. Name a `graph` column for its nodes in graph.yaml.")
+    return manifest.graph_type
+
+
+def label_metrics(manifest: Manifest, node_type: int) -> tuple[str, ...]:
+    """The metrics for these labels. The first is the default for choosing the best epoch."""
+    labels = manifest.node_types[node_type].labels
+    assert labels
+    if labels.kind == "class":
+        return ("roc_auc", "accuracy", "loss") if len(labels.names) == 2 else ("accuracy", "loss")
+    return ("roc_auc", "micro_f1", "loss") if labels.kind == "multilabel" else ("rmse", "mae", "r2", "loss")
+
+
+def labelled_type(manifest: Manifest, config: TrainConfig) -> int:
+    if config.task == "graph":
+        return require_graphs(manifest)
+    if len(config.target or ()) > 1:
+        raise InputError("--target takes one node type for --task node.")
+    return choose_node_type(manifest, config.target[0] if config.target else None)
+
+
+def resolve(config: TrainConfig, manifest: Manifest) -> TrainConfig:
+    """Fill in the defaults that depend on the graph, and refuse what cannot work on it."""
+    has_graph_labels = manifest.graph_type is not None and manifest.node_types[manifest.graph_type].labels
+    task = config.task or ("link" if config.model == "vgae" else "graph" if has_graph_labels else "node")
+    model = config.model or ("rgcn" if len(manifest.edge_types) > 1 else "sage")
+    given = config.model_fields_set
+    config = config.model_copy(update={"task": task, "model": model})
+    _check_model(config, given)
+    choose_fanouts(manifest, config.fanout)
+    if config.weighted:
+        require_weights(manifest)
+    defaults = _link_defaults(config, manifest) if task == "link" else _label_defaults(config, manifest, given)
+    return config.model_copy(update={name: value for name, value in defaults.items() if not getattr(config, name)})
+
+
+def _check_model(config: TrainConfig, given: set[str]) -> None:
+    model = config.model or ""
+    if model not in BUILT_IN_MODELS and ".py:" not in model:
+        raise InputError(f"--model must be one of {', '.join(BUILT_IN_MODELS)}, or FILE.py:Class; not {model!r}.")
+    for setting, owner in _MODEL_OF_SETTING.items():
+        if setting in given and model != owner and model in BUILT_IN_MODELS:
+            raise InputError(f"{flag(setting)} is a setting of --model {owner}, not of {model}.")
+    if config.model_args and model in BUILT_IN_MODELS:
+        raise InputError("--model-args is for your own model (--model FILE.py:Class).")
+    if not config.fanout:
+        raise InputError("--fanout needs at least one hop.")
+    if model == "gat" and config.hidden % config.heads:
+        raise InputError(f"--hidden ({config.hidden}) must be a multiple of --heads ({config.heads}).")
+    if model == "cheb" and len(config.fanout) % (config.order - 1):
+        raise InputError(
+            f"A cheb layer of --order {config.order} spans {config.order - 1} hops, so --fanout needs a multiple "
+            f"of that many entries, not {len(config.fanout)}."
+        )
+    if config.bases and config.blocks:
+        raise InputError("Give --bases or --blocks, not both.")
+    if config.blocks and config.hidden % config.blocks:
+        raise InputError(f"--hidden ({config.hidden}) must be a multiple of --blocks ({config.blocks}).")
+    if model == "vgae" and config.task != "link":
+        raise InputError("--model vgae learns to predict links. Use --task link.")
+
+
+def _check_metric(config: TrainConfig, metrics: Sequence[str]) -> None:
+    if config.metric not in (None, *metrics):
+        raise InputError(f"--metric must be one of {', '.join(metrics)} here, not {config.metric!r}.")
+
+
+def _link_defaults(config: TrainConfig, manifest: Manifest) -> dict[str, Any]:
+    if config.inductive:
+        raise InputError("--inductive is for node labels. Link training never sees held-out edges anyway.")
+    _check_metric(config, LINK_METRICS)
+    is_autoencoder = config.model == "vgae"
+    return {
+        "decoder": "distmult" if len(choose_edge_types(manifest, config.target)) > 1 else "dot",
+        "exclude_targets": "none" if is_autoencoder else "batch",
+        "metric": "roc_auc" if is_autoencoder else "mrr",
+    }
+
+
+def _label_defaults(config: TrainConfig, manifest: Manifest, given: set[str]) -> dict[str, Any]:
+    if misplaced := [setting for setting in _LINK_SETTINGS if setting in given]:
+        raise InputError(f"{flag(misplaced[0])} is a setting of --task link.")
+    if config.task == "graph" and (misplaced := [s for s in ("inductive", "weighted", "target") if getattr(config, s)]):
+        raise InputError(f"--task graph takes each graph whole, so {flag(misplaced[0])} does not apply.")
+    if not any(node_type.labels for node_type in manifest.node_types):
+        raise InputError("The graph has no labels. Partition it with a `label` column, or use --task link.")
+    index = labelled_type(manifest, config)
+    name = manifest.node_types[index].name
+    if not manifest.node_types[index].labels:
+        raise InputError(f"Type {name!r} has no labels. Choose another --task or --target.")
+    if not manifest.split_size(index, Split.TRAIN):
+        raise InputError(
+            f"No {name} is in the train split. Partition with a `split` column, or with --split 0.6,0.2,0.2."
+        )
+    metrics = label_metrics(manifest, index)
+    _check_metric(config, metrics)
+    return {"metric": metrics[0]}
+
+
+def require_same_columns(trained_on: Manifest, graph: Manifest, config: TrainConfig) -> None:
+    """A model can predict on another graph if that has the same types and feature widths."""
+
+    def columns(manifest: Manifest) -> dict[str, list[str]]:
+        def described(name: str, features: Any) -> str:
+            return f"{name} ({features.width if features else 'no'} features)"
+
+        found = {"node types": [described(kind.name, kind.features) for kind in manifest.node_types]}
+        if config.task == "link" or config.model == "rgcn" or config.model not in BUILT_IN_MODELS:
+            sets = manifest.edge_sets
+            found["edge types"] = [described(kind.name, sets[kind.edge_set].features) for kind in manifest.edge_types]
+        return found
+
+    given = columns(graph)
+    for what, expected in columns(trained_on).items():
+        if given[what] != expected:
+            first = next(
+                (i for i, pair in enumerate(zip(expected, given[what], strict=False)) if pair[0] != pair[1]), 0
+            )
+            raise InputError(
+                f"The model was trained on the {what} {_listed(expected[first:])}, and this graph has "
+                f"{_listed(given[what][first:])}. Partition it with the same types and columns, in the same order."
+            )

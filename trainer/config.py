@@ -1,0 +1,83 @@
+"""The settings of `graphshard train`. Each is a flag, and a key of the --config file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from graphshard.partition.settings import Settings, split_commas
+
+BUILT_IN_MODELS = ("sage", "gcn", "gat", "gin", "cheb", "rgcn", "vgae")
+ALL = -1
+QUERIES_FILE = "queries.parquet"
+
+Shuffle = Literal["local", "global"]
+Exclusion = Literal["batch", "none"]
+
+
+def _count(value: Any) -> int:
+    text = str(value)
+    if text not in ("all", "-1") and not (text.isdecimal() and int(text) < 2**31):
+        raise ValueError(f"a fan-out is a count or `all`, not {value!r}; write it like 15,10,5")
+    return ALL if text == "all" else int(text)
+
+
+def parse_fanout(value: Any) -> list[int | dict[str, int]]:
+    hops = split_commas(value)
+    if not isinstance(hops, list | tuple):
+        raise ValueError("give a list with an entry for each hop, from the seeds outward")
+    return [{name: _count(n) for name, n in hop.items()} if isinstance(hop, dict) else _count(hop) for hop in hops]
+
+
+Fanout = Annotated[list[int | dict[str, int]], BeforeValidator(parse_fanout)]
+Names = Annotated[list[str], BeforeValidator(split_commas)]
+
+
+class TrainConfig(Settings):
+    task: Literal["node", "link", "graph"] | None = Field(None, description="By default, what has labels.")
+    model: str | None = Field(
+        None, description=f"{', '.join(BUILT_IN_MODELS)}, or FILE.py:Class. By default sage; rgcn on typed graphs."
+    )
+    target: Names | None = Field(None, description="The node type to label, or the edge types to predict.")
+    fanout: Fanout = Field([15, 10], description="Neighbours a hop, from the seeds outward; `all` takes all.")
+    hidden: int = Field(256, ge=1, description="The width of hidden layers and learned embeddings.")
+    batch_size: int = Field(1000, ge=1, description="Seeds a step, for each trainer.")
+    epochs: int = Field(10, ge=1, description="Passes over the training seeds.")
+    lr: float = Field(0.003, gt=0, description="Adam's learning rate.")
+    weight_decay: float = Field(0, ge=0, description="Adam's L2 penalty.")
+    dropout: float = Field(0.5, ge=0, lt=1, description="Between layers.")
+    normalize_features: bool = Field(False, description="Scale each feature row to an L1 norm of 1.")
+    patience: int | None = Field(None, ge=1, description="Stop after this many epochs with no better metric.")
+    metric: str | None = Field(None, description="The validation metric that picks the best epoch.")
+    eval_every: int = Field(1, ge=1, description="Epochs between validations.")
+    seed: int = Field(0, ge=0, lt=2**31, description="Decides weights, shuffles and samples.")
+    shuffle: Shuffle = Field("local", description="global gives the same batches on any cluster shape.")
+    checkpoint_every: int | None = Field(None, ge=1, description="Steps between checkpoints, besides epoch ends.")
+    precision: Literal["float32", "float64", "bf16"] = Field("float32", description="bf16 trains under autocast.")
+    inductive: bool = Field(False, description="Train only on edges among training nodes.")
+    weighted: bool = Field(False, description="Sample edges in proportion to their stored weight.")
+    heads: int = Field(4, ge=1, description="gat: attention heads, which share --hidden.")
+    order: int = Field(3, ge=2, description="cheb: polynomial terms. A layer spans one hop fewer.")
+    bases: int | None = Field(None, ge=1, description="rgcn: basis matrices that the relations share.")
+    blocks: int | None = Field(None, ge=1, description="rgcn: diagonal blocks in each relation's matrix.")
+    decoder: Literal["dot", "distmult"] | None = Field(
+        None, description="link: by default distmult for several edge types, else dot."
+    )
+    negatives: int = Field(5, ge=1, description="link: negatives for each training edge.")
+    exclude_targets: Exclusion | None = Field(
+        None, description="link: keep a batch's edges out of its sample. By default batch; none for vgae."
+    )
+    candidates: int = Field(
+        50_000, ge=1, description="link: rank against all nodes of a type up to this many, else a sample of them."
+    )
+    model_args: dict[str, Any] = Field({}, description="NAME=VALUE for your own model's constructor.")
+    tensorboard: bool = Field(False, description="Also write TensorBoard events in the run folder.")
+
+
+# What a resumed run may change: none of these alters the model or the seeds that are left.
+CHANGEABLE_ON_RESUME = ("epochs", "patience", "batch_size", "checkpoint_every", "eval_every", "tensorboard")
+
+
+class PredictConfig(Settings):
+    embeddings: bool = False
+    top_k: int | None = Field(None, ge=1, le=10_000)
+    queries: str | None = None  # the user's file of pairs or nodes, which the launcher has sent ahead

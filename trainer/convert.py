@@ -1,0 +1,140 @@
+"""Converts subgraphs to DGL's and PyG's types, at the edge of the system."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphshard.errors import InputError
+from graphshard.trainer.dgl_import import dgl_for
+from graphshard.trainer.schema import schema_of
+from graphshard.trainer.subgraph import Block, Subgraph
+
+TypedEdges = tuple[tuple[str, str, str], Tensor, Tensor, Tensor | None]
+
+
+def _is_typed(subgraph: Subgraph) -> bool:
+    return len(subgraph.rows_of_type) > 1 or len(subgraph.manifest.edge_types) > 1
+
+
+def _edge_sets(subgraph: Subgraph, block: Block) -> Tensor:
+    return torch.as_tensor(subgraph.manifest.set_of_type, device=block.src.device)[block.edge_type]
+
+
+def _typed_edges(subgraph: Subgraph, block: Block) -> Iterator[TypedEdges]:
+    """For every edge type, present or not: its ends as ranks within their node types, and its features."""
+    device = block.src.device
+    rank = torch.empty(len(subgraph.nodes), dtype=torch.int64, device=device)
+    for rows in subgraph.rows_of_type.values():
+        rank[rows] = torch.arange(len(rows), device=device)
+    feature_row, sets = torch.empty_like(block.src), _edge_sets(subgraph, block)
+    for edge_set, features in block.edge_features.items():
+        feature_row[sets == edge_set] = torch.arange(len(features), device=device)
+    names = schema_of(subgraph.manifest).edge_types
+    types = block.edge_type if len(names) > 1 else torch.zeros_like(block.src)
+    groups = types.argsort(stable=True).split(types.bincount(minlength=len(names)).tolist())
+    for name, kind, edges in zip(names, subgraph.manifest.edge_types, groups, strict=True):
+        table = block.edge_features.get(kind.edge_set)
+        yield (
+            name,
+            rank[block.src[edges]],
+            rank[block.dst[edges]],
+            None if table is None else table[feature_row[edges]],
+        )
+
+
+def _type_counts(subgraph: Subgraph, leading: int) -> dict[str, int]:
+    return {name: int((rows < leading).sum()) for name, rows in subgraph.rows_of_type.items()}
+
+
+def _with_typed_features(graph: Any, edges: list[TypedEdges]) -> Any:
+    for name, _, _, features in edges:
+        if features is not None:
+            graph.edges[name].data["x"] = features
+    return graph
+
+
+def _with_plain_features(dgl: Any, graph: Any, subgraph: Subgraph, block: Block) -> Any:
+    if len(subgraph.manifest.edge_types) > 1:
+        graph.edata[dgl.ETYPE] = block.edge_type
+    if len(subgraph.manifest.edge_sets) == 1 and block.edge_features:
+        graph.edata["x"] = block.edge_features[0]
+    return graph
+
+
+def dgl_block(subgraph: Subgraph, block: Block, homogeneous: bool) -> Any:
+    dgl = dgl_for(block.src.device)
+    if homogeneous or not _is_typed(subgraph):
+        # DGL accepts an empty list of edge IDs here, and then crashes in its kernels.
+        edge_ids = torch.arange(len(block.src), device=block.src.device)
+        plain = dgl.create_block(("csc", (block.indptr, block.src, edge_ids)), block.num_src, block.num_dst)
+        return _with_plain_features(dgl, plain, subgraph, block)
+    edges = list(_typed_edges(subgraph, block))
+    counts = (_type_counts(subgraph, leading) for leading in (block.num_src, block.num_dst))
+    return _with_typed_features(dgl.create_block({name: (u, v) for name, u, v, _ in edges}, *counts), edges)
+
+
+def _one_block(subgraph: Subgraph) -> Block:
+    """Each node's edges from the first hop that sampled it, so that no edge is there twice."""
+    device = next(iter(subgraph.rows_of_type.values())).device
+    nothing = torch.empty(0, dtype=torch.int64, device=device)
+    counts, src, types = [nothing], [nothing], [nothing]
+    features: dict[int, list[Tensor]] = {}
+    done = 0
+    for block in reversed(subgraph.blocks):
+        first = int(block.indptr[done])
+        counts.append(block.indptr[done:].diff())
+        src.append(block.src[first:])
+        types.append(block.edge_type[first:])
+        for edge_set, rows in block.edge_features.items():
+            features.setdefault(edge_set, []).append(
+                rows[int((_edge_sets(subgraph, block)[:first] == edge_set).sum()) :]
+            )
+        done = block.num_dst
+    size = len(subgraph.nodes)
+    indptr = torch.cat([nothing.new_zeros(1), *counts, nothing.new_zeros(size - done)]).cumsum(0)
+    joined = {edge_set: torch.cat(rows) for edge_set, rows in features.items()}
+    return Block(indptr, torch.cat(src), size, torch.cat(types), nothing, nothing, joined)
+
+
+def dgl_graph(subgraph: Subgraph, homogeneous: bool) -> Any:
+    block = _one_block(subgraph)
+    dgl = dgl_for(block.src.device)
+    if homogeneous or not _is_typed(subgraph):
+        return _with_plain_features(dgl, dgl.graph((block.src, block.dst), num_nodes=block.num_src), subgraph, block)
+    edges = list(_typed_edges(subgraph, block))
+    graph = dgl.heterograph({name: (u, v) for name, u, v, _ in edges}, _type_counts(subgraph, block.num_src))
+    return _with_typed_features(graph, edges)
+
+
+def mark_batch(graph: Any, subgraph: Subgraph, graph_of_node: Tensor, graphs: int) -> None:
+    """Tell DGL where each small graph ends, so that its readouts and `unbatch` work."""
+    is_plain = graph.ntypes[0] not in subgraph.rows_of_type
+    owners = {graph.ntypes[0]: graph_of_node} if is_plain else subgraph.by_type(graph_of_node)
+    graph.set_batch_num_nodes({name: owner.bincount(minlength=graphs) for name, owner in owners.items()})
+    graph.set_batch_num_edges(
+        {
+            name: owners[name[2]][graph.edges(etype=name)[1]].bincount(minlength=graphs)
+            for name in graph.canonical_etypes
+        }
+    )
+
+
+def pyg_data(subgraph: Subgraph) -> Any:
+    try:
+        from torch_geometric.data import Data, HeteroData
+    except ImportError:
+        raise InputError("batch.to_pyg() needs PyG. Install it with `pip install torch_geometric`.") from None
+    block = _one_block(subgraph)
+    if not _is_typed(subgraph):
+        x = next(iter(subgraph.features.values()), None)
+        return Data(x, torch.stack([block.src, block.dst]), block.edge_features.get(0), num_nodes=block.num_src)
+    data = HeteroData()
+    for name, rows in subgraph.rows_of_type.items():
+        data[name].num_nodes = len(rows)
+        data[name].x = subgraph.features.get(name)
+    for edge_name, src, dst, features in _typed_edges(subgraph, block):
+        data[edge_name].edge_index = torch.stack([src, dst])
+        data[edge_name].edge_attr = features
+    return data

@@ -1,0 +1,208 @@
+"""Exact inference, one hop at a time: each node's output at each hop is computed once, on its own host."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphshard.partition.adjacency import windows
+from graphshard.partition.manifest import View
+from graphshard.server.sampling import Neighbours, Query
+from graphshard.server.tables import Table
+from graphshard.trainer.assembler import Assembler, Needs
+from graphshard.trainer.batch import Batch
+from graphshard.trainer.device import InFlight
+from graphshard.trainer.embeddings import Embeddings
+from graphshard.trainer.models.encoder import Encoder, Inputs, Stack
+from graphshard.trainer.neighbourhood import Hop, Neighbourhood, add_hop, type_shares
+from graphshard.trainer.prefetch import run_ahead
+from graphshard.trainer.runtime import Runtime
+from graphshard.trainer.scratch import ScratchTable
+from graphshard.trainer.subgraph import Subgraph
+from graphshard.trainer.timing import BatchCost
+
+CHUNK_VALUES = 1 << 24  # edges times row width, in one chunk
+_REACH_EDGES = 1 << 21
+Plan = list[np.ndarray]  # for each hop from the inputs: the nodes whose outputs this rank computes
+
+
+@dataclass(frozen=True)
+class Outputs:
+    nodes: np.ndarray
+    rows: Tensor
+    hidden: Tensor | None  # the last hidden layer, if the model shows it
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    subgraph: Subgraph
+    h: Inputs | Tensor
+    has_more: bool  # further chunks hold more edges of the same hub
+
+
+class Inference:
+    """Every public method is a collective. The encoder must be in eval mode, with gradients off."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        encoder: Encoder,
+        embeddings: Embeddings,
+        needs: Needs,
+        view: View,
+        hops: int,
+        width: int,
+    ) -> None:
+        self._runtime, self._client, self._encoder, self._embeddings = (runtime, runtime.client, encoder, embeddings)
+        self._assembler = Assembler(runtime, needs, view)
+        self._query = Query(view=view, details=self._assembler.wants_details)
+        self._hops, self._width = hops, width
+        self._dtype = torch.empty(0, dtype=needs.dtype).numpy().dtype
+
+    def plan(self, wanted: np.ndarray) -> Plan:
+        """Find the nodes within reach of those that any rank wants."""
+        marks = np.zeros(self._runtime.manifest.num_nodes, np.uint8)
+        marks[wanted] = 1
+        plan: Plan = []
+        for _ in range(self._hops if self._encoder.has_hop_steps else 1):
+            for nodes in self._cut(plan[0], _REACH_EDGES) if plan else ():
+                marks[self._client.sample(nodes, Query(view=self._query.view)).src] = 1
+            marks = self._runtime.ranks.max(marks)
+            plan.insert(0, self._own_share(marks))
+        return plan
+
+    def outputs(self, plan: Plan) -> Iterator[Outputs]:
+        """The model's outputs for this rank's share of the wanted nodes. Consume all of it."""
+        in_use, inputs = self._publish_inputs()
+        source: dict[int, Table] | Table = inputs
+        for hop, nodes in enumerate(plan[:-1]):
+            scratch = ScratchTable(self._runtime, "layer", self._dtype, len(nodes))
+            for result in self._one_hop(hop, nodes, source):
+                scratch.write(result.nodes, result.rows.cpu().numpy())
+            source = scratch.publish()
+            for table in in_use:
+                table.remove()
+            in_use = [scratch]
+        if self._encoder.has_hop_steps:
+            yield from self._one_hop(self._hops - 1, plan[-1], source)
+        else:
+            yield from self._all_hops(plan[-1], inputs)
+        self._runtime.ranks.barrier()
+        for table in in_use:
+            table.remove()
+
+    @contextmanager
+    def published(self, plan: Plan) -> Iterator[Table]:
+        """The outputs as a table that any rank can fetch from."""
+        scratch = ScratchTable(self._runtime, "output", self._dtype, len(plan[-1]))
+        for result in self.outputs(plan):
+            scratch.write(result.nodes, result.rows.cpu().numpy())
+        yield scratch.publish()
+        self._runtime.ranks.barrier()
+        scratch.remove()
+
+    def _publish_inputs(self) -> tuple[list[ScratchTable], dict[int, Table]]:
+        """Learned embeddings become tables like the features, so that reading them is no collective."""
+        made, tables, embeddings = [], dict(self._assembler.stored_features), self._embeddings
+        types = self._runtime.manifest.types_of(embeddings._nodes)
+        for node_type in embeddings._types:
+            rows = np.flatnonzero(types == node_type)
+            made.append(ScratchTable(self._runtime, "embedding", self._dtype, len(rows), node_type))
+            for some in np.array_split(rows, len(rows) * self._width // CHUNK_VALUES + 1):
+                made[-1].write(embeddings._nodes[some], embeddings._tables["weight"].numpy()[some])
+            tables[node_type] = replace(made[-1].publish(), row_shape=(embeddings._width,))
+        return made, tables
+
+    def _own_share(self, marks: np.ndarray) -> np.ndarray:
+        """This host's marked nodes, split among its trainers so that each has as many edges."""
+        placement, parts = self._runtime.placement, self._client.local.parts.values()
+        nodes = np.concatenate(
+            [np.empty(0, np.int64), *(np.flatnonzero(marks[p.start : p.stop]) + p.start for p in parts)]
+        )
+        work = self._work_before(nodes)
+        return nodes[work[:-1] * placement.trainers_per_host // max(work[-1], 1) == placement.local_rank]
+
+    def _work_before(self, nodes: np.ndarray) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self._client.local.stored_degrees(nodes) + 1)])
+
+    def _cut(self, nodes: np.ndarray, edges: int) -> Iterator[np.ndarray]:
+        return (nodes[start:stop] for start, stop in windows(self._work_before(nodes), edges))
+
+    def _edge_budget(self, tables: list[Table]) -> int:
+        return max(1, CHUNK_VALUES // max(self._width, *(table.row_shape[0] for table in tables)))
+
+    def _one_hop(self, hop: int, nodes: np.ndarray, source: dict[int, Table] | Table) -> Iterator[Outputs]:
+        budget = self._edge_budget([source] if isinstance(source, Table) else list(source.values()))
+        samples = (piece for some in self._cut(nodes, budget) for piece in self._pieces(some, budget))
+        encoder, collected = self._encoder, None
+        hidden: Tensor | None
+        for in_flight in run_ahead(lambda piece: self._fetch(*piece, source), samples, self._runtime.loader_threads):
+            chunk = in_flight.claim()
+            subgraph, block = chunk.subgraph, chunk.subgraph.blocks[0]
+            if isinstance(encoder, Stack):
+                layer, h = encoder.layers[hop], encoder.enter(subgraph, chunk.h)
+                part = layer.collect(block, h)
+                collected = part if collected is None else layer.merge(collected, part)
+                if chunk.has_more:
+                    continue
+                hidden = h[: block.num_dst]
+                rows, collected = encoder.activate(hop, layer.update(collected, block, hidden)), None
+            else:
+                hidden = chunk.h[: block.num_dst] if isinstance(chunk.h, Tensor) else None
+                rows = encoder.hop_step(hop, subgraph, chunk.h)
+            yield Outputs(
+                subgraph.nodes[: block.num_dst], rows, None if hidden is None else encoder.last_hidden(hidden)
+            )
+
+    def _pieces(self, nodes: np.ndarray, budget: int) -> Iterator[tuple[Neighbourhood, bool]]:
+        """The nodes with all their edges; or a hub several times, each with a chunk of its edges."""
+        edges, num_nodes = self._client.sample(nodes, self._query), self._runtime.manifest.num_nodes
+        if len(edges.src) <= budget or not isinstance(self._encoder, Stack):
+            reached, hop = add_hop(nodes, edges, num_nodes)
+            yield Neighbourhood(reached, [hop]), False
+            return
+        shares = type_shares(edges)
+        for start in range(0, len(edges.src), budget):
+            columns = [column[start : start + budget] for column in edges.columns]
+            reached, hop = add_hop(nodes, Neighbours(np.array([len(columns[0])]), columns), num_nodes)
+            hop = replace(hop, type_share=shares[start : start + budget])
+            yield Neighbourhood(reached, [hop]), start + budget < len(edges.src)
+
+    def _fetch(self, sample: Neighbourhood, has_more: bool, source: dict[int, Table] | Table) -> InFlight[_Chunk]:
+        assembler, cost = self._assembler, BatchCost()
+        with assembler.mover.side_stream():
+            subgraph = assembler.subgraph(sample, cost, {} if isinstance(source, Table) else source)
+            h = assembler.rows(source, sample.nodes, cost) if isinstance(source, Table) else subgraph.features
+            return assembler.mover.finish(_Chunk(subgraph, h, has_more))
+
+    def _all_hops(self, nodes: np.ndarray, inputs: dict[int, Table]) -> Iterator[Outputs]:
+        """For a model with no per-layer step: batches with every neighbour, kept under the edge budget."""
+        samples = self._full_batches(nodes, 4 * self._edge_budget(list(inputs.values())))
+        for in_flight in run_ahead(lambda sample: self._fetch(sample, False, inputs), samples, 1):
+            subgraph = in_flight.claim().subgraph
+            seeds = subgraph.num_outputs
+            blank = torch.zeros(seeds, dtype=torch.int64, device=self._runtime.device)
+            rows = self._encoder(Batch(blank, blank, subgraph, seeds, 1 / seeds), subgraph.features)
+            yield Outputs(subgraph.nodes[:seeds], rows, None)
+
+    def _full_batches(self, nodes: np.ndarray, budget: int) -> Iterator[Neighbourhood]:
+        size = 1024
+        while len(nodes):
+            reached = nodes[:size]
+            hops: list[Hop] = []
+            size = len(reached)
+            while len(hops) < self._hops:
+                reached, hop = add_hop(
+                    reached, self._client.sample(reached, self._query), self._runtime.manifest.num_nodes
+                )
+                hops.append(hop)
+                if len(hop.src) > budget and size > 1:
+                    size //= 2
+                    break
+            else:
+                yield Neighbourhood(reached, hops)
+                nodes = nodes[size:]
+                size *= 2 if 3 * len(hops[-1].src) < budget else 1

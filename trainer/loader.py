@@ -1,0 +1,157 @@
+"""What all loaders share: the epoch's steps, the threads that run ahead, and exact resume."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from graphshard.errors import InputError
+from graphshard.partition.hashing import Purpose, stream
+from graphshard.partition.manifest import Split, View
+from graphshard.server.host import Selection
+from graphshard.server.sampling import Query
+from graphshard.trainer.assembler import Assembler, Needs
+from graphshard.trainer.batch import Batch
+from graphshard.trainer.choices import choose_fanouts, require_weights
+from graphshard.trainer.config import Shuffle
+from graphshard.trainer.device import InFlight
+from graphshard.trainer.prefetch import run_ahead
+from graphshard.trainer.schedule import Run
+from graphshard.trainer.seeds import Position, Seeds, Step
+from graphshard.trainer.timing import BatchCost
+from graphshard.trainer.warm_up import warm_up
+
+if TYPE_CHECKING:
+    from graphshard.trainer.job import Job
+
+B = TypeVar("B", bound=Batch)
+UserFanout = Sequence[int | str | Mapping[str, int | str]]
+_PLACEHOLDER_SEEDS = 2  # batch norm refuses one
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a step, on its way to becoming a batch."""
+
+    step: Step
+    rows: np.ndarray
+    size: int  # 0 if the rows are a placeholder
+    scale: float
+    cost: BatchCost
+
+
+def require_count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    return int(value)
+
+
+class Loader(ABC, Generic[B]):
+    """Each pass is an epoch. All ranks take the same number of steps, and every seed is used once."""
+
+    def __init__(
+        self, job: "Job", selection: Selection, view: View, batch_size: int, shuffle: Shuffle, seed: int, needs: Needs
+    ) -> None:
+        if shuffle not in ("local", "global"):
+            raise InputError(f"shuffle must be 'local' or 'global', not {shuffle!r}.")
+        self._runtime = runtime = job._runtime
+        self._batch_size = require_count("batch_size", batch_size, 1)
+        self._seed = require_count("seed", seed, 0)
+        self._view = view
+        self._is_training = selection.split == Split.TRAIN
+        self._seeds = Seeds(runtime, selection, shuffle, self._seed)
+        self._assembler = Assembler(runtime, needs, view)
+        self._hops: list[Query] = []
+        self._position = self._seeds.epoch_start(0, 0)
+        self._was_left_early = False
+        self._cost = BatchCost()
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished, which is where a restored loop goes on."""
+        return self._position.epoch
+
+    def __len__(self) -> int:
+        """Steps in a whole epoch."""
+        return -(-len(self._seeds) // (self._batch_size * self._runtime.ranks.size))
+
+    def __iter__(self) -> Iterator[B]:
+        if self._was_left_early:
+            self._end_epoch()
+        self._was_left_early = True
+        steps = self._seeds.steps(self._position, self._batch_size)
+        made = run_ahead(self._prepare, steps, self._runtime.loader_threads)
+        while True:
+            with self._cost.timing("wait"):
+                share, in_flight = next(made, (None, None))
+            if share is None or in_flight is None:
+                break
+            self._cost.add(share.cost)
+            self._position = share.step.after
+            if self._is_training:
+                self._seed_torch()
+            yield in_flight.claim()
+            del in_flight  # or its buffers would be held while the next batch is awaited
+        self._end_epoch()
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self._position
+        return {"epoch": position.epoch, "step": position.step, "taken": list(position.taken), **self._identity()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass yields what was left of the saved epoch, on any number of ranks."""
+        for name, value in self._identity().items():
+            if state[name] != value:
+                raise InputError(
+                    f"The saved loader has {name} {state[name]}, and this one has {value}. Make them agree."
+                )
+        self._position = Position(state["epoch"], state["step"], tuple(state["taken"]))
+        self._was_left_early = False
+
+    @abstractmethod
+    def _make(self, share: Share) -> B:
+        """Sample and fetch. Runs in a loader thread."""
+
+    def _identity(self) -> dict[str, Any]:
+        shuffle = "global" if self._seeds.is_global else "local"
+        return {"seed": self._seed, "shuffle": shuffle, "size": len(self._seeds)}
+
+    def _end_epoch(self) -> None:
+        self._position = self._seeds.epoch_start(self._position.epoch + 1, self._position.step)
+        self._was_left_early = False
+
+    def _set_hops(self, fanout: UserFanout, weighted: bool, details: bool = False) -> None:
+        manifest = self._runtime.manifest
+        if weighted:
+            require_weights(manifest)
+        details = details or self._assembler.wants_details
+        self._hops = [Query(counts, self._view, 0, weighted, details) for counts in choose_fanouts(manifest, fanout)]
+        if self._is_training:
+            warm_up(self._runtime, self._seeds, self._batch_size, self._hops)
+
+    def _queries(self, step: Step) -> list[Query]:
+        states = (stream(Purpose.SAMPLE, self._seed, step.after.step, hop) for hop in range(len(self._hops)))
+        return [replace(query, state=state) for query, state in zip(self._hops, states, strict=True)]
+
+    def _prepare(self, step: Step) -> tuple[Share, InFlight[B]]:
+        ranks, cost = self._runtime.ranks, BatchCost()
+        runs = step.shares[ranks.rank]
+        if not runs:
+            pool, start, stop = step.shares[0][0]
+            runs = [Run(pool, start, min(stop, start + _PLACEHOLDER_SEEDS))]
+        with cost.timing("sample"):
+            rows = self._seeds.rows(step.after.epoch, runs)
+        share = Share(step, rows, step.size(ranks.rank), ranks.size / step.size(), cost)
+        with self._assembler.mover.side_stream():
+            return share, self._assembler.mover.finish(self._make(share))
+
+    def _seed_torch(self) -> None:
+        """Dropout then depends on the step alone, and a checkpoint needs no generator state."""
+        state = stream(Purpose.TORCH, self._seed, self._position.step, self._runtime.ranks.rank)
+        torch.default_generator.manual_seed(state)
+        if self._runtime.device.type == "cuda":
+            torch.cuda.manual_seed(state)

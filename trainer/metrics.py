@@ -1,0 +1,44 @@
+"""Metrics over all ranks' results. One that is undefined on the data is left out, never NaN."""
+
+import numpy as np
+
+from graphshard.trainer.ranks import Ranks
+
+Metrics = dict[str, float]
+LOWER_IS_BETTER = ("loss", "rmse", "mae")
+
+
+def _counts_by_score(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Positives and negatives at each distinct score, highest first."""
+    group = np.unique(-scores, return_inverse=True)[1]
+    return np.bincount(group, truth != 0), np.bincount(group, truth == 0)
+
+
+def roc_auc(scores: np.ndarray, truth: np.ndarray) -> float | None:
+    if truth.all() or not truth.any():
+        return None
+    positives, negatives = _counts_by_score(scores, truth)
+    return float(negatives @ (np.cumsum(positives) - positives / 2) / (positives.sum() * negatives.sum()))
+
+
+def average_precision(scores: np.ndarray, truth: np.ndarray) -> float | None:
+    if not truth.any():
+        return None
+    positives, negatives = _counts_by_score(scores, truth)
+    return float(positives @ (np.cumsum(positives) / np.cumsum(positives + negatives)) / positives.sum())
+
+
+def mean_roc_auc(ranks: Ranks, scores: np.ndarray, truth: np.ndarray) -> Metrics:
+    """The mean over the columns that have both outcomes. One column is gathered at a time."""
+    values = [
+        roc_auc(ranks.concatenate(scores[:, i].copy()), ranks.concatenate(truth[:, i].astype(np.uint8)))
+        for i in range(scores.shape[1])
+    ]
+    defined = [value for value in values if value is not None]
+    return {"roc_auc": float(np.mean(defined))} if defined else {}
+
+
+def merit(metrics: Metrics, name: str) -> list[float]:
+    """What the best epoch has most of: the chosen metric, and then a low loss."""
+    sign = -1 if name in LOWER_IS_BETTER else 1
+    return [sign * metrics.get(name, 0.0), -metrics.get("loss", 0.0)]

@@ -1,0 +1,130 @@
+"""`--model FILE.py:Class`: loads a user's DGL or torch model and fits it to the built-in loop."""
+
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import Tensor, nn
+
+from graphshard.errors import InputError
+from graphshard.trainer import convert
+from graphshard.trainer.batch import Batch
+from graphshard.trainer.config import TrainConfig
+from graphshard.trainer.dgl_import import prepare_dgl
+from graphshard.trainer.models.encoder import Encoder, Inputs
+from graphshard.trainer.placement import Placement
+from graphshard.trainer.schema import Schema
+from graphshard.trainer.subgraph import Subgraph
+
+_GRAPH_NAMES = ("graph", "g")
+
+
+class Custom(Encoder):
+    def __init__(
+        self, config: TrainConfig, placement: Placement, schema: Schema, widths: dict[str, int], outputs: int
+    ) -> None:
+        super().__init__()
+        self.name = config.model or ""
+        file, _, class_name = self.name.rpartition(":")
+        model_class = _load_class(placement.user_file(Path(file)), class_name)
+        hops_per_layer = getattr(model_class, "hops_per_layer", 1)
+        if len(config.fanout) % hops_per_layer:
+            raise InputError(f"A layer of {self.name} spans {hops_per_layer} hops: give --fanout a multiple of that.")
+        self._is_typed = len(widths) > 1 or len(schema.edge_types) > 1
+        self._flattens = bool(getattr(model_class, "homogeneous", False))
+        offered = {
+            "in_features": widths if len(widths) > 1 else next(iter(widths.values())),
+            "hidden": config.hidden,
+            "out_features": outputs,
+            "layers": len(config.fanout) // hops_per_layer,
+            "dropout": config.dropout,
+            "schema": schema,
+        }
+        self.model: Any = _construct(self.name, model_class, offered, config.model_args)
+        self.has_hop_steps = hasattr(self.model, "layer_step")
+        self._outputs = outputs
+        self._pools = config.task == "graph"
+        self._arguments = list(inspect.signature(self.model.forward).parameters)
+        if not self._arguments:
+            raise InputError(f"{self.name}.forward must take (blocks, x), (graph, x) or (batch, x).")
+
+    def own_module(self) -> nn.Module:
+        return self.model
+
+    def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
+        first, subgraph = self._arguments[0], batch._subgraph
+        if first == "batch":
+            structure: Any = batch
+        elif first in _GRAPH_NAMES or self._pools:
+            structure = batch.dgl_graph(homogeneous=self._flattens)
+        else:
+            structure = batch.dgl_blocks(homogeneous=self._flattens)
+        x = self._as_given(subgraph, inputs, as_dict=self._is_typed and first != "batch")
+        out = self.model(structure, x) if len(self._arguments) > 1 else self.model(structure)
+        rows = len(batch.index) if self._pools else subgraph.num_outputs
+        out = out if self._pools else subgraph.joined(out, rows)
+        if out.shape != (rows, self._outputs):
+            raise InputError(
+                f"{self.name} returned shape {tuple(out.shape)}, and this task needs ({rows}, {self._outputs}): "
+                f"a row for each {'graph' if self._pools else 'seed'}, `out_features` wide."
+            )
+        return out
+
+    def hop_step(self, hop: int, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
+        block = convert.dgl_block(subgraph, subgraph.blocks[0], self._flattens)
+        out = self.model.layer_step(hop, block, self._as_given(subgraph, h, self._is_typed))
+        return subgraph.joined(out, subgraph.num_outputs).flatten(1)
+
+    def _as_given(self, subgraph: Subgraph, h: Inputs | Tensor, as_dict: bool) -> Inputs | Tensor:
+        """Rows by node type for heterograph blocks, and one matrix for plain ones."""
+        if (as_dict or len(subgraph.rows_of_type) > 1) and not self._flattens:
+            return h if isinstance(h, dict) else subgraph.by_type(h)
+        return subgraph.joined(h, len(subgraph.nodes))
+
+
+def _load_class(path: Path, class_name: str) -> type[nn.Module]:
+    if not path.is_file():
+        raise InputError(f"There is no model file {path} on this host. Put it on a shared disk, or use --stage.")
+    prepare_dgl()
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    spec = importlib.util.spec_from_file_location("graphshard_user_model", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    found = getattr(module, class_name, None)
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise InputError(f"{path} defines no torch.nn.Module named {class_name!r}.")
+    return found
+
+
+def _construct(name: str, model_class: type[nn.Module], offered: dict[str, Any], extra: dict[str, Any]) -> nn.Module:
+    signature = inspect.signature(model_class)
+    arguments = {key: value for key, value in offered.items() if key in signature.parameters}
+    arguments |= {key: _typed(value) for key, value in extra.items()}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"Cannot construct {name}: {error}. It is given those of {', '.join(offered)} that it names; "
+            "pass others with --model-args NAME=VALUE."
+        ) from None
+    return model_class(**arguments)
+
+
+def _typed(value: Any) -> Any:
+    """Settings arrive as text, and a constructor wants numbers and booleans."""
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    for parse in (int, float, yaml.safe_load):
+        try:
+            return parse(value)
+        except (ValueError, yaml.YAMLError):
+            continue
+    return value

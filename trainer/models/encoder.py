@@ -1,0 +1,95 @@
+"""Encoders turn a subgraph's inputs into a row for each seed. The built-in ones are stacks of layers."""
+
+from torch import Tensor, nn
+
+from graphshard.trainer.assembler import Needs
+from graphshard.trainer.batch import Batch
+from graphshard.trainer.config import TrainConfig
+from graphshard.trainer.models import layers
+from graphshard.trainer.models.layers import Layer
+from graphshard.trainer.models.ops import relu_dropout
+from graphshard.trainer.subgraph import Subgraph
+
+Inputs = dict[str, Tensor]  # by node type
+
+
+class Encoder(nn.Module):
+    needs = Needs()
+    has_hop_steps = True
+
+    def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
+        raise NotImplementedError
+
+    def hop_step(self, hop: int, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
+        """One hop, counted from the inputs, over a subgraph with one block. Hop 0 gets the inputs.
+
+        Inference drives a `Stack`'s layers directly instead, since those can take a hub in chunks.
+        """
+        raise NotImplementedError
+
+    def last_hidden(self, h: Tensor) -> Tensor:
+        """A node's embedding, from its input to the last hop."""
+        return h
+
+    def own_module(self) -> nn.Module:
+        """The module whose weights users would look for."""
+        return self
+
+
+class Stack(Encoder):
+    def __init__(self, config: TrainConfig, widths: dict[str, int], outputs: int, edge_types: int) -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        # Types differ in width and meaning, so each gets its own way into the hidden width.
+        self.entries = nn.ModuleList(nn.Linear(width, config.hidden) for width in widths.values() if len(widths) > 1)
+        self.type_names = list(widths)
+        hops_per_layer = config.order - 1 if config.model == "cheb" else 1
+        depth = len(config.fanout) // hops_per_layer
+        sizes = [
+            config.hidden if self.entries else next(iter(widths.values())),
+            *[config.hidden] * (depth - 1),
+            outputs,
+        ]
+        self.hidden_width = sizes[-2]
+        self.layers: list[Layer] = [
+            layer for i in range(depth) for layer in _layers(config, sizes[i], sizes[i + 1], edge_types, i == depth - 1)
+        ]
+        self.hops = nn.ModuleList(self.layers)
+        first = self.layers[0]
+        self.needs = Needs(degrees=first.reads_degrees, edge_types=first.reads_edge_types, edge_features=False)
+
+    def enter(self, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
+        if isinstance(h, dict) and self.entries:
+            h = {name: entry(h[name]) for name, entry in zip(self.type_names, self.entries, strict=True)}
+        return subgraph.joined(h, len(subgraph.nodes))
+
+    def activate(self, hop: int, h: Tensor) -> Tensor:
+        if hop == len(self.layers) - 1 or not self.layers[hop].is_activated:
+            return h
+        return relu_dropout(h, self.dropout if self.training else 0)
+
+    def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
+        h = self.enter(batch._subgraph, inputs)
+        for hop, (layer, block) in enumerate(zip(self.layers, batch._subgraph.blocks, strict=True)):
+            h = self.activate(hop, layer(block, h))
+        return h
+
+    def last_hidden(self, h: Tensor) -> Tensor:
+        return h[:, : self.hidden_width]
+
+
+def _layers(config: TrainConfig, inputs: int, outputs: int, edge_types: int, is_last: bool) -> list[Layer]:
+    match config.model:
+        case "sage":
+            return [layers.Sage(inputs, outputs)]
+        case "gcn" | "vgae":
+            return [layers.Gcn(inputs, outputs)]
+        case "gat":
+            return [layers.Gat(inputs, outputs, 1 if is_last else config.heads)]
+        case "gin":
+            return [layers.Gin(inputs, config.hidden, outputs)]
+        case "cheb":
+            return [layers.ChebHop(inputs, outputs, hop, config.order) for hop in range(config.order - 1)]
+        case "rgcn":
+            return [layers.Rgcn(inputs, outputs, edge_types, config.bases, config.blocks)]
+    raise AssertionError(config.model)

@@ -1,0 +1,90 @@
+"""Samples outward from a batch's seeds, hop by hop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numba import njit
+
+from graphshard.partition.hashing import mix
+from graphshard.partition.manifest import Manifest
+from graphshard.server.client import GraphClient
+from graphshard.server.relabel import relabel
+from graphshard.server.sampling import Neighbours, Query
+
+_NONE = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Hop:
+    """Edges from the first `num_src` nodes of a neighbourhood to its first `len(indptr) - 1`."""
+
+    indptr: np.ndarray
+    src: np.ndarray
+    num_src: int
+    edge_type: np.ndarray  # these three are empty unless the query asked for details
+    edge_id: np.ndarray
+    type_share: np.ndarray  # 1 over the number of edges that have this one's destination and type
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    nodes: np.ndarray  # distinct IDs: the seeds, then the rest in the order reached
+    hops: list[Hop]  # from the seeds outward
+
+
+class Excluded:
+    """Target edges that a sample must not hold, nor their reverses or repeats."""
+
+    def __init__(self, manifest: Manifest, types: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
+        self._relation = manifest.relation_of_type
+        self._codes = np.sort(_pair_codes(self._relation[types], src, dst))
+
+    def remove_from(self, edges: Neighbours, nodes: np.ndarray) -> Neighbours:
+        owner = np.repeat(np.arange(len(nodes)), edges.counts)
+        codes = _pair_codes(self._relation[edges.columns[1]], edges.src, nodes[owner])
+        keep = self._codes[np.searchsorted(self._codes[:-1], codes)] != codes
+        return Neighbours(np.bincount(owner[keep], minlength=len(nodes)), [column[keep] for column in edges.columns])
+
+
+@njit(cache=True, nogil=True)
+def _pair_codes(relation: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+    """63-bit hashes of (relation, unordered pair). A collision could only exclude one edge more."""
+    codes = np.empty(len(src), np.int64)
+    for i in range(len(src)):
+        codes[i] = mix(mix(mix(relation[i], 0), min(src[i], dst[i])), max(src[i], dst[i]))
+    return codes
+
+
+def type_shares(edges: Neighbours) -> np.ndarray:
+    if len(edges.columns) == 1:
+        return np.empty(0)
+    types = edges.columns[1]
+    starts_run = np.ones(len(types) + 1, np.bool_)
+    starts_run[1:-1] = types[1:] != types[:-1]
+    starts_run[np.cumsum(edges.counts)] = True
+    lengths = np.diff(np.flatnonzero(starts_run))
+    return np.repeat(1 / lengths, lengths)
+
+
+def add_hop(nodes: np.ndarray, edges: Neighbours, num_nodes: int) -> tuple[np.ndarray, Hop]:
+    """The nodes once `edges`, which end at `nodes`, are followed, and the hop that those make."""
+    nodes, src = relabel(nodes, edges.src, num_nodes)
+    indptr = np.zeros(len(edges.counts) + 1, np.int64)
+    np.cumsum(edges.counts, out=indptr[1:])
+    edge_type, edge_id = edges.columns[1:] or (_NONE, _NONE)
+    return nodes, Hop(indptr, src, len(nodes), edge_type, edge_id, type_shares(edges))
+
+
+def sample_neighbourhood(
+    client: GraphClient, seeds: np.ndarray, queries: Sequence[Query], excluded: Excluded | None = None
+) -> Neighbourhood:
+    """`seeds` must be distinct. As in DGL's blocks, each hop samples every node reached so far."""
+    nodes, hops = np.ascontiguousarray(seeds), []
+    for query in queries:
+        edges = client.sample(nodes, query)
+        if excluded:
+            edges = excluded.remove_from(edges, nodes)
+        nodes, hop = add_hop(nodes, edges, client.manifest.num_nodes)
+        hops.append(hop)
+    return Neighbourhood(nodes, hops)

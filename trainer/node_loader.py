@@ -1,0 +1,47 @@
+"""Batches of node seeds."""
+
+import numpy as np
+
+from graphshard.partition.manifest import View
+from graphshard.server.host import Selection
+from graphshard.trainer.assembler import Needs
+from graphshard.trainer.batch import Batch
+from graphshard.trainer.choices import choose_node_type, choose_split
+from graphshard.trainer.config import Shuffle
+from graphshard.trainer.job import Job
+from graphshard.trainer.loader import Loader, Share, UserFanout
+from graphshard.trainer.neighbourhood import sample_neighbourhood
+from graphshard.trainer.seeds import KEY, NODE
+
+
+class NodeLoader(Loader[Batch]):
+    """Samples the neighbourhoods of a split's nodes. `fanout` counts from the seeds outward."""
+
+    def __init__(
+        self,
+        job: Job,
+        split: str = "train",
+        *,
+        fanout: UserFanout,
+        batch_size: int = 1000,
+        node_type: str | None = None,
+        shuffle: Shuffle = "local",
+        seed: int = 0,
+        inductive: bool = False,
+        weighted: bool = False,
+        _needs: Needs | None = None,
+    ) -> None:
+        self._type = choose_node_type(job._runtime.manifest, node_type)
+        selection = Selection((self._type,), choose_split(split))
+        view = View.INDUCTIVE if inductive else View.ALL
+        super().__init__(job, selection, view, batch_size, shuffle, seed, _needs or Needs())
+        self._set_hops(fanout, weighted)
+
+    def _make(self, share: Share) -> Batch:
+        nodes = np.ascontiguousarray(share.rows[:, NODE])
+        with share.cost.timing("sample"):
+            sample = sample_neighbourhood(self._runtime.client, nodes, self._queries(share.step))
+        with share.cost.timing("fetch"):
+            y = self._assembler.labels(self._type, nodes)
+        index = self._assembler.mover.move(share.rows[:, KEY] - self._runtime.manifest.key_starts[self._type])
+        return Batch(y, index, self._assembler.subgraph(sample, share.cost), share.size, share.scale)

@@ -1,0 +1,35 @@
+"""Where one trainer stands in its job, and what it may use there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphshard.server.peer import Endpoint
+from graphshard.server.wire import Credentials
+
+
+@dataclass(frozen=True)
+class Placement:
+    parts_folder: Path
+    scratch: Path  # the folder that this host's server serves jobs' tables from
+    job: str  # this job's subfolder there; new for each attempt
+    endpoints: tuple[Endpoint, ...]  # one for each host
+    host: int = 0
+    trainers_per_host: int = 1
+    local_rank: int = 0
+    cores: int = 1
+    credentials: Credentials = Credentials("")  # noqa: RUF009 - it is frozen
+    timeout: float = 60
+    cache: str = "0"
+    gpu_cache: str = "50%"
+    staged_code: Path | None = None  # where --stage put the user's Python files
+
+    def user_file(self, path: Path) -> Path:
+        return self.staged_code / path.name if self.staged_code else path
+
+    @property
+    def rank(self) -> int:
+        return self.host * self.trainers_per_host + self.local_rank
+
+    @property
+    def world_size(self) -> int:
+        return len(self.endpoints) * self.trainers_per_host

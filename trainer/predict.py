@@ -1,0 +1,30 @@
+"""A trainer's part of `graphshard predict`: its share of the rows, sent to the launcher as Parquet."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from graphshard.partition.manifest import Manifest
+from graphshard.trainer import checkpoint, checkpoint_index
+from graphshard.trainer.config import PredictConfig, TrainConfig
+from graphshard.trainer.job import Job
+from graphshard.trainer.tasks.registry import TASKS
+
+
+def predict(job: Job, config: TrainConfig, request: PredictConfig) -> None:
+    runtime = job._runtime
+    saved = checkpoint_index.latest(runtime.run)
+    assert saved
+    task = TASKS[config.task](job, config, Manifest.model_validate(saved.manifest["trained_on"]))
+    objects = {"model": task.network, "embeddings": task.embeddings}
+    best = checkpoint.restore(runtime, objects, any_graph=True)["best"]
+    if best["epoch"]:
+        checkpoint.load_state("model", task.network, best["weights"])
+        task.embeddings._use_best()
+    task.network.eval()
+    with torch.no_grad():
+        for number, table in enumerate(task.predict(request)):
+            sink = pa.BufferOutputStream()
+            pq.write_table(table, sink, compression="none", use_dictionary=False)
+            name = f"rows/{job.rank:06d}-{number:09d}.parquet"
+            runtime.supervisor.exchange.write(name, pa.BufferReader(sink.getvalue()))

@@ -1,0 +1,58 @@
+"""Collectives over host memory, for all that is not a gradient. Only the main thread may call them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+
+class Ranks:
+    def __init__(self, rank: int, size: int, group: Any = None) -> None:
+        """`group` is a gloo group, or None if the default group is one."""
+        self.rank, self.size, self._group = rank, size, group
+
+    def barrier(self) -> None:
+        self.sum(np.zeros(1))
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: np.ndarray) -> np.ndarray:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def _reduce(self, values: np.ndarray, operation: Any) -> np.ndarray:
+        result = np.array(values)
+        if self.size > 1 and result.size:
+            dist.all_reduce(torch.from_numpy(result), operation, self._group)
+        return result
+
+    def concatenate(self, rows: np.ndarray) -> np.ndarray:
+        """Every rank's rows, in rank order. Ranks may have different numbers of them."""
+        counts = self.sum(np.eye(1, self.size, self.rank, np.int64)[0] * len(rows))
+        if self.size == 1 or not counts.any():
+            return rows
+        padded = np.zeros((counts.max(), *rows.shape[1:]), rows.dtype)
+        padded[: len(rows)] = rows
+        mine = torch.from_numpy(padded)
+        pieces = [torch.empty_like(mine) for _ in counts]
+        dist.all_gather(pieces, mine, self._group)
+        return np.concatenate([piece.numpy()[:count] for piece, count in zip(pieces, counts, strict=True)])
+
+    def exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Send each rank its run of `rows`, and return the runs that they sent here."""
+        if self.size == 1:
+            return rows
+        out = rows.new_empty((sum(received), *rows.shape[1:]))
+        dist.all_to_all_single(out, rows.contiguous(), received, sent, self._group)
+        return out
+
+    def exchange_counts(self, sent: list[int]) -> list[int]:
+        ones = [1] * self.size
+        return list(self.exchange(torch.tensor(sent), ones, ones).tolist())
+
+    def copy_from_first(self, tensor: torch.Tensor) -> None:
+        if self.size > 1 and tensor.numel():
+            on_host = tensor.cpu()
+            dist.broadcast(on_host, 0, self._group)
+            tensor.copy_(on_host)

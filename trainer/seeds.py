@@ -1,0 +1,88 @@
+"""The seeds of a loader: their order in each epoch, and each rank's share of a step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphshard.partition.hashing import Purpose, shuffled_range, stream
+from graphshard.server.host import Selection
+from graphshard.trainer.config import Shuffle
+from graphshard.trainer.runtime import Runtime
+from graphshard.trainer.schedule import NO_HOME, Run, share_out
+
+KEY, TYPE, NODE = 0, 1, 2  # the columns of a seed row
+SRC, DST = 2, 3
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a loader has come. It counts batches handed to the user, not those made ahead."""
+
+    epoch: int
+    step: int  # over all epochs
+    taken: tuple[int, ...]  # from each pool, in this epoch
+
+
+@dataclass(frozen=True)
+class Step:
+    after: Position
+    shares: list[list[Run]]  # for each rank
+
+    def size(self, rank: int | None = None) -> int:
+        shares = self.shares if rank is None else [self.shares[rank]]
+        return sum(run.stop - run.start for share in shares for run in share)
+
+
+class Seeds:
+    """Local shuffling has a pool for each part. Global shuffling has one, ordered by key."""
+
+    def __init__(self, runtime: Runtime, selection: Selection, shuffle: Shuffle, seed: int) -> None:
+        self._client, self._selection, self._seed = runtime.client, selection, seed
+        placement = runtime.placement
+        self._rank_hosts = [rank // placement.trainers_per_host for rank in range(placement.world_size)]
+        self.part_sizes: list[int] = runtime.client.seed_counts(selection).tolist()
+        self.is_global = shuffle == "global"
+        if self.is_global:
+            rows = np.concatenate([self._listed(part, 1) for part in range(len(self.part_sizes))])
+            self._by_key = rows[np.argsort(rows[:, KEY])]
+            self.sizes, self._homes = [len(rows)], [NO_HOME]
+        else:
+            self.sizes = self.part_sizes
+            self._homes = [host for host, endpoint in enumerate(placement.endpoints) for _ in endpoint.parts]
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    def epoch_start(self, epoch: int, step: int) -> Position:
+        return Position(epoch, step, (0,) * len(self.sizes))
+
+    def steps(self, position: Position, batch_size: int) -> Iterator[Step]:
+        """The rest of the epoch."""
+        while sum(position.taken) < len(self):
+            shares = share_out(self.sizes, position.taken, self._homes, self._rank_hosts, batch_size)
+            taken = list(position.taken)
+            for run in (run for share in shares for run in share):
+                taken[run.pool] = max(taken[run.pool], run.stop)
+            position = Position(position.epoch, position.step + 1, tuple(taken))
+            yield Step(position, shares)
+
+    def rows(self, epoch: int, runs: list[Run]) -> np.ndarray:
+        pieces = []
+        for pool, start, stop in runs:
+            indices = shuffled_range(stream(Purpose.SHUFFLE, self._seed, epoch, pool), self.sizes[pool], start, stop)
+            pieces.append(
+                self._by_key[indices] if self.is_global else self._client.seeds(pool, self._selection, indices)
+            )
+        return np.concatenate(pieces)
+
+    def typical(self, most: int) -> np.ndarray:
+        """About `most` rows at the most, spread evenly over the seeds that this host will be given."""
+        parts = [part for part in self._client.local.parts if self.part_sizes[part]]
+        if self.is_global or not parts:
+            parts = list(range(len(self.part_sizes)))
+        stride = sum(self.part_sizes[part] for part in parts) // most + 1
+        return np.concatenate([self._listed(part, stride) for part in parts])
+
+    def _listed(self, part: int, stride: int) -> np.ndarray:
+        return self._client.seeds(part, self._selection, np.arange(0, self.part_sizes[part], stride))

@@ -1,0 +1,93 @@
+"""A sampled neighbourhood as tensors: what models compute on."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphshard.partition.manifest import Manifest
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Block:
+    """One hop's edges, by destination. The destinations are the first of the sources."""
+
+    indptr: Tensor
+    src: Tensor
+    num_src: int
+    # The rest are empty unless the loader was asked for them.
+    edge_type: Tensor
+    type_share: Tensor  # 1 over the number of edges that have this one's destination and type
+    degree: Tensor  # each source's in- and out-degree in the whole view, without self loops
+    edge_features: dict[int, Tensor]  # by edge set: a row for each of its edges here, in order
+
+    @property
+    def num_dst(self) -> int:
+        return len(self.indptr) - 1
+
+    @cached_property
+    def dst(self) -> Tensor:
+        # With `output_size`, a GPU need not stop to tell the host the length.
+        return torch.repeat_interleave(self.indptr.diff(), output_size=len(self.src))
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    manifest: Manifest
+    nodes: np.ndarray  # stored IDs; stays on the host
+    blocks: list[Block]  # from the inputs toward the seeds, as DGL orders them
+    rows_of_type: dict[str, Tensor]  # each type's positions among `nodes`, in order
+    features: dict[str, Tensor]  # for each type that has some: a row for each of those positions
+
+    @property
+    def num_outputs(self) -> int:
+        return self.blocks[-1].num_dst if self.blocks else len(self.nodes)
+
+    def by_type(self, rows: Tensor) -> dict[str, Tensor]:
+        """Split a row for each of the leading nodes by node type."""
+        return {name: rows[at[at < len(rows)]] for name, at in self.rows_of_type.items()}
+
+    def joined(self, by_type: Tensor | dict[str, Tensor], count: int) -> Tensor:
+        """The inverse of `by_type`, for the first `count` nodes. Surplus rows are dropped."""
+        if isinstance(by_type, Tensor):
+            return by_type[:count]
+        example = next(iter(by_type.values()))
+        if len(self.rows_of_type) == 1:
+            return example[:count]
+        # DGL leaves out a type that got no messages, which then stays zero.
+        out = example.new_zeros((count, *example.shape[1:]))
+        for name, rows in by_type.items():
+            at = self.rows_of_type[name]
+            at = at if count == len(self.nodes) else at[at < count]
+            out.index_copy_(0, at, rows[: len(at)])
+        return out
+
+
+def map_tensors(value: T, change: Callable[[Tensor], Any]) -> T:
+    """A copy of nested dataclasses, lists and dicts with `change` applied once to each tensor."""
+    done: dict[int, Any] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            if id(item) not in done:
+                done[id(item)] = change(item)
+            return done[id(item)]
+        if isinstance(item, list):
+            return [visit(entry) for entry in item]
+        if isinstance(item, dict):
+            return {key: visit(entry) for key, entry in item.items()}
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            return type(item)(**{field.name: visit(getattr(item, field.name)) for field in dataclasses.fields(item)})
+        return item
+
+    try:
+        return visit(value)
+    finally:
+        done.clear()  # `visit` is in a reference cycle, which would keep every tensor until the next collection

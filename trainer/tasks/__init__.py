@@ -1,0 +1,1 @@
+"""What is learned: node labels, links or graph labels."""

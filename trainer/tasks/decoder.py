@@ -1,0 +1,46 @@
+"""Scores pairs of nodes, and turns a batch's scores into losses."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from graphshard.trainer.batch import LinkBatch
+
+
+class Decoder(nn.Module):
+    """DistMult, or without `edge_types` the dot product. The loss is a softmax over the negatives."""
+
+    def __init__(self, width: int, edge_types: int | None) -> None:
+        super().__init__()
+        self.width = width
+        self.relations = None if edge_types is None else nn.Parameter(torch.randn(edge_types, width) / width**0.5)
+
+    def queries(self, rows: Tensor, edge_types: Tensor) -> Tensor:
+        """Vectors whose dot product with the node at an edge's other end is its score."""
+        if self.relations is None:
+            return rows
+        relations = self.relations.index_select(0, edge_types)
+        return rows * (relations if rows.dim() == 2 else relations[:, None])
+
+    def _scores(self, rows: Tensor, batch: LinkBatch) -> Tensor:
+        src, dst = batch.endpoints(rows)
+        return (self.queries(src, batch.y) * dst).sum(2)
+
+    def forward(self, outputs: Tensor, batch: LinkBatch) -> Tensor:
+        return -self._scores(outputs, batch).log_softmax(1)[:, 0]
+
+
+class VariationalDecoder(Decoder):
+    """Kipf and Welling's autoencoder: outputs are a mean and a log deviation, and the loss is the ELBO."""
+
+    def __init__(self, width: int, edge_types: int | None, nodes: int) -> None:
+        super().__init__(width, edge_types)
+        self._nodes = nodes
+
+    def forward(self, outputs: Tensor, batch: LinkBatch) -> Tensor:
+        mean, log_deviation = outputs[:, : self.width], outputs[:, self.width :].clamp(max=10)
+        scores = self._scores(mean + torch.randn_like(mean) * log_deviation.exp(), batch)
+        reconstruction = (F.softplus(-scores[:, 0]) + F.softplus(scores[:, 1:]).mean(1)) / 2
+        divergence = (mean.square() + (2 * log_deviation).exp() - 1 - 2 * log_deviation).sum(1, keepdim=True) / 2
+        # The paper averages over all N x N pairs, so each node's divergence weighs 1 / N.
+        return reconstruction + sum(batch.endpoints(divergence)).mean((1, 2)) / (2 * self._nodes)  # type: ignore[union-attr]

@@ -1,0 +1,32 @@
+"""The edges that exist, in any split: what filtered rankings and recommendations leave out."""
+
+import numpy as np
+
+from graphshard.server.client import GraphClient
+from graphshard.server.sampling import ALL, Query, concatenated_ranges
+
+
+def in_edges(client: GraphClient, nodes: np.ndarray, types: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each edge of these types that ends at one of `nodes`: its source, its type, and that node's position."""
+    fanout = np.zeros(len(client.manifest.edge_types), np.int64)
+    fanout[types] = ALL
+    edges = client.sample(nodes, Query(tuple(fanout.tolist()), details=True))
+    return edges.src, edges.columns[1], np.repeat(np.arange(len(nodes)), edges.counts)
+
+
+class KnownEdges:
+    """Looks up which candidates an (anchor node, edge type) is already joined to."""
+
+    def __init__(self, anchors: np.ndarray, types: np.ndarray, candidates: np.ndarray) -> None:
+        codes = anchors << 16 | types
+        order = np.argsort(codes)
+        self._codes, self._candidates = codes[order], candidates[order]
+
+    def mask(self, anchors: np.ndarray, types: np.ndarray, candidates: int) -> np.ndarray:
+        codes = anchors << 16 | types
+        starts, stops = np.searchsorted(self._codes, codes), np.searchsorted(self._codes, codes, side="right")
+        mask = np.zeros((len(codes), candidates), np.bool_)
+        mask[np.repeat(np.arange(len(codes)), stops - starts), self._candidates[concatenated_ranges(starts, stops)]] = (
+            True
+        )
+        return mask

@@ -1,0 +1,92 @@
+"""For each kind of label: its loss, its metrics, and what a prediction looks like."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from graphshard.partition.manifest import Labels
+from graphshard.trainer.metrics import Metrics, mean_roc_auc
+from graphshard.trainer.ranks import Ranks
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Objective(nn.Module):
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, labels: Labels) -> None:
+        super().__init__()
+        self.kind, self.names = labels.kind, labels.names
+        # Regression is learned in units of the training targets' spread, so that one --lr suits any scale.
+        self.register_buffer("mean", torch.tensor(labels.mean), persistent=False)
+        self.register_buffer("spread", torch.tensor(labels.spread), persistent=False)
+
+    def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Each seed's loss."""
+        if self.kind == "class":
+            return F.cross_entropy(outputs, y, reduction="none")
+        if self.kind == "multilabel":
+            return F.binary_cross_entropy_with_logits(outputs, y, reduction="none").mean(1)
+        return (outputs - (y - self.mean) / self.spread).square().mean(1)
+
+    def measure(self, results: Iterable[tuple[Tensor, Tensor]], ranks: Ranks) -> Metrics:
+        """A collective over every rank's (outputs, labels)."""
+        width = len(self.names)
+        ranked = {"class": int(width == 2), "multilabel": width, "regression": 0}[self.kind]  # columns with a ROC
+        totals, sums = np.zeros(2), np.zeros((4, width))
+        scores, truths = [np.empty((0, ranked))], [np.empty((0, ranked), np.bool_)]
+        for outputs, y in results:
+            totals += len(y), float(self(outputs, y).sum(dtype=torch.float64))
+            out, truth = outputs.cpu().numpy().astype(np.float64), y.cpu().numpy()
+            if self.kind == "class":
+                sums[0, 0] += (out.argmax(1) == truth).sum()
+                out, truth = out[:, -1:] - out[:, :1], truth[:, None]
+            elif self.kind == "multilabel":
+                sums[:2] += ((out > 0) * truth).sum(0), ((out > 0) + truth).sum(0)
+            else:
+                centred = truth.astype(np.float64) - self.mean.cpu().numpy()
+                error = out * self.spread.cpu().numpy() - centred
+                sums += [values.sum(0) for values in (error**2, abs(error), centred, centred**2)]
+            scores.append(out[:, :ranked].copy())
+            truths.append(truth[:, :ranked] != 0)
+
+        (count, loss), sums = ranks.sum(totals), ranks.sum(sums)
+        metrics = mean_roc_auc(ranks, np.concatenate(scores), np.concatenate(truths))
+        if self.kind == "class":
+            metrics = {"accuracy": sums[0, 0] / count, **metrics}
+        elif self.kind == "multilabel":
+            metrics["micro_f1"] = 2 * sums[0].sum() / max(sums[1].sum(), 1)
+        else:
+            metrics = {"rmse": (sums[0].mean() / count) ** 0.5, "mae": sums[1].mean() / count}
+            variation = sums[3] - sums[2] ** 2 / count
+            if (variation > 1e-12 * sums[3]).all():
+                metrics["r2"] = 1 - (sums[0] / variation).mean()
+        return {name: float(value) for name, value in {**metrics, "loss": loss / count}.items()}
+
+    def columns(self, outputs: Tensor) -> dict[str, "pa.Array"]:
+        """`prediction` under the user's label names, and its probability as `score`."""
+        import pyarrow as pa
+
+        from graphshard.trainer.tasks.predictions import vectors
+
+        if self.kind == "regression":
+            values = (outputs * self.spread + self.mean).cpu().numpy()
+            prediction = pa.array(values[:, 0]) if values.shape[1] == 1 else vectors(values)
+            return {"prediction": prediction, "score": pa.nulls(len(values), pa.float32())}
+        names = pa.array(self.names)
+        if self.kind == "class":
+            score, best = outputs.softmax(1).float().cpu().max(1)
+            return {"prediction": names.take(best.numpy()), "score": pa.array(score.numpy())}
+        chances = outputs.sigmoid().float().cpu().numpy()
+        row, label = np.nonzero(chances > 0.5)
+        offsets = np.searchsorted(row, np.arange(len(chances) + 1))
+        return {
+            "prediction": pa.LargeListArray.from_arrays(offsets, names.take(label)),
+            "score": pa.LargeListArray.from_arrays(offsets, chances[row, label]),
+        }

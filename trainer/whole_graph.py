@@ -1,0 +1,43 @@
+"""Gives one rank all of a small graph."""
+
+from typing import Any
+
+import numpy as np
+import psutil
+
+from graphshard.errors import InputError
+from graphshard.partition.manifest import Split, View
+from graphshard.partition.settings import format_size
+from graphshard.server.sampling import Query
+from graphshard.server.tables import id_table, split_table
+from graphshard.trainer import convert
+from graphshard.trainer.assembler import Assembler, Needs
+from graphshard.trainer.neighbourhood import sample_neighbourhood
+from graphshard.trainer.runtime import Runtime
+from graphshard.trainer.timing import BatchCost
+
+
+def whole_graph(runtime: Runtime, edges: str) -> Any:
+    if edges not in ("all", "train"):
+        raise InputError(f"edges must be 'all' or 'train', not {edges!r}.")
+    manifest, client, view = runtime.manifest, runtime.client, View[edges.upper()]
+    stored = sum(file.size for part in manifest.parts for file in part.files.values())
+    if stored * runtime.placement.trainers_per_host > psutil.virtual_memory().total:
+        raise InputError(f"The graph has {format_size(stored)}, too much for every rank to hold. Use a loader.")
+    keys = np.arange(manifest.key_starts[len(manifest.vertex_types)])
+    nodes = client.fetch(id_table(manifest), keys).astype(np.int64)
+    assembler = Assembler(runtime, Needs(), view)
+    sample = sample_neighbourhood(client, nodes, [Query(view=view, details=assembler.wants_details)])
+    subgraph = assembler.subgraph(sample, BatchCost())
+    graph = convert.dgl_graph(subgraph, homogeneous=False)
+    for index, kind in enumerate(manifest.vertex_types):
+        data = graph.nodes[kind.name].data if kind.name in graph.ntypes else graph.ndata
+        ids = nodes[manifest.key_starts[index] : manifest.key_starts[index + 1]]
+        if kind.features:
+            data["x"] = subgraph.features[kind.name]
+        if kind.labels:
+            data["y"] = assembler.labels(index, ids)
+        split = client.fetch(split_table(), ids)
+        for value in (Split.TRAIN, Split.VAL, Split.TEST) if split.any() else ():
+            data[f"{value.name.lower()}_mask"] = assembler.mover.move(split == value)
+    return graph
