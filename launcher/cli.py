@@ -1,0 +1,70 @@
+"""The `graphshard` and `partition` commands. Commands import what is heavy only when they run."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import graphshard
+from graphshard.errors import GraphshardError
+from graphshard.launcher.commands import demo, doctor, inspect, launch, partition, predict, serve, slurm, train
+
+_COMMANDS = (
+    partition.partition,
+    inspect.inspect,
+    train.train,
+    predict.predict,
+    launch.launch,
+    serve.serve,
+    slurm.slurm,
+    doctor.doctor,
+    demo.demo,
+)
+
+
+def _new_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"graphshard {graphshard.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Train graph neural networks on graphs too large for one machine."""
+
+
+def build_app() -> typer.Typer:
+    app = _new_app()
+    app.callback()(_root)
+    for command in _COMMANDS:
+        app.command()(command)
+    return app
+
+
+def _run(app: typer.Typer, name: str) -> None:
+    try:
+        app(prog_name=name)
+    except GraphshardError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+def main() -> None:
+    _run(build_app(), "graphshard")
+
+
+def partition_main() -> None:
+    app = _new_app()
+    app.command()(partition.partition)
+    _run(app, "partition")

@@ -1,0 +1,85 @@
+"""`graphshard doctor`."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from graphshard.errors import ClusterError, GraphshardError
+from graphshard.launcher.cluster import ClusterConfig, Host, find_hosts, share_parts
+from graphshard.launcher.flags import settings_from, with_flags
+
+if TYPE_CHECKING:
+    from graphshard.launcher.servers import Graph
+
+
+@with_flags(cluster=ClusterConfig)
+def doctor(
+    parts: Annotated[Path | None, typer.Argument(help="Also check that each host has its parts.")] = None, **flags: Any
+) -> None:
+    """Check versions, GPUs, DGL, parts and links on every host. Takes a job's own cluster flags."""
+    from graphshard.launcher.servers import Graph
+    from graphshard.launcher.signals import handling_signals
+
+    config, graph = settings_from(ClusterConfig, flags), Graph.at(parts) if parts else None
+    hosts = find_hosts(config)
+    shares = share_parts(len(graph.manifest.parts) if graph else 0, len(hosts))
+    alone = config.model_copy(update={"interface": None})
+    # Each host by itself first, so that one that is broken does not hide the others.
+    with ThreadPoolExecutor(8) as pool:
+        reports = list(pool.map(lambda host, own: _examine(host, own, graph, alone), hosts, shares))
+    for host, (lines, _, _) in zip(hosts, reports, strict=True):
+        print("\n  ".join([host.name, *lines]))
+    problems = sum(not is_well for _, is_well, _ in reports)
+    if len(versions := {torch for _, _, torch in reports if torch}) > 1:
+        print(f"PROBLEM: the hosts have different versions of torch: {', '.join(sorted(versions))}.")
+        problems += 1
+    if problems:
+        raise ClusterError(f"Found {problems} problem(s).")
+    with handling_signals():
+        _examine_links(hosts, shares, graph, config)
+    print("All is well.")
+
+
+def _examine(
+    host: Host, parts: tuple[int, ...], graph: "Graph | None", config: ClusterConfig
+) -> tuple[list[str], bool, str]:
+    """The lines to print, whether the host is fit, and its version of torch."""
+    from graphshard.launcher.fleet import Fleet
+    from graphshard.launcher.servers import bring_up
+    from graphshard.server.peer import describe_parts
+
+    lines, torch = [], ""
+    try:
+        with Fleet([host], [parts], config, lambda *_: None) as fleet:
+            (facts,) = fleet.start(count_gpus=False)
+            lines.append(f"graphshard {facts['version']}, Python {facts['python']}, {facts['cores']} core(s)")
+            fleet.send(0, "diagnose")
+            (found,) = fleet.gather("diagnosed")
+            torch = found["torch"].partition("+")[0]
+            lines.append(f"torch {found['torch']}, GPUs: {', '.join(found['gpus']) or 'none'}")
+            lines.append(f"DGL {found['dgl']}" if found["dgl"] else f"Note: {found['dgl_problem']}")
+            if graph and not config.servers:
+                bring_up(fleet, [facts], graph, config)
+                lines.append(f"has {describe_parts(parts)}")
+    except GraphshardError as error:
+        return [*lines, f"PROBLEM: {error}"], False, torch
+    return lines, True, torch
+
+
+def _examine_links(
+    hosts: list[Host], parts: list[tuple[int, ...]], graph: "Graph | None", config: ClusterConfig
+) -> None:
+    from graphshard.launcher.devices import plan_devices
+    from graphshard.launcher.fleet import Fleet
+    from graphshard.launcher.servers import bring_up
+
+    with Fleet(hosts, parts, config, lambda *_: None) as fleet:
+        descriptions = fleet.start(count_gpus=config.device != "cpu")
+        devices = plan_devices([host.name for host in hosts], descriptions, config)
+        servers = bring_up(fleet, descriptions, graph, config, config.servers)
+    reached = ", ".join(f"{address.ip} ({address.interface})" for address in servers.addresses)
+    print(f"Every host reaches every other, at {reached}.")
+    kind = "CPUs" if devices.first_gpu[0] is None else "GPUs"
+    print(f"A job would run {devices.trainers_per_host} trainer(s) a host, on {kind}.")

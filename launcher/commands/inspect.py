@@ -1,0 +1,54 @@
+"""`graphshard inspect`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graphshard.errors import InputError
+from graphshard.partition.manifest import MANIFEST_NAME, Manifest, Split, read_manifest
+from graphshard.partition.store import check_part
+from graphshard.partition.summary import summarize
+
+_UNEVEN = 1.1
+
+
+def inspect(
+    parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check every file's checksum.")] = False,
+) -> None:
+    """Show the size, cut and balance of stored parts."""
+    manifest = read_manifest(parts)
+    if verify and manifest.digest() != manifest.fingerprint:
+        raise InputError(f"{parts / MANIFEST_NAME} does not match its fingerprint. Copy it or partition again.")
+    for index, part in enumerate(manifest.parts):
+        if verify or (parts / part.folder).exists():  # a host may hold only its own
+            check_part(parts, manifest, index, checksums=verify)
+    if as_json:
+        print(json.dumps(summarize(manifest)))
+        return
+    print_summary(manifest)
+    if verify:
+        print("Every checksum matches.")
+
+
+def print_summary(manifest: Manifest) -> None:
+    summary = summarize(manifest)
+    print(f"{summary['nodes']:,} nodes and {summary['edges']:,} stored edges in {summary['parts']} part(s)")
+    for index, kind in enumerate(manifest.node_types):
+        facts = [f"{kind.count:,}"]
+        if kind.features:
+            facts.append(f"{kind.features.width} {kind.features.dtype} features")
+        if kind.labels:
+            unit = {"class": "classes", "multilabel": "labels, several a node", "regression": "regression target(s)"}
+            facts.append(f"{len(kind.labels.names):,} {unit[kind.labels.kind]}")
+        sizes = [manifest.split_size(index, split) for split in (Split.TRAIN, Split.VAL, Split.TEST)]
+        if any(sizes):
+            facts.append("train/val/test " + "/".join(f"{size:,}" for size in sizes))
+        print(f"  {kind.name}: {'; '.join(facts)}")
+    balance = ", ".join(f"{name} {value:.3f}" for name, value in summary["balance"].items())
+    print(f"Cut: {summary['cut']:.1%} of edges. Largest part over the mean: {balance}")
+    if max(summary["balance"].values()) > _UNEVEN:
+        print("The parts are uneven: there is too little to share out, or one node has too many of the edges.")

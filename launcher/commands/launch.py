@@ -1,0 +1,30 @@
+"""`graphshard launch`."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphshard.errors import InputError
+from graphshard.launcher.cluster import ClusterConfig
+from graphshard.launcher.flags import settings_from, with_flags
+
+
+@with_flags(cluster=ClusterConfig)
+def launch(
+    parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
+    script: Annotated[list[str], typer.Argument(metavar="-- SCRIPT.py ARGS...", help="Run by every trainer.")],
+    out: Annotated[Path | None, typer.Option(help="A run folder, for logs and `job.save`.")] = None,
+    **flags: Any,
+) -> None:
+    """Run your own script on every trainer, with the graph served."""
+    from graphshard.launcher.job_runner import Program, run_job
+    from graphshard.launcher.run_lock import claimed_run
+    from graphshard.launcher.servers import Graph
+
+    cluster, graph, path = settings_from(ClusterConfig, flags), Graph.at(parts), Path(script[0]).absolute()
+    if not path.is_file():
+        raise InputError(f"There is no script {script[0]}. Write: graphshard launch parts/ -- script.py ARGS")
+    with claimed_run(out) if out else nullcontext() as run:
+        run_job(graph, cluster, Program({"kind": "script", "script": str(path), "arguments": script[1:]}, path, run))

@@ -1,0 +1,46 @@
+"""`graphshard serve`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphshard.errors import InputError
+from graphshard.launcher.cluster import HostsConfig, find_hosts, share_parts
+from graphshard.launcher.flags import settings_from, with_flags
+
+
+@with_flags(cluster=HostsConfig)
+def serve(
+    parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
+    out: Annotated[Path, typer.Option(help="Holds the addresses and token while they run.")] = Path("servers.json"),
+    port: Annotated[int, typer.Option(min=0, max=65_000, help="Host i listens on this plus i. 0: any.")] = 0,
+    **flags: Any,
+) -> None:
+    """Keep graph servers running until Ctrl-C, for jobs that pass --servers."""
+    from graphshard.launcher.display import Display
+    from graphshard.launcher.fleet import Fleet
+    from graphshard.launcher.servers import Graph, bring_up
+    from graphshard.launcher.signals import Interrupted, handling_signals
+
+    config, graph = settings_from(HostsConfig, flags), Graph.at(parts)
+    if out.exists():
+        raise InputError(f"{out} already exists. Delete it if its servers are gone, or choose another --out.")
+    hosts = find_hosts(config)
+    display = Display([host.name for host in hosts], None)
+    with (
+        handling_signals(),
+        Fleet(hosts, share_parts(len(graph.manifest.parts), len(hosts)), config, display.hear) as fleet,
+    ):
+        servers = bring_up(fleet, fleet.start(count_gpus=False), graph, config, first_port=port)
+        try:
+            servers.write(out, graph)
+            for endpoint in servers.endpoints:
+                display.say(f"Serving on {endpoint}")
+            display.say(f"Train with the same host flags and --servers {out}. Ctrl-C stops the servers.")
+            while True:
+                fleet.poll()
+        except Interrupted:
+            pass
+        finally:
+            out.unlink(missing_ok=True)

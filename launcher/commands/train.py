@@ -1,0 +1,85 @@
+"""`graphshard train`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphshard.errors import InputError
+from graphshard.launcher.cluster import ClusterConfig
+from graphshard.launcher.flags import only, settings_from, with_flags
+from graphshard.partition.files import write_atomically
+from graphshard.partition.settings import flag
+from graphshard.trainer import checkpoint_index
+from graphshard.trainer.choices import resolve
+from graphshard.trainer.config import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig
+from graphshard.trainer.run_folder import RunFiles, RunFolder
+
+
+class _Flags(TrainConfig, ClusterConfig):
+    pass
+
+
+@with_flags(training=TrainConfig, cluster=ClusterConfig)
+def train(
+    parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
+    out: Annotated[Path, typer.Option(help="The run folder. If it holds a checkpoint, the run goes on from it.")],
+    config: Annotated[Path | None, typer.Option(help="A YAML file of these settings. Flags override it.")] = None,
+    **flags: Any,
+) -> None:
+    """Train a model, or resume training it."""
+    from graphshard.launcher.job_runner import Program, run_job
+    from graphshard.launcher.run_lock import RUN_FILE, claimed_run
+    from graphshard.launcher.servers import Graph
+
+    settings = settings_from(_Flags, flags, config)
+    cluster, graph = only(ClusterConfig, settings), Graph.at(parts)
+    training, model_file = locate_model(resolve(only(TrainConfig, settings), graph.manifest))
+    with claimed_run(out) as run:
+        _require_same_run(out, training, graph.manifest.fingerprint)
+        about = {
+            "parts": str(graph.folder),
+            "config": training.model_dump(),
+            "cluster": cluster.model_dump(mode="json", exclude={"env"}),
+        }
+        write_atomically(run / RUN_FILE, json.dumps(about, indent=1))
+        run_job(graph, cluster, Program({"kind": "train", "config": training.model_dump()}, model_file, run))
+
+
+def locate_model(config: TrainConfig) -> tuple[TrainConfig, Path | None]:
+    """Make the path of a user's model absolute, so that every host and a later `predict` find it."""
+    if config.model is None or config.model in BUILT_IN_MODELS:
+        return config, None
+    file, _, class_name = config.model.rpartition(":")
+    path = Path(file).absolute()
+    if not path.is_file():
+        raise InputError(f"There is no model file {path}. Give --model FILE.py:Class.")
+    return config.model_copy(update={"model": f"{path}:{class_name}"}), path
+
+
+def _require_same_run(out: Path, config: TrainConfig, fingerprint: str) -> None:
+    saved = checkpoint_index.latest(RunFolder(RunFiles(out)))
+    if saved is None:
+        return
+    if "config" not in saved.manifest:
+        raise InputError(f"{out} holds the checkpoints of a script, not of `train`. Choose another --out.")
+    if saved.manifest["graph"] != fingerprint:
+        raise InputError(
+            f"{out} holds a run on graph {saved.manifest['graph'][:12]}, and these parts are of graph "
+            f"{fingerprint[:12]}. Give the same parts to resume it, or choose another --out."
+        )
+    before = TrainConfig(**saved.manifest["config"])
+    for name, now in config:
+        then = getattr(before, name)
+        if name == "model":  # the file may have moved
+            then, now = Path(then).name, Path(now).name
+        if then != now and name not in CHANGEABLE_ON_RESUME:
+            raise InputError(
+                f"{out} holds a run with {flag(name)} {_shown(then)}, not {_shown(now)}. Give the same settings "
+                "to resume it, or choose another --out."
+            )
+
+
+def _shown(value: Any) -> str:
+    return ",".join("all" if item == -1 else str(item) for item in value) if isinstance(value, list) else str(value)

@@ -1,0 +1,156 @@
+"""The launcher's end of all agents: starts them, hears them, and notices when one is lost."""
+
+import os
+import queue
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import graphshard
+from graphshard.errors import ClusterError, InputError
+from graphshard.launcher.channel import CLOSED, NOISE, PATIENCE, Channel, Message
+from graphshard.launcher.cluster import Host, HostsConfig
+from graphshard.launcher.failures import Crash, Failure
+from graphshard.launcher.spawn import Child, spawn
+from graphshard.server.peer import describe_parts
+
+_START_SECONDS = 120  # at least; a cold network disk makes the first import slow
+_LEAVE_SECONDS = 15
+Listener = Callable[[int, Message], None]
+
+
+class Fleet:
+    """Every message passes `listener`, in the thread that polls. Leaving the context ends all agents."""
+
+    def __init__(
+        self, hosts: list[Host], parts: list[tuple[int, ...]], config: HostsConfig, listener: Listener
+    ) -> None:
+        self.hosts, self.parts, self._config, self._listener = hosts, parts, config, listener
+        self._inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+        self._children: list[Child] = []
+        self._last_output: list[deque[bytes]] = [deque(maxlen=20) for _ in hosts]
+        self._has_spoken: set[int] = set()
+        self._started = time.monotonic()
+
+    def __enter__(self) -> "Fleet":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for child in self._children:
+            child.channel.close()
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        for index, child in enumerate(self._children):
+            # Over a dead link the agent cannot answer. It hears the silence too, and cleans up by itself.
+            while index in self._has_spoken and time.monotonic() < deadline and child.channel.silent_seconds < 3:
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(0.05)
+                    break
+            if child.process.poll() is None:
+                child.process.terminate()  # so that srun can end its step
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(0.5)
+                child.process.kill()
+            child.process.wait(_LEAVE_SECONDS)
+            child.errors.join(0.5)
+        while not self._inbox.empty():
+            index, message = self._inbox.get()
+            if message.kind == "output":
+                self._listener(index, message)
+
+    def start(self, count_gpus: bool) -> list[Message]:
+        """Start the agents, and return each one's description of its host."""
+        for index, host in enumerate(self.hosts):
+            receive = partial(self._deliver, index)
+            self._children.append(spawn(host.command, receive, partial(self._deliver_output, index), heartbeats=True))
+            self.send(
+                index,
+                "describe",
+                name=host.name,
+                timeout=self._config.timeout,
+                environment=self._config.environment(),
+                cwd=os.getcwd(),
+                resolve_name=len(self.hosts) > 1 and not host.is_local and not self._config.interface,
+                count_gpus=count_gpus,
+            )
+        descriptions = self.gather("described")
+        for host, description in zip(self.hosts, descriptions, strict=True):
+            if description["version"] != graphshard.__version__:
+                raise InputError(
+                    f"Host {host.name} has graphshard {description['version']}, and this machine has "
+                    f"{graphshard.__version__}. Install the same version on all, or set --python."
+                )
+        return descriptions
+
+    def channel(self, index: int) -> Channel:
+        return self._children[index].channel
+
+    def send(self, index: int, kind: str, data: bytes = b"", /, **fields: Any) -> None:
+        self._children[index].channel.send(kind, data, **fields)
+
+    def gather(self, kind: str) -> list[Message]:
+        """Wait for this message from every agent. Each bounds its own steps, and silence ends the wait."""
+        answers: dict[int, Message] = {}
+        while len(answers) < len(self.hosts):
+            index, message = self.poll()
+            if message.kind == kind:
+                answers[index] = message
+        return [answers[index] for index in range(len(self.hosts))]
+
+    def poll(self) -> tuple[int, Message]:
+        """The next message, or soon a `tick`. Raises if a host is lost or reports a failure."""
+        try:
+            index, message = self._inbox.get(timeout=0.1)
+        except queue.Empty:
+            index, message = 0, Message("tick")
+        if message.kind == "process":
+            self._has_spoken.add(index)
+        self._listener(index, message)
+        if message.kind == "failure":
+            raise Failure(**{name: value for name, value in message.fields.items() if name != "rank"})
+        if message.kind == CLOSED:
+            raise self._loss(index)
+        self._check_silence()
+        return index, message
+
+    def describe(self, index: int) -> str:
+        return f"host {self.hosts[index].name} ({describe_parts(self.parts[index])})"
+
+    def last_output(self, index: int) -> str:
+        text = b"".join(self._last_output[index]).decode(errors="replace").strip()
+        return "\n" + "\n".join(text.splitlines()[-20:]) if text else ""
+
+    def _deliver(self, index: int, message: Message) -> None:
+        if message.kind in (NOISE, "output") and "rank" not in message.fields:
+            self._last_output[index].append(message.data)
+            message = Message("output", {}, message.data)
+        self._inbox.put((index, message))
+
+    def _deliver_output(self, index: int, data: bytes) -> None:
+        self._deliver(index, Message("output", {}, data))
+
+    def _loss(self, index: int) -> ClusterError:
+        self._children[index].errors.join(1)
+        if index in self._has_spoken:
+            return Crash(
+                f"The agent on {self.describe(index)} died, or its connection closed.{self.last_output(index)}"
+            )
+        return ClusterError(
+            f"Cannot start graphshard on host {self.hosts[index].name}. Check that it can be reached without a "
+            f"password, and has graphshard at the same path as here, or set --python.{self.last_output(index)}"
+        )
+
+    def _check_silence(self) -> None:
+        timeout = self._config.timeout
+        for index, child in enumerate(self._children):
+            silence = child.channel.silent_seconds
+            if index in self._has_spoken and silence > PATIENCE * timeout:
+                raise ClusterError(
+                    f"Lost {self.describe(index)}: nothing has come from it for {silence:.0f} seconds. Check that "
+                    "host and its link, then run the same command to go on from the last checkpoint."
+                )
+            if index not in self._has_spoken and time.monotonic() - self._started > max(timeout, _START_SECONDS):
+                raise ClusterError(f"The agent on {self.describe(index)} did not start.{self.last_output(index)}")

@@ -1,0 +1,44 @@
+"""Reads a hosts file, or DGL's ip_config.txt."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphshard.errors import InputError
+
+# DGL's second column is its own server's port, not ssh's. Ours need none, so it is ignored.
+_LINE = re.compile(r"(?:(?P<user>\w[\w.@\\-]*)@)?(?P<host>\w[\w.-]*)(?::(?P<port>\d{1,5}))?(?:\s+\d+)*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Entry:
+    host: str
+    user: str | None = None
+    port: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.host if self.port is None else f"{self.host}:{self.port}"
+
+    def ssh_options(self) -> list[str]:
+        return (["-l", self.user] if self.user else []) + (["-p", str(self.port)] if self.port else [])
+
+
+def read_hosts(path: Path) -> list[Entry]:
+    try:
+        lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise InputError(f"Cannot read the hosts file {path}: {error.strerror}.") from None
+    entries = []
+    for number, line in enumerate(lines, 1):
+        if text := line.partition("#")[0].strip():
+            match = _LINE.fullmatch(text)
+            if not match or not 0 < int(match["port"] or 22) < 65536:
+                raise InputError(
+                    f"{path}, line {number}: {text[:80]!r} is not a host. Write one [user@]host[:port] a line, "
+                    "by name or IPv4 address."
+                )
+            entries.append(Entry(match["host"], match["user"], int(match["port"]) if match["port"] else None))
+    if not entries:
+        raise InputError(f"{path} lists no hosts. Write one [user@]host[:port] a line.")
+    return entries

@@ -1,0 +1,166 @@
+"""Runs one program on all hosts, and starts it again from its checkpoint when a process dies."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, astuple, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from graphshard.errors import STOPPED_EXIT_CODE, ClusterError, InputError
+from graphshard.launcher.channel import Message
+from graphshard.launcher.cluster import ClusterConfig, find_hosts, share_parts
+from graphshard.launcher.devices import plan_devices
+from graphshard.launcher.display import Display
+from graphshard.launcher.failures import Crash, Failure
+from graphshard.launcher.fleet import Fleet
+from graphshard.launcher.server_keeper import describe_status
+from graphshard.launcher.servers import Graph, Servers, bring_up
+from graphshard.launcher.signals import handling_signals
+from graphshard.launcher.staging import code_beside
+from graphshard.trainer.run_folder import RunFiles
+
+_CAUSE_SECONDS = 3  # how long an error that may be an effect waits for its cause to show
+_JOIN_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Program:
+    """What the trainers run, and the folders on this machine that they may use."""
+
+    order: dict[str, Any]
+    user_file: Path | None = None
+    run: Path | None = None
+    keeps_logs: bool = True
+    exchange: Path | None = None
+    before_attempt: Callable[[], object] = field(default=lambda: None)
+
+
+def run_job(graph: Graph, cluster: ClusterConfig, program: Program) -> None:
+    hosts = find_hosts(cluster)
+    parts = share_parts(len(graph.manifest.parts), len(hosts))
+    names = [host.name for host in hosts]
+    with handling_signals() as stop, Display(names, program.run if program.keeps_logs else None) as display:
+        for restarts in range(cluster.max_restarts + 1):
+            program.before_attempt()
+            try:
+                with Fleet(hosts, parts, cluster, display.hear) as fleet:
+                    _Attempt(fleet, cluster, program, display, stop).run(graph)
+                return
+            except Crash as crash:
+                if restarts == cluster.max_restarts:
+                    raise ClusterError(f"{crash}\nGave up after {restarts} restart(s); see --max-restarts.") from None
+                display.say(f"{crash}\nRestarting the job ({restarts + 1} of {cluster.max_restarts}).", is_warning=True)
+                display.forget_processes()
+
+
+class _Attempt:
+    def __init__(
+        self, fleet: Fleet, cluster: ClusterConfig, program: Program, display: Display, stop: threading.Event
+    ) -> None:
+        self._fleet, self._cluster, self._program, self._display, self._stop = (fleet, cluster, program, display, stop)
+        self._folders = {"run": RunFiles(program.run), "exchange": RunFiles(program.exchange)}
+        self._joined: set[int] = set()
+        self._exit_codes: dict[int, int] = {}
+        self._finished: set[int] = set()
+
+    def run(self, graph: Graph) -> None:
+        fleet, cluster = self._fleet, self._cluster
+        descriptions = fleet.start(count_gpus=cluster.device != "cpu")
+        self._devices = plan_devices([host.name for host in fleet.hosts], descriptions, cluster)
+        if self._devices.remark:
+            self._display.say(self._devices.remark, is_warning=True)
+        self._start_trainers(bring_up(fleet, descriptions, graph, cluster, cluster.servers))
+        try:
+            self._watch()
+        except Failure as failure:
+            if failure.may_be_an_effect:
+                self._await_cause()
+            raise
+        if STOPPED_EXIT_CODE in self._exit_codes.values():
+            raise Failure("Stopped on request, at a checkpoint. Run the same command to go on.", STOPPED_EXIT_CODE)
+
+    def _start_trainers(self, servers: Servers) -> None:
+        cluster, devices, program = self._cluster, self._devices, self._program
+        job = secrets.token_hex(8)
+        code = code_beside(program.user_file) if cluster.stage and program.user_file else {}
+        for index, address in enumerate(servers.addresses):
+            torchrun = {
+                "nnodes": len(servers.addresses),
+                "nproc-per-node": devices.trainers_per_host,
+                "node-rank": index,
+                "master-addr": servers.addresses[0].ip,
+                "master-port": servers.facts[0]["store_port"],
+                "local-addr": address.ip,
+            }
+            placement = {
+                "job": job,
+                "endpoints": [astuple(endpoint) for endpoint in servers.endpoints],
+                "host": index,
+                "trainers_per_host": devices.trainers_per_host,
+                "cores": devices.cores[index],
+                "first_gpu": devices.first_gpu[index],
+                "credentials": asdict(replace(servers.credentials, key="")),
+                **cluster.model_dump(include={"timeout", "cache", "gpu_cache"}),
+            }
+            # NCCL takes a name as a prefix unless it starts with "=".
+            interfaces = {"GLOO_SOCKET_IFNAME": address.interface, "NCCL_SOCKET_IFNAME": f"={address.interface}"}
+            self._fleet.send(
+                index,
+                "train",
+                torchrun=[f"--{name}={value}" for name, value in torchrun.items()],
+                placement=placement,
+                program=program.order,
+                environment={**interfaces, **cluster.env},
+                code=code,
+            )
+
+    def _watch(self) -> None:
+        hosts, has_asked = len(self._fleet.hosts), False
+        join_by = time.monotonic() + max(_JOIN_SECONDS, self._cluster.timeout)
+        while len(self._finished) < hosts:
+            self._handle(*self._fleet.poll())
+            if self._stop.is_set() and not has_asked:
+                has_asked = True
+                for index in range(hosts):
+                    self._fleet.send(index, "stop")
+            if len(self._joined) < hosts * self._devices.trainers_per_host and time.monotonic() > join_by:
+                raise ClusterError("The trainers did not all start. Run `graphshard doctor` with the same hosts.")
+
+    def _await_cause(self) -> None:
+        """A broken collective is usually the effect of a death, which then is what the user must hear of."""
+        deadline = time.monotonic() + min(_CAUSE_SECONDS, self._cluster.timeout / 10)
+        while time.monotonic() < deadline:
+            try:
+                self._handle(*self._fleet.poll())
+            except Failure as later:
+                if not later.may_be_an_effect:
+                    raise
+
+    def _handle(self, host: int, message: Message) -> None:
+        match message.kind:
+            case "request":
+                self._answer(host, message)
+            case "process" if message["role"] == "trainer":
+                self._joined.add(message["rank"])
+            case "exit":
+                self._exit_codes[message["rank"]] = message["code"]
+            case "gone" if message["rank"] not in self._exit_codes:
+                raise Crash(f"Rank {message['rank']} on {self._fleet.describe(host)} died: killed, or out of memory.")
+            case "finished":
+                trainers = self._devices.trainers_per_host
+                if any(rank not in self._exit_codes for rank in range(host * trainers, (host + 1) * trainers)):
+                    status, output = describe_status(message["status"]), self._fleet.last_output(host)
+                    raise Crash(f"torchrun on {self._fleet.describe(host)} ended early ({status}).{output}")
+                self._finished.add(host)
+
+    def _answer(self, host: int, request: Message) -> None:
+        data, problem = b"", None
+        try:
+            data = self._folders[request["folder"]](
+                request["operation"], request["name"], request["offset"], request.data
+            )
+        except InputError as error:
+            problem = str(error)
+        self._fleet.send(host, "reply", data, rank=request["rank"], error=problem)

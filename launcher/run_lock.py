@@ -1,0 +1,47 @@
+"""Claims a run folder for one job, without touching files that are not a run's."""
+
+import errno
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphshard.errors import InputError
+from graphshard.launcher.display import JOB_FILE, LOG_FOLDER
+from graphshard.trainer import checkpoint_index
+from graphshard.trainer.run_folder import EPOCH_LOG, METRICS_FILE, MODEL_FILE, STEP_LOG
+
+REPORT_FILE, RUN_FILE = "report.html", "run.json"
+_LOCK = ".graphshard.lock"
+_OURS = (
+    STEP_LOG,
+    EPOCH_LOG,
+    METRICS_FILE,
+    MODEL_FILE,
+    JOB_FILE,
+    LOG_FOLDER,
+    REPORT_FILE,
+    RUN_FILE,
+    checkpoint_index.FOLDER,
+)
+
+
+@contextmanager
+def claimed_run(folder: Path) -> Iterator[Path]:
+    is_run = (folder / _LOCK).exists() or any(folder.glob(f"{checkpoint_index.FOLDER}/*/{checkpoint_index.MANIFEST}"))
+    if not is_run and (foreign := [name for name in _OURS if (folder / name).exists()]):
+        raise InputError(
+            f"{folder} is not a graphshard run, and its {foreign[0]} would be overwritten. Choose another --out."
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / _LOCK).open("w")
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}. Choose another --out.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):  # anything else: this file system has no locks
+                raise InputError(f"Another job is running in {folder}. Wait for it, or choose another --out.") from None
+        yield folder.absolute()

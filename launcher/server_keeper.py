@@ -1,0 +1,115 @@
+"""Keeps a host's graph server running: one that dies or freezes is started again on the same port."""
+
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from graphshard.errors import ClusterError, InputError
+from graphshard.launcher.channel import Channel, Message
+from graphshard.launcher.failures import Failure
+from graphshard.launcher.spawn import Child, spawn
+from graphshard.partition.lifetime import module_command
+from graphshard.server.peer import Endpoint, Peer
+
+_START_SECONDS = 600  # the first start on a host compiles the kernels
+_CRASH_LOOP = (5, 60)  # this many restarts within this many seconds
+
+
+class HealthWatch:
+    """Asks a server for its health from a thread, over and over."""
+
+    def __init__(self, peer: Peer, timeout: float) -> None:
+        self.peer = peer
+        self.has_answered = False
+        self.reset()
+        self._seconds = timeout / 8
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def reset(self) -> None:
+        self._last_answer = time.monotonic()
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._last_answer
+
+    def _run(self) -> None:
+        while True:
+            if self.peer.is_healthy(2 * self._seconds):
+                self.has_answered = True
+                self.reset()
+            time.sleep(min(self._seconds, 2) if self.has_answered else 0.1)
+
+
+def reserve_port(ip: str, port: int = 0) -> socket.socket:
+    """Holds a port for a server that will bind it too, and keeps it from others while that restarts."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        holder.bind((ip, port))
+    except OSError as error:
+        holder.close()
+        raise InputError(
+            f"Cannot listen on {ip}:{port}: {error.strerror}. Choose another port or --interface."
+        ) from None
+    return holder
+
+
+class ServerKeeper:
+    """Use it from the agent's main thread only: a child's life is tied to the thread that started it."""
+
+    def __init__(
+        self,
+        launcher: Channel,
+        endpoint: Endpoint,
+        order: dict[str, Any],
+        watch: Callable[[Endpoint], HealthWatch],
+        frozen_after: float,
+    ) -> None:
+        self._launcher, self._endpoint, self._order, self._frozen_after = (launcher, endpoint, order, frozen_after)
+        self._restarts: deque[float] = deque(maxlen=_CRASH_LOOP[0])
+        self._health = watch(endpoint)
+        self._start()
+
+    @property
+    def is_listening(self) -> bool:
+        return any(message.kind == "listening" for message in self._said)
+
+    def _start(self) -> None:
+        self._said: list[Message] = []
+        self._started = time.monotonic()
+        command = module_command("graphshard.launcher.server_main", os.getpid())
+        self._child: Child = spawn(command, self._said.append, lambda data: self._launcher.send("output", data))
+        self._child.channel.send("serve", **self._order, address=self._endpoint.address, parts=self._endpoint.parts)
+        self._launcher.send("process", role="server", pid=self._child.process.pid)
+
+    def check(self) -> None:
+        for message in self._said:
+            if message.kind == "failure":
+                raise Failure(f"Host {self._endpoint.host}: {message['message']}", message["exit_code"])
+        if not self.is_listening:
+            self._health.reset()
+        if (status := self._child.process.poll()) is not None:
+            self._restart(f"died ({describe_status(status)})")
+        elif self._health.silent_seconds > self._frozen_after:
+            self._restart(f"gave no answer for {self._health.silent_seconds:.0f} seconds")
+        elif not self.is_listening and time.monotonic() - self._started > _START_SECONDS:
+            raise ClusterError(f"The server on {self._endpoint} did not start in {_START_SECONDS} seconds.")
+
+    def _restart(self, reason: str) -> None:
+        now = time.monotonic()
+        if len(self._restarts) == _CRASH_LOOP[0] and now - self._restarts[0] < _CRASH_LOOP[1]:
+            raise ClusterError(f"The server on {self._endpoint} {reason} again and again. See that host's log.")
+        self._restarts.append(now)
+        self._launcher.send("notice", text=f"The server on {self._endpoint} {reason}. Restarting it.")
+        self._child.process.kill()
+        self._child.process.wait(60)
+        self._child.channel.close()
+        self._start()
+
+
+def describe_status(status: int) -> str:
+    return f"signal {-status}" if status < 0 else f"exit code {status}"

@@ -1,0 +1,40 @@
+"""The graph server's process. Its settings, token included, come from the agent on standard input."""
+
+import os
+import queue
+import sys
+from pathlib import Path
+
+from graphshard.errors import GraphshardError
+from graphshard.launcher.channel import Message
+from graphshard.launcher.failures import failure_fields
+from graphshard.launcher.spawn import parent_channel
+from graphshard.partition.lifetime import die_with_parent
+
+
+def main() -> None:
+    die_with_parent(int(sys.argv[1]))
+    from graphshard.partition.manifest import read_manifest
+    from graphshard.server.allocator import keep_freed_memory
+    from graphshard.server.host import HostParts
+    from graphshard.server.service import start_server
+    from graphshard.server.wire import Credentials
+
+    keep_freed_memory()
+    inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    agent = parent_channel(inbox.put)
+    order = inbox.get()
+    try:
+        folder = order["parts_folder"] and Path(order["parts_folder"])
+        host = HostParts(folder, read_manifest(folder), order["parts"], Path(order["scratch"])) if folder else None
+        _server, port = start_server(host, order["address"], Credentials(**order["credentials"]), order["threads"])
+    except GraphshardError as error:
+        agent.send("failure", **failure_fields(error))
+    else:
+        agent.send("listening", port=port)
+    inbox.get()  # the agent says nothing more, so this is its end
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Starts a child process that talks over a channel on its standard input and output."""
+
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from threading import Thread
+from typing import Any
+
+from graphshard.errors import ClusterError
+from graphshard.launcher.channel import Channel, Message, pump
+
+
+@dataclass(frozen=True)
+class Child:
+    process: subprocess.Popen[bytes]
+    channel: Channel
+    errors: Thread  # ends with the child's standard error
+
+
+def spawn(
+    command: Sequence[str],
+    receive: Callable[[Message], None],
+    receive_errors: Callable[[bytes], object],
+    heartbeats: bool = False,
+    **options: Any,
+) -> Child:
+    """The child gets a session of its own, so that Ctrl-C reaches only the launcher, which then ends it."""
+    (stdin, to_child), (from_child, stdout), (errors, stderr) = os.pipe(), os.pipe(), os.pipe()
+    try:
+        process = subprocess.Popen(
+            command, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True, **options
+        )
+    except OSError as error:
+        for descriptor in (to_child, from_child, errors):
+            os.close(descriptor)
+        raise ClusterError(f"Cannot run {command[0]}: {error.strerror}.") from None
+    finally:
+        for descriptor in (stdin, stdout, stderr):
+            os.close(descriptor)
+    return Child(process, Channel(from_child, to_child, receive, heartbeats), pump(errors, receive_errors))
+
+
+def parent_channel(receive: Callable[[Message], None], heartbeats: bool = False) -> Channel:
+    """The child's end. A stray print then goes to standard error, and cannot break a message."""
+    reader, writer = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return Channel(reader, writer, receive, heartbeats)
