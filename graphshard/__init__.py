@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from graphshard.errors import ClusterError, GraphshardError, InputError
 
 if TYPE_CHECKING:
+    from graphshard.partition.api import partition_graph
+    from graphshard.partition.dgl_import import import_dgl
     from graphshard.trainer.batch import Batch, GraphBatch, LinkBatch
-    from graphshard.trainer.dgl_import import import_dgl
     from graphshard.trainer.embeddings import Embeddings
     from graphshard.trainer.graph_loader import GraphLoader
     from graphshard.trainer.job import Job, connect
@@ -34,6 +35,7 @@ __all__ = [
     "Schema",
     "connect",
     "import_dgl",
+    "partition_graph",
 ]
 
 # Imported on first use, so that commands which do not train never load torch.
@@ -48,7 +50,8 @@ _MODULE_OF = {
     "NodeLoader": "trainer.node_loader",
     "Schema": "trainer.schema",
     "connect": "trainer.job",
-    "import_dgl": "trainer.dgl_import",
+    "import_dgl": "partition.dgl_import",
+    "partition_graph": "partition.api",
 }
 
 

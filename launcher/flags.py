@@ -69,8 +69,3 @@ def settings_from(model: type[S], flags: Mapping[str, Any], file: Path | None = 
     if values.get("hosts") and values.get("local_hosts") and bool(flags.get("hosts")) != bool(flags.get("local_hosts")):
         del values["local_hosts" if flags.get("hosts") else "hosts"]
     return validate(model, values)
-
-
-def only(model: type[S], settings: Settings) -> S:
-    """The part of `settings` that `model` declares, remembering which of it the user gave."""
-    return model(**settings.model_dump(include=set(model.model_fields), exclude_unset=True))

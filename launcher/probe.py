@@ -57,7 +57,7 @@ def libraries() -> dict[str, Any]:
 def _print_libraries() -> None:
     import torch
 
-    from graphshard.trainer.dgl_import import dgl_for
+    from graphshard.partition.dgl_import import dgl_for
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     try:

@@ -15,6 +15,8 @@ import psutil
 from graphshard.launcher.channel import CLOSED, Channel, Message, pump
 from graphshard.partition.lifetime import module_command
 
+# Huge pages spare a CPU step most of its page faults.
+_TORCH_DEFAULTS = {"TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
 STREAMS = {b"c": "control", b"1": "stdout", b"2": "stderr"}  # a trainer's connections, by their first byte
 
 
@@ -53,7 +55,7 @@ class TrainerKeeper:
             stdin=subprocess.DEVNULL,
             stdout=writer,
             stderr=writer,
-            env={"TORCH_CPP_LOG_LEVEL": "ERROR", "OMP_NUM_THREADS": str(order["placement"]["cores"]), **os.environ},
+            env={**_TORCH_DEFAULTS, "OMP_NUM_THREADS": str(order["placement"]["cores"]), **os.environ},
             pass_fds=[listener] if store else [],
         )
         os.close(writer)

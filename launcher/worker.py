@@ -106,8 +106,8 @@ def _join(line: AgentLine) -> "Runtime":
 
 
 def _run_program(runtime: "Runtime", program: dict[str, Any]) -> None:
+    from graphshard.partition.dgl_import import prepare_dgl
     from graphshard.trainer.config import PredictConfig, TrainConfig
-    from graphshard.trainer.dgl_import import prepare_dgl
     from graphshard.trainer.job import Job, set_launched
 
     if program["kind"] == "script":

@@ -6,7 +6,6 @@ that entry is a ghost: the cut needs it for symmetry, and it tells a node of hel
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numba import njit
@@ -15,6 +14,7 @@ from graphshard.partition.edge_types import EdgeTypes
 from graphshard.partition.edges import EdgeRows
 from graphshard.partition.files import ArrayWriter
 from graphshard.partition.manifest import SPLIT_SHIFT, Split, View, index_dtype, relations
+from graphshard.partition.work import Work
 
 GHOST = 0x80
 _BACKWARD = 0x40
@@ -22,7 +22,7 @@ _TRAIN_VIEW, _INDUCTIVE_VIEW, _VAL = int(View.TRAIN), int(View.INDUCTIVE), int(S
 # While sorting, an entry is two words: flags, type and neighbour in one, and the edge's key.
 _TYPE_SHIFT, _FLAGS_SHIFT = 39, 55
 _NEIGHBOUR_MASK = (1 << _TYPE_SHIFT) - 1
-_WINDOW_ENTRIES = 32 << 20
+_WINDOW_ENTRIES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Adjacency:
     flags: np.ndarray
     stored: np.ndarray  # for each node: its entries that are not ghosts
     merged: int  # undirected rows that repeated a pair
+    withheld: int  # other rows that left the training view, as reverses or repeats of held-out edges
 
 
 def windows(indptr: np.ndarray, entries: int) -> Iterator[tuple[int, int]]:
@@ -48,7 +49,7 @@ def windows(indptr: np.ndarray, entries: int) -> Iterator[tuple[int, int]]:
         start = stop
 
 
-def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: np.ndarray, folder: Path) -> Adjacency:
+def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: np.ndarray, work: Work) -> Adjacency:
     nodes = len(is_training)
     raw_indptr = np.zeros(nodes + 1, np.int64)
     for table in tables:
@@ -65,9 +66,10 @@ def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: n
         "key": index_dtype(row_starts[-1]),
         "flags": np.dtype(np.uint8),
     }
-    writers = [ArrayWriter(folder / f"{name}.npy", dtype) for name, dtype in dtypes.items()]
-    indptr, stored, merged = np.zeros(nodes + 1, np.int64), np.zeros(nodes, np.int64), 0
-    for start, stop in windows(raw_indptr, _WINDOW_ENTRIES):
+    writers = [ArrayWriter(work.scratch / f"{name}.npy", dtype) for name, dtype in dtypes.items()]
+    indptr, stored, tally = np.zeros(nodes + 1, np.int64), np.zeros(nodes, np.int32), np.zeros(2, np.int64)
+    work.watcher.stage("Sorting edges", int(raw_indptr[-1]))
+    for start, stop in windows(raw_indptr, min(_WINDOW_ENTRIES, work.spare // 48)):
         bounds = raw_indptr[start : stop + 1] - raw_indptr[start]
         entries = np.empty((bounds[-1], 2), np.int64)
         cursor = bounds[:-1].copy()
@@ -82,16 +84,16 @@ def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: n
                 cursor,
                 entries,
             )
-        counts = (indptr[start + 1 : stop + 1], stored[start:stop])
-        kept, repeats = _settle(entries, bounds, relation, undirected, is_training, start, counts)
-        merged += repeats
-        for at in range(0, kept, 1 << 21):
-            word, key = entries[at : min(at + (1 << 21), kept)].T
+        counts = (indptr[start + 1 : stop + 1], stored[start:stop], tally)
+        kept = _settle(entries, bounds, relation, undirected, is_training, start, counts)
+        for at in range(0, kept, 1 << 20):
+            word, key = entries[at : min(at + (1 << 20), kept)].T
             columns = (word & _NEIGHBOUR_MASK, word >> _TYPE_SHIFT & 0xFFFF, key, word >> _FLAGS_SHIFT)
             for writer, column in zip(writers, columns, strict=True):
                 writer.append(column)
+        work.watcher.advance(len(entries))
     neighbour, edge_type, key, flags = (writer.finish() for writer in writers)
-    return Adjacency(np.cumsum(indptr), neighbour, edge_type, key, flags, stored, merged)
+    return Adjacency(np.cumsum(indptr, out=indptr), neighbour, edge_type, key, flags, stored, *tally.tolist())
 
 
 @njit(cache=True, nogil=True)
@@ -130,14 +132,14 @@ def _settle(
     is_training: np.ndarray,
     start: int,
     counts: tuple,
-) -> tuple[int, int]:
+) -> int:
     """Merge undirected repeats, work out views, and order by type, compacting `entries` in place."""
-    kept_counts, stored_counts = counts
+    kept_counts, stored_counts, tally = counts
     longest = np.max(bounds[1:] - bounds[:-1])
     slots = np.empty(4 * longest + 4, np.int64)  # a hash table of the node's (relation, neighbour) groups
     group, first = np.empty(longest, np.int64), np.empty(longest, np.int64)
     strictest = np.empty(longest, np.int64)
-    kept = merged = 0
+    kept = 0
     for node in range(len(bounds) - 1):
         low, size = bounds[node], bounds[node + 1] - bounds[node]
         mask = 3
@@ -162,9 +164,10 @@ def _settle(
             split, held_out = flags >> SPLIT_SHIFT & 3, strictest[first[i]] >= _VAL
             if undirected[edge_type]:
                 if first[i] != i:
-                    merged += not flags & _BACKWARD
+                    tally[0] += not flags & _BACKWARD
                     continue
                 split = strictest[i]
+            tally[1] += held_out and split < _VAL and not flags & _BACKWARD
             if flags & _BACKWARD or (held_out and split < _VAL):
                 split = 0  # a pair is a target once, and never for training if it is held out
             flags = flags & GHOST | split << SPLIT_SHIFT
@@ -179,7 +182,7 @@ def _settle(
         kept_counts[node] = kept - begin
         if not in_order:
             _sort_by_type(entries, begin, kept)
-    return kept, merged
+    return kept
 
 
 @njit(cache=True, nogil=True)

@@ -1,50 +1,93 @@
-"""Chooses each node's part: METIS on a cleaned copy of the graph, then a rebalancing."""
+"""Chooses each node's part: METIS on the graph or on a coarsened one, then a rebalancing."""
 
-from pathlib import Path
+from functools import partial
 
 import numpy as np
-from numba import njit
 
-from graphshard.partition.adjacency import Adjacency
+from graphshard.errors import InputError
+from graphshard.partition.adjacency import Adjacency, windows
 from graphshard.partition.balance import balance
+from graphshard.partition.coarsen import Level, contract, find_clusters, unweighted
+from graphshard.partition.hashing import Purpose, shuffled_range, stream
 from graphshard.partition.metis import run_metis
+from graphshard.partition.options import PartitionOptions
+from graphshard.partition.work import METIS_BYTES_PER_ENTRY, Work
+
+# Past this size METIS takes most of the time and memory, and coarsening first cuts as well.
+_WHOLE_UP_TO = 8 << 20
+_CLUSTERS_PER_PART = 64  # at the least, so that METIS can still balance
+_STALLED = 0.95
+_LOPSIDED = 1.1
 
 
-def cut_graph(graph: Adjacency, is_seed: np.ndarray, parts: int, seed: int, folder: Path) -> np.ndarray:
-    nodes = len(is_seed)
-    if parts == 1:
-        return np.zeros(nodes, np.int32)
-    # Each load is scaled so that a part's fair share of it is 1.
-    loads = np.stack([np.ones(nodes), graph.stored, is_seed], axis=1)
-    loads *= parts / np.maximum(loads.sum(axis=0), 1)
-    indptr, neighbour, weight = _simple_graph(graph.indptr, graph.neighbour)
-    if len(neighbour):
-        # pymetis balances one weight only, so it gets the sum, and `balance` evens out each load.
-        blend = np.ceil(loads.sum(axis=1) * (10 * nodes / parts))
-        owner = run_metis((indptr, neighbour, weight, blend), parts, seed, folder)
-    else:
-        owner = (np.arange(nodes) % parts).astype(np.int32)
-    del indptr, neighbour, weight
-    balance(graph.indptr, graph.neighbour, loads, owner, parts)
-    assert np.bincount(owner, minlength=parts).all()
+def deal_out(order: np.ndarray, parts: int) -> np.ndarray:
+    """Deal the items in `order` back and forth among the parts, which evens out whatever sorted them."""
+    turn, seat = np.divmod(np.arange(len(order)), parts)
+    owner = np.empty(len(order), np.int32)
+    owner[order] = np.where(turn % 2, parts - 1 - seat, seat)
     return owner
 
 
-@njit(cache=True, nogil=True)
-def _simple_graph(indptr: np.ndarray, neighbour: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Drop self loops and turn repeats into weights, as METIS requires but does not check."""
-    nodes = len(indptr) - 1
-    starts = np.zeros(nodes + 1, np.int64)
-    targets, weights = np.empty(len(neighbour), np.int64), np.empty(len(neighbour), np.int64)
-    written_at = np.full(nodes, -1, np.int64)
-    size = 0
-    for node in range(nodes):
-        for entry in range(indptr[node], indptr[node + 1]):
-            other = neighbour[entry]
-            if written_at[other] >= starts[node]:
-                weights[written_at[other]] += 1
-            elif other != node:
-                targets[size], weights[size], written_at[other] = other, 1, size
-                size += 1
-        starts[node + 1] = size
-    return starts, targets[:size], weights[:size]
+def cut_graph(graph: Adjacency, is_seed: np.ndarray, options: PartitionOptions, work: Work) -> np.ndarray:
+    nodes, parts = len(is_seed), options.parts
+    work.watcher.stage("Cutting", 3)
+    if parts == 1:
+        return np.zeros(nodes, np.int32)
+    if options.method == "random":
+        return deal_out(shuffled_range(stream(Purpose.CUT, options.seed), nodes, 0, nodes), parts)
+    # Each load is scaled so that a part's fair share of it is 1.
+    loads = np.empty((nodes, 3), np.float32)
+    for column, load in enumerate((np.ones(nodes, np.bool_), graph.stored, is_seed)):
+        loads[:, column] = load * (parts / max(load.sum(), 1))
+    level, coarse_node = _shrink(unweighted(graph.indptr, graph.neighbour, loads.sum(1, np.float64)), options, work)
+    work.watcher.advance(1)
+    # pymetis balances one weight only, so it gets the loads' sum, and `balance` evens out each of them.
+    owners = [_initial_cut(level, level.node_weight, options, work)[coarse_node]]
+    if is_seed.any() and np.bincount(owners[0], loads[:, 2]).max() > _LOPSIDED:
+        # The training nodes sit together. Moving just them afterwards may cut less than weighting them did.
+        owners.append(_initial_cut(level, np.bincount(coarse_node, loads[:, :2].sum(1)), options, work)[coarse_node])
+    work.watcher.advance(1)
+    del level, coarse_node
+    for owner in owners:
+        balance(graph.indptr, graph.neighbour, loads, owner, parts)
+        assert np.bincount(owner, minlength=parts).all()
+    return min(owners, key=partial(_edges_cut, graph)) if len(owners) > 1 else owners[0]
+
+
+def _initial_cut(level: Level, weight: np.ndarray, options: PartitionOptions, work: Work) -> np.ndarray:
+    if not len(level.neighbour):
+        return deal_out(np.argsort(weight, kind="stable"), options.parts)
+    whole_weight = np.ceil(weight * (10 * len(weight) / options.parts))
+    arrays = (level.indptr, level.neighbour, level.edge_weight, whole_weight)
+    return run_metis(arrays, options.parts, options.seed, work.scratch)
+
+
+def _edges_cut(graph: Adjacency, owner: np.ndarray) -> int:
+    total = 0
+    for start, stop in windows(graph.indptr, 1 << 20):
+        own = np.repeat(owner[start:stop], np.diff(graph.indptr[start : stop + 1]))
+        total += int(np.count_nonzero(own != owner[graph.neighbour[graph.indptr[start] : graph.indptr[stop]]]))
+    return total
+
+
+def _shrink(level: Level, options: PartitionOptions, work: Work) -> tuple[Level, np.ndarray]:
+    """A cleaned graph that METIS has room for, and the node in it of each of the original's."""
+    room = work.spare // METIS_BYTES_PER_ENTRY
+    if options.method == "metis" and level.size > room:
+        needed = (work.held + level.size * METIS_BYTES_PER_ENTRY) // 2**20 + 1
+        raise InputError(f"METIS needs --memory {needed}M to see this whole graph. Raise that, or drop --method metis.")
+    room = room if options.method == "metis" else min(room, _WHOLE_UP_TO)
+    coarse_node = np.arange(len(level.node_weight), dtype=level.neighbour.dtype)
+    cap, depth = level.node_weight.sum() / (options.parts * _CLUSTERS_PER_PART), 0
+    while level.size > room:
+        cluster = find_clusters(level, cap, stream(Purpose.CUT, options.seed, depth))
+        if cluster.max() >= _STALLED * len(cluster):
+            break
+        level, coarse_node = contract(level, cluster, work.scratch / f"level-{depth}"), cluster[coarse_node]
+        depth += 1
+    if not depth or level.size > room:
+        total = level.edge_weight.sum() if depth else len(level.neighbour)
+        keep_rate = 1.0 if level.size <= room else room / 2 / max(total, 1)
+        same = np.arange(len(level.node_weight), dtype=level.neighbour.dtype)
+        level = contract(level, same, work.scratch / "cleaned", keep_rate)
+    return level, coarse_node

@@ -10,15 +10,17 @@ import pyarrow.compute as pc
 
 from graphshard.errors import InputError
 from graphshard.partition import ids
-from graphshard.partition.features import ColumnSpill, Matrix, feature_columns, numbers, open_features
+from graphshard.partition.features import ColumnSpill, feature_columns, numbers, open_features
 from graphshard.partition.files import ArrayWriter
 from graphshard.partition.hashing import Purpose, stream
 from graphshard.partition.manifest import MAX_EDGE_TYPES, Split, index_dtype
+from graphshard.partition.matrices import Matrix
 from graphshard.partition.nodes import NodeSet
 from graphshard.partition.options import PartitionOptions
 from graphshard.partition.spec import EdgeSpec
 from graphshard.partition.splits import SPLIT_NAMED, draw_edge_split, split_column
 from graphshard.partition.tables import Chunk, Table, first_true
+from graphshard.partition.work import Work
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class EdgeRows:
 
 class EdgeReader:
     def __init__(self, name: str, spec: EdgeSpec, base: Path, ends: tuple[int, int]) -> None:
-        self.name, self.spec, self.base, self.ends = name, spec, base, ends
+        self.name, self.spec, self.ends = name, spec, ends
         self._keys = [spec.src or "src", spec.dst or "dst"]
         files = spec.file.items() if isinstance(spec.file, dict) else [("train", spec.file)]
         self._tables = [(SPLIT_NAMED[split], Table(base, file, self._keys, spec.columns)) for split, file in files]
@@ -46,6 +48,18 @@ class EdgeReader:
         has_default = not isinstance(spec.file, dict) and self._tables[0][1].has("split")
         self._split_name = spec.split or ("split" if has_default else None)
         self.has_own_split = bool(self._split_name) or isinstance(spec.file, dict)
+        self.about_rows = sum(table.about_rows for _, table in self._tables)
+        self._matrix = open_features(base, spec.features)
+        # A list column is wider than it counts for here.
+        self.least_width = self._matrix.width if self._matrix else len(feature_columns(spec.features))
+
+    def place(self, row: int) -> str:
+        """Where an input row is. Reads the files again, so only for errors."""
+        for _, chunks in self._groups(0):
+            if row < len(chunks[0]):
+                return chunks[0].place(row)
+            row -= len(chunks[0])
+        raise IndexError(row)
 
     def end_ids(self, node_type: int) -> Iterator[pa.Array]:
         """Every mention of a node of this type."""
@@ -54,7 +68,7 @@ class EdgeReader:
             for chunk in table.chunks(names):
                 yield from (ids.id_column(chunk, name) for name in names)
 
-    def spill(self, nodes: list[NodeSet], options: PartitionOptions, folder: Path) -> EdgeRows:
+    def spill(self, nodes: list[NodeSet], options: PartitionOptions, work: Work, folder: Path) -> EdgeRows:
         spec = self.spec
         folder.mkdir()
         key_starts = np.cumsum([0] + [len(node_set) for node_set in nodes])
@@ -70,6 +84,7 @@ class EdgeReader:
             ends = zip(self._keys, self.ends, strict=True)
             keys = np.stack([_rows(chunks, key, nodes[end]) + key_starts[end] for key, end in ends], axis=1)
             pairs.append(keys)
+            work.watcher.advance(len(keys))
             if options.edge_split and not self.has_own_split:
                 state = stream(Purpose.EDGE_SPLIT, options.seed)
                 split.append(draw_edge_split(keys, np.cumsum(options.edge_split), state))
@@ -83,7 +98,9 @@ class EdgeReader:
                 if spec.weight:
                     weight.append(_weights(chunk, spec.weight))
 
-        features = open_features(self.base, spec.features, columns)
+        for _, table in self._tables:
+            work.remark_unread(table)
+        features = self._matrix or columns.finish()
         if features:
             features.require_rows(pairs.rows, f"edge rows in {self._origin}")
         arrays = (writer.finish() for writer in (pairs, relation, split, weight))

@@ -1,24 +1,17 @@
-"""Feature rows, from matrix files or from a table's columns, checked as they are read."""
+"""Features and other numbers in a table's columns."""
 
-import zipfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.errors import InputError
-from graphshard.partition.files import ArrayWriter, map_array
+from graphshard.partition.files import ArrayWriter
+from graphshard.partition.matrices import Matrix, is_matrix_file, load_matrix
 from graphshard.partition.tables import Chunk, first_true, is_text
 
-CHUNK_BYTES = 32 << 20
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-
-
-def is_matrix_file(name: str) -> bool:
-    return name.lower().endswith((".npy", ".npz"))
 
 
 def feature_columns(features: str | list[str] | None) -> list[str]:
@@ -28,68 +21,30 @@ def feature_columns(features: str | list[str] | None) -> list[str]:
     return features or []
 
 
-def load_matrix(path: Path) -> Any:
-    """A mapped .npy array, or the SciPy CSR matrix in a .npz file."""
-    try:
-        if not zipfile.is_zipfile(path) or path.suffix.lower() == ".npy":
-            return map_array(path)
-        import scipy.sparse
-
-        with np.load(path, allow_pickle=False) as archive:
-            if "format" not in archive:
-                raise InputError(
-                    f"{path} is not a SciPy sparse matrix. Save it with scipy.sparse.save_npz, "
-                    "or save a dense one with numpy.save."
-                )
-        matrix = scipy.sparse.csr_array(scipy.sparse.load_npz(path))
-        matrix.check_format(full_check=True)
-        return matrix
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise InputError(f"{path} is truncated or is not an array of numbers. Save it again with numpy.save.") from None
-
-
-class Matrix:
-    """One row of numbers for each node or edge, read a bounded number of rows at a time."""
-
-    def __init__(self, values: Any, origin: str) -> None:
-        if values.ndim not in (1, 2) or values.dtype.kind not in "biuf" or 0 in values.shape[1:]:
-            raise InputError(
-                f"{origin} holds {values.dtype} values of shape {values.shape}. "
-                "Features must be numbers, of shape (rows, width)."
-            )
-        self._values = values[:, None] if values.ndim == 1 else values
-        self.origin = origin
-        self.width = int(self._values.shape[1])
-
-    def require_rows(self, count: int, of_what: str) -> None:
-        if self._values.shape[0] != count:
-            raise InputError(
-                f"{self.origin} has {self._values.shape[0]:,} rows, but there are {count:,} {of_what}. "
-                "Give one row for each, in the same order."
-            )
-
-    def chunks(self, dtype: str) -> Iterator[tuple[int, np.ndarray]]:
-        step = max(1, CHUNK_BYTES // (4 * self.width))
-        for start in range(0, self._values.shape[0], step):
-            given = self._values[start : start + step]
-            given = given if isinstance(given, np.ndarray) else given.toarray()
-            with np.errstate(over="ignore"):
-                rows = given.astype(dtype, copy=False)
-            if not np.isfinite(rows).all():
-                row, column = np.argwhere(~np.isfinite(rows))[0]
-                value = given[row, column]
-                remedy = f"It is too large for {dtype}: rescale it" if np.isfinite(value) else "Fill it in"
-                raise InputError(
-                    f"{self.origin} has {value} at row {start + row}, column {column} (counted from 0). {remedy}."
-                )
-            yield start, rows
+def decimal_points(chunk: Chunk, name: str) -> pa.Array:
+    """The column with decimal commas made points, if it is a text file's and holds only numbers."""
+    column = chunk.columns[name]
+    if not (chunk.is_text and is_text(column)):
+        return column
+    has_comma = pc.match_substring(column, ",")
+    if (first := first_true(has_comma)) is None:
+        return column
+    pointed = pc.replace_substring(column, ",", ".")
+    if not pc.all(pc.or_(pc.match_substring_regex(pointed, NUMBER), pc.equal(column, ""))).as_py():
+        return column
+    # Semicolons are what spreadsheets write where the comma is decimal.
+    may_be_thousands = pc.all(pc.match_substring_regex(column.filter(has_comma), r"^[-+]?[1-9]\d{0,2},\d{3}$")).as_py()
+    if pc.any(pc.match_substring(column, ".")).as_py() or (may_be_thousands and chunk.separator != ";"):
+        raise InputError(
+            f"{chunk.place(first)}: in column {name!r}, the comma in {column[first].as_py()!r} could be decimal or "
+            "could group thousands. Save the numbers with decimal points and no grouping."
+        )
+    return pointed
 
 
 def numbers(chunk: Chunk, name: str) -> np.ndarray:
     """A column of numbers, or of equally long lists of them, as a (rows, width) array."""
-    column, width = chunk.columns[name], 1
+    column, width = decimal_points(chunk, name), 1
     if isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         lengths = np.asarray(pc.list_value_length(column).fill_null(0))
         width = int(lengths[0])
@@ -147,7 +102,8 @@ class ColumnSpill:
         return Matrix(values, self._origin)
 
 
-def open_features(base: Path, setting: str | list[str] | None, spill: ColumnSpill) -> Matrix | None:
+def open_features(base: Path, setting: str | list[str] | None) -> Matrix | None:
+    """The matrix that a `features:` setting names; None if it names columns."""
     if isinstance(setting, str) and is_matrix_file(setting):
         return Matrix(load_matrix(base / setting), str(base / setting))
-    return spill.finish()
+    return None

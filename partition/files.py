@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,6 +56,24 @@ def checksum(path: Path) -> str:
 def map_array(path: Path) -> np.ndarray:
     """A read-only map of a .npy file, as a plain array: np.memmap is slow to slice."""
     return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+
+class NpzArray:
+    """Reads one array of a .npz archive in stored order. Raises ValueError if it is not whole, or not numbers."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._member = archive.open(f"{name}.npy")
+        is_first_version = np.lib.format.read_magic(self._member) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        self.shape, self.is_fortran, self.dtype = read_header(self._member)
+        if self.dtype.kind not in "biuf":
+            raise ValueError(self.dtype)
+
+    def skip(self, count: int) -> None:
+        self._member.seek(count * self.dtype.itemsize, os.SEEK_CUR)
+
+    def read(self, count: int) -> np.ndarray:
+        return np.frombuffer(self._member.read(int(count) * self.dtype.itemsize), self.dtype, count)
 
 
 class ArrayWriter:

@@ -1,7 +1,7 @@
 """Users' node IDs: kept exactly, and mapped to stable keys."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,11 @@ def id_column(chunk: Chunk, name: str) -> pa.Array:
     if is_text(column) and not chunk.is_text:
         return column
     integers = exact_integers(column)
-    return column if integers is None else integers
+    if integers is not None:
+        return integers
+    if chunk.is_text and (index := first_true(pc.match_substring(column, "\n"))) is not None:
+        raise InputError(f"{chunk.place(index)}: the ID in column {name!r} spans lines. Is a quote left open?")
+    return column
 
 
 def exact_integers(column: pa.Array) -> pa.Array | None:
@@ -51,13 +55,14 @@ def concatenate(columns: list[pa.Array]) -> pa.Array:
     return pa.chunked_array([column.cast(common) for column in columns], common).combine_chunks()
 
 
-def sorted_distinct(columns: Iterable[pa.Array]) -> pa.Array:
-    """The distinct IDs in order, in memory that grows with their number and not with the input."""
+def sorted_distinct(columns: Iterable[pa.Array], on_count: Callable[[int], object] = int) -> pa.Array:
+    """The distinct IDs in order, in memory that grows with their number, of which `on_count` hears."""
     pending: list[pa.Array] = []
     for column in columns:
         pending.append(pc.unique(column))
         if sum(map(len, pending[1:])) > max(len(pending[0]), 1 << 20):
             pending = [pc.unique(concatenate(pending))]
+            on_count(len(pending[0]))
     distinct = pc.unique(concatenate(pending))
     return distinct.take(pc.sort_indices(distinct))
 

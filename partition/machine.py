@@ -2,18 +2,43 @@
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cgroup = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            cores = min(cores, math.ceil(quota / period))
+    for group in _own_cgroups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no such controller, or no quota
+                quota, period = map(int, " ".join((group / name).read_text() for name in files).split())
+                cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
+
+
+def free_memory() -> int:
+    """The bytes that this process can still take, on the machine and within each cgroup that it is in."""
+    free = int(psutil.virtual_memory().available)
+    for group in _own_cgroups("memory"):
+        for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with suppress(OSError, ValueError, KeyError):  # no such controller, or no limit
+                stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                free = min(free, int((group / limit).read_text()) - int(stats[used]))
+    return free
+
+
+def _own_cgroups(controller: str) -> list[Path]:
+    """This process's group and all above it, since SLURM sets its limits on the job, not on the step."""
+    groups = []
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                groups += [_CGROUPS / controllers / folder for folder in (own, *own.parents)]
+    return groups

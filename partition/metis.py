@@ -32,8 +32,8 @@ def run_metis(arrays: tuple[np.ndarray, ...], parts: int, seed: int, folder: Pat
     if child.returncode:
         last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise GraphshardError(
-            f"METIS failed with status {child.returncode}, most likely for lack of memory: it needs about "
-            f"130 bytes for each of the {len(arrays[1]):,} edges. {last_line}"
+            f"METIS failed with status {child.returncode}, most likely for lack of memory. Give a "
+            f"smaller --memory, so that it gets a smaller graph. {last_line}"
         )
     owner: np.ndarray = np.load(folder / "metis-owner.npy")
     if owner.shape != arrays[3].shape or owner.min() < 0 or owner.max() >= parts:

@@ -1,19 +1,44 @@
 """The settings of one run of the partitioner."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from graphshard.partition.settings import Settings
+from graphshard.partition.manifest import LabelKind
+from graphshard.partition.settings import Settings, parse_size
 from graphshard.partition.spec import Shares
 
 MAX_PARTS = 4096
+Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
+
+
+class InputOptions(Settings):
+    """These describe a plain graph by themselves, or override what a graph's own files say."""
+
+    edges: str | None = Field(None, description="A table with `src` and `dst`: a file, a folder or a glob.")
+    nodes: str | None = Field(None, description="A table with `id`, and optionally `label` and `split`.")
+    features: str | None = Field(None, description="A .npy or sparse .npz file, or column names with commas.")
+    labels: str | None = Field(None, description="A .npy file, or a column's name.")
+    label_kind: LabelKind | None = Field(None, description="By default, what the labels look like.")
+    undirected: bool = Field(False, description="Store each distinct pair once in both directions.")
+    reverse: bool = Field(False, description="Add a reverse edge type for each edge type.")
 
 
 class PartitionOptions(Settings):
     parts: int = Field(ge=1, le=MAX_PARTS, description="How many parts to cut. A host can hold several.")
     split: Shares | None = Field(None, description="Draw train, val and test nodes in these shares: 0.6,0.2,0.2.")
     edge_split: Shares | None = Field(None, description="Draw train, val and test edges in these shares.")
+    method: Literal["auto", "metis", "random"] = Field("auto", description="auto coarsens a large graph for METIS.")
+    assignment: Path | None = Field(None, description="A cut made elsewhere: each node's part, one a line.")
+    memory: Size | None = Field(None, description="The memory budget, such as 4G. By default, what is free.")
+    scratch: Path | None = Field(None, description="A folder for spilled edges. By default, beside --out.")
     feature_dtype: Literal["float32", "float16"] = Field("float32", description="How features are stored.")
     seed: int = Field(0, ge=0, lt=2**31, description="Decides the cut and drawn splits.")
     force: bool = Field(False, description="Replace the parts in --out.")
+
+    @model_validator(mode="after")
+    def _check(self) -> "PartitionOptions":
+        if self.assignment and self.method != "auto":
+            raise ValueError("Give --assignment or --method, not both")
+        return self

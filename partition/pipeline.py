@@ -1,77 +1,112 @@
-"""The partitioner's stages, in order: read, sort, cut, write."""
+"""The partitioner's stages, in order: describe, read, sort, cut, write."""
 
 import errno
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from graphshard.errors import InputError
+from graphshard.partition import small_graphs
 from graphshard.partition.adjacency import build_adjacency
+from graphshard.partition.assignment import read_assignment
 from graphshard.partition.cut import cut_graph
 from graphshard.partition.edge_types import number_edge_types
 from graphshard.partition.edges import EdgeReader
+from graphshard.partition.formats.detect import describe
+from graphshard.partition.machine import free_memory
 from graphshard.partition.manifest import Manifest, Split
-from graphshard.partition.nodes import NodeSet, read_nodes
-from graphshard.partition.options import PartitionOptions
-from graphshard.partition.output import new_output
-from graphshard.partition.spec import GraphSpec
+from graphshard.partition.nodes import NodeReader, NodeSet
+from graphshard.partition.options import InputOptions, PartitionOptions
+from graphshard.partition.output import locked_folder, new_output
+from graphshard.partition.spec import GRAPH_TYPE, GraphSpec
+from graphshard.partition.work import Watcher, Work
 from graphshard.partition.writer import PartWriter
-
-Announce = Callable[[str], object]
 
 
 @dataclass(frozen=True)
 class Outcome:
     manifest: Manifest
-    merged_repeats: int
+    remarks: list[str]  # what was merged or left out
 
 
 def partition(
-    spec: GraphSpec, base: Path, out: Path, options: PartitionOptions, announce: Announce = lambda stage: None
+    source: Any, out: Path, given: InputOptions, options: PartitionOptions, watcher: Watcher | None = None
 ) -> Outcome:
-    """Cut the graph whose files `spec` names, relative to `base`."""
+    """`source` is a path, a DGL graph, or None if `given` names the files."""
     try:
-        with new_output(out, options.force) as (folder, scratch):
-            return _run(spec, base, folder, scratch, options, announce)
+        with ExitStack() as stack:
+            folder, scratch = stack.enter_context(new_output(out, options.force))
+            if options.scratch:
+                scratch = stack.enter_context(locked_folder(options.scratch, f".{out.name}.scratch-")) / "work"
+                scratch.mkdir()
+            work = Work(scratch, options.memory or free_memory(), watcher or Watcher())
+            work.require_memory(0)
+            work.watcher.stage("Opening the input", 1)
+            description = describe(source, given, work)
+            with description.naming_originals():
+                manifest = _run(description.spec, description.base, folder, options, work)
+            return Outcome(manifest, work.remarks)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise InputError(f"The disk that holds {out} is full. Free some space, or choose another --out.") from None
+        raise InputError(f"The disk of {out} or of --scratch is full. Free some space, or choose another.") from None
 
 
-def _run(
-    spec: GraphSpec, base: Path, folder: Path, scratch: Path, options: PartitionOptions, announce: Announce
-) -> Outcome:
-    announce("Reading nodes")
+def _run(spec: GraphSpec, base: Path, folder: Path, options: PartitionOptions, work: Work) -> Manifest:
     readers = [EdgeReader(name, edges, base, spec.ends(edges)) for name, edges in spec.edges.items()]
-    nodes = []
-    for index, (name, node_spec) in enumerate(spec.node_types().items()):
-        mentions = chain.from_iterable([reader.end_ids(index) for reader in readers])
-        nodes.append(read_nodes(name, node_spec, base, mentions, options, scratch / f"nodes-{index}.npy"))
-    _check_options(options, nodes, readers)
+    nodes = _read_nodes(spec, base, readers, options, work)
+    _check_options(options, nodes, readers, spec.has_graphs)
+    _require_disk(nodes, readers, folder, options, work)
+    owner = read_assignment(options.assignment, nodes, options.parts) if options.assignment else None
 
-    announce("Reading edges")
-    tables = [reader.spill(nodes, options, scratch / f"edges-{i}") for i, reader in enumerate(readers)]
+    work.watcher.stage("Reading edges", sum(reader.about_rows for reader in readers))
+    tables = [reader.spill(nodes, options, work, work.scratch / f"edges-{i}") for i, reader in enumerate(readers)]
     numbering = number_edge_types(tables)
+    graph_of = small_graphs.graph_of_nodes(nodes) if spec.has_graphs else None
+    if graph_of is not None:
+        for reader, table in zip(readers, tables, strict=True):
+            small_graphs.require_inner_edges(graph_of, reader, table)
+        owner = small_graphs.assign_graphs(graph_of, nodes[-1], options.parts)
+    pa.default_memory_pool().release_unused()
 
-    announce("Sorting edges")
     is_seed = np.concatenate([node_set.split == Split.TRAIN for node_set in nodes])
     # A type with no split at all, such as the authors of labelled papers, stays in the inductive view.
     has_no_split = np.concatenate([np.full(len(node_set), not node_set.split.any()) for node_set in nodes])
-    graph = build_adjacency(tables, numbering, is_seed | has_no_split, scratch)
+    graph = build_adjacency(tables, numbering, is_seed | has_no_split, work)
+    if graph.merged or any(table.spec.undirected for table in tables):
+        work.remarks.append(f"Merged {graph.merged:,} rows that repeated an undirected pair.")
+    if graph.withheld:
+        work.remarks.append(f"Kept {graph.withheld:,} rows out of training, as reverses or repeats of held-out edges.")
 
-    announce("Cutting")
-    owner = cut_graph(graph, is_seed, options.parts, options.seed, scratch)
-
-    announce("Writing parts")
-    manifest = PartWriter(folder, owner, options, scratch).write(nodes, tables, numbering.types, graph)
-    return Outcome(manifest, graph.merged)
+    owner = cut_graph(graph, is_seed, options, work) if owner is None else owner
+    return PartWriter(folder, owner, options, work).write(nodes, tables, numbering.types, graph, graph_of)
 
 
-def _check_options(options: PartitionOptions, nodes: list[NodeSet], readers: list[EdgeReader]) -> None:
+def _read_nodes(
+    spec: GraphSpec, base: Path, edge_readers: list[EdgeReader], options: PartitionOptions, work: Work
+) -> list[NodeSet]:
+    specs = {**spec.node_types(), **({GRAPH_TYPE: spec.graph_table()} if spec.has_graphs else {})}
+    readers = [NodeReader(name, node_spec, base) for name, node_spec in specs.items()]
+    work.require_memory(listed := sum(reader.about_rows for reader in readers))
+    work.watcher.stage("Reading nodes", listed)
+    nodes: list[NodeSet] = []
+    for index, reader in enumerate(readers):
+        mentions = chain.from_iterable([edges.end_ids(index) for edges in edge_readers])
+        if spec.has_graphs and index == len(readers) - 1:
+            mentions = chain(node_set.graph_ids for node_set in nodes)
+        nodes.append(reader.read(mentions, options, work, work.scratch / f"nodes-{index}.npy"))
+    work.require_memory(sum(map(len, nodes)), sum(node_set.extra_bytes for node_set in nodes))
+    return nodes
+
+
+def _check_options(
+    options: PartitionOptions, nodes: list[NodeSet], readers: list[EdgeReader], has_graphs: bool
+) -> None:
     count = sum(map(len, nodes))
     if options.parts > count:
         remedy = f"Ask for at most {count:,}." if count else "Check the input files."
@@ -80,3 +115,20 @@ def _check_options(options: PartitionOptions, nodes: list[NodeSet], readers: lis
         raise InputError("--split divides the labelled nodes, and there are none. Add a `label` column.")
     if options.edge_split and all(reader.has_own_split for reader in readers):
         raise InputError("The edges have a split already. Drop --edge-split, or drop that split.")
+    if has_graphs and (options.assignment or options.method != "auto"):
+        raise InputError("Small graphs are dealt out whole, with no cut. Drop --assignment and --method.")
+
+
+def _require_disk(
+    nodes: list[NodeSet], readers: list[EdgeReader], folder: Path, options: PartitionOptions, work: Work
+) -> None:
+    """Bytes for each node and input row, from the arrays in docs/format.md and the scratch files."""
+    value = np.dtype(options.feature_dtype).itemsize
+    out = sum(len(kind) * (48 + (kind.features.width * value if kind.features else 0)) for kind in nodes)
+    scratch = 0
+    for reader in readers:
+        index = 4 if reader.about_rows < 2**31 else 8
+        copies = 2 if reader.spec.undirected or reader.spec.reverse else 1
+        out += reader.about_rows * copies * (6 + index + reader.least_width * value)
+        scratch += reader.about_rows * (31 + 2 * index + reader.least_width * (4 + value))
+    work.require_disk(folder, out, scratch)

@@ -80,6 +80,11 @@ def validate(model: type[S], values: Mapping[str, Any], origin: str | Path | Non
     raise InputError(place + problem + ("" if problem.endswith(("?", ".")) else "."))
 
 
+def only(model: type[S], settings: Settings) -> S:
+    """The part of `settings` that `model` declares, remembering which of it the user gave."""
+    return model(**settings.model_dump(include=set(model.model_fields), exclude_unset=True))
+
+
 def _field_names(model: type[Settings]) -> list[str]:
     schema = model.model_json_schema()
     return [name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())]

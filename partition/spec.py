@@ -17,6 +17,7 @@ def _check_shares(shares: list[float]) -> list[float]:
 
 Shares = Annotated[list[float], BeforeValidator(split_commas), AfterValidator(_check_shares)]
 Files = str | list[str]
+GRAPH_TYPE = "graph"
 
 
 class TableSpec(Settings):
@@ -30,6 +31,7 @@ class NodeSpec(TableSpec):
     id: str | None = None
     label: str | None = None  # a column or a .npy file
     label_kind: LabelKind | None = None
+    graph: str | None = None  # with many small graphs: the column that says which a node is in
 
 
 class EdgeSpec(TableSpec):
@@ -59,6 +61,25 @@ def _blank_is_empty(value: Any) -> Any:
 class GraphSpec(Settings):
     nodes: dict[str, Annotated[NodeSpec, BeforeValidator(_blank_is_empty)]] = Field(default_factory=dict)
     edges: dict[str, EdgeSpec] = Field(min_length=1)
+    graphs: NodeSpec | None = None
+
+    @property
+    def has_graphs(self) -> bool:
+        return self.graphs is not None or any(nodes.graph for nodes in self.nodes.values())
+
+    @model_validator(mode="after")
+    def _check_graphs(self) -> "GraphSpec":
+        for name, nodes in self.node_types().items() if self.has_graphs else ():
+            if not nodes.graph:
+                raise ValueError(f"nodes.{name} needs `graph`, the column that says which graph a node is in")
+            if name == GRAPH_TYPE:
+                raise ValueError(f"with many graphs, no node type may be named {GRAPH_TYPE!r}")
+        if self.graphs and (self.graphs.features or self.graphs.graph):
+            raise ValueError("`graphs` takes file, id, label, label_kind and split")
+        return self
+
+    def graph_table(self) -> NodeSpec:
+        return self.graphs or NodeSpec()
 
     @model_validator(mode="after")
     def _check_ends(self) -> "GraphSpec":

@@ -1,10 +1,10 @@
-"""Tables in CSV and Parquet files, read in chunks that know which file and row they came from."""
+"""Tables in text and Parquet files, read in chunks that know which file and row they came from."""
 
 import glob
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from graphshard.errors import InputError
-from graphshard.partition.delimited import DelimitedFile
+from graphshard.partition.delimited import DelimitedFile, Rows
+from graphshard.partition.dialect import matching_columns
 
-_PARQUET_CHUNK_BYTES = 32 << 20
+_PARQUET_CHUNK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -22,35 +23,36 @@ class Chunk:
     path: Path
     rows: np.ndarray  # each row's number in the file, from 1; in a text file, its line
     columns: dict[str, pa.Array]
-    is_text: bool  # the file has no types, so "7" may be a number
+    separator: str  # empty for Parquet
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def is_text(self) -> bool:
+        """The file has no types, so "7" may be a number."""
+        return bool(self.separator)
 
     def place(self, index: int) -> str:
         return f"{self.path}, {'line' if self.is_text else 'row'} {self.rows[index]}"
 
 
-class TableFile(Protocol):
-    path: Path
-    names: list[str]
-
-    def read(self, names: list[str]) -> Iterator[tuple[np.ndarray, list[pa.Array]]]:
-        """Yield row numbers and the named columns, a bounded number of rows at a time."""
-
-
 class ParquetFile:
+    separator = ""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.names: list[str] = pq.read_schema(path).names
+        with pq.ParquetFile(path) as file:
+            self.names: list[str] = file.schema_arrow.names
+            self.rows: int = file.metadata.num_rows
 
-    def read(self, names: list[str]) -> Iterator[tuple[np.ndarray, list[pa.Array]]]:
+    def read(self, columns: list[int]) -> Iterator[Rows]:
+        names, done = [self.names[index] for index in columns], 0
+        if not self.rows:
+            return
         with pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20) as file:
-            if not file.metadata.num_rows:
-                return
             first = next(file.iter_batches(64, columns=names))
             size = max(1, _PARQUET_CHUNK_BYTES * len(first) // max(first.nbytes, 16 * len(first)))
-            done = 0
             for batch in file.iter_batches(size, columns=names):
                 yield np.arange(done + 1, done + len(batch) + 1), [_plain(batch[name]) for name in names]
                 done += len(batch)
@@ -59,7 +61,7 @@ class ParquetFile:
 def _plain(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if pa.types.is_string(column.type) or pa.types.is_string_view(column.type) or pa.types.is_null(column.type):
+    if column.type in (pa.string(), pa.string_view(), pa.null()):
         return column.cast(pa.large_string())  # plain strings overflow at 2 GiB
     return column
 
@@ -73,24 +75,30 @@ class Table:
         paths = [path for pattern in patterns for path in find_files(base, pattern)]
         self.name = ", ".join(str(base / pattern) for pattern in patterns)
         self.files = [_open(path, keys, header) for path in paths if path.stat().st_size]
-        if not self.files:
+        if not self.files and not header:
             raise InputError(f"{self.name} is empty. A table with no rows still needs its header line.")
         for file in self.files:
             for key in keys:
                 _find_column(file, key)
+        self.about_rows = sum(file.rows for file in self.files)
+        self._read: set[str] = set()
 
     def has(self, name: str) -> bool:
-        return any(name in file.names for file in self.files)
+        return any(matching_columns(file.names, name) for file in self.files)
+
+    def unread_columns(self) -> list[str]:
+        names = (name for file in self.files for name in file.names)
+        return [name for name in dict.fromkeys(names) if name not in self._read and name.strip()]
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         names = list(dict.fromkeys(names))
         for file in self.files:
-            try:
-                for rows, columns in file.read([_find_column(file, name) for name in names]):
-                    is_text = isinstance(file, DelimitedFile)
-                    yield Chunk(file.path, rows, dict(zip(names, columns, strict=True)), is_text)
-            except (pa.ArrowException, OSError) as error:
-                raise _unreadable(file.path, error) from None
+            if file.rows or all(matching_columns(file.names, name) for name in names):
+                columns = [_find_column(file, name) for name in names]
+                self._read.update(file.names[index] for index in columns)
+                with reading(file.path):
+                    for rows, values in file.read(columns):
+                        yield Chunk(file.path, rows, dict(zip(names, values, strict=True)), file.separator)
 
     def place(self, row: int, key: str) -> str:
         """Where row number `row` of the whole table is. Reads it again, so only for errors."""
@@ -103,12 +111,14 @@ class Table:
 
 def find_files(base: Path, pattern: str) -> list[Path]:
     path = base / Path(pattern).expanduser()
-    if path.is_dir():  # Spark and Hadoop leave _SUCCESS and .crc files beside the data
-        paths = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith((".", "_"))]
+    if path.is_dir():
+        paths = sorted(path.iterdir())
     elif path.exists():
         paths = [path]
     else:
         paths = [base / name for name in sorted(glob.glob(pattern, root_dir=base, recursive=True))]
+    # Spark and Hadoop leave _SUCCESS and .crc files beside the data.
+    paths = [found for found in paths if found == path or not found.name.startswith((".", "_"))]
     if not paths:
         raise InputError(f"No file matches {path}. Paths in graph.yaml are relative to it.")
     for found in paths:
@@ -117,29 +127,33 @@ def find_files(base: Path, pattern: str) -> list[Path]:
     return paths
 
 
-def _open(path: Path, keys: list[str], header: list[str] | None) -> TableFile:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"Cannot read {path}: {reason}. Check that it is there and whole.") from None
+
+
+def _open(path: Path, keys: list[str], header: list[str] | None) -> ParquetFile | DelimitedFile:
+    with reading(path):
         with open(path, "rb") as file:
             is_parquet = file.read(4) == b"PAR1"
         return ParquetFile(path) if is_parquet else DelimitedFile(path, keys, header)
-    except (pa.ArrowException, OSError) as error:
-        raise _unreadable(path, error) from None
 
 
-def _unreadable(path: Path, error: Exception) -> InputError:
-    return InputError(f"Cannot read {path}: {str(error).rstrip('.')}. Check that it is whole, and save it again.")
-
-
-def _find_column(file: TableFile, name: str) -> str:
-    count = file.names.count(name)
-    if count > 1:
-        raise InputError(f"{file.path} has {count} columns named {name!r}. Rename all but one.")
-    if not count:
+def _find_column(file: ParquetFile | DelimitedFile, name: str) -> int:
+    found = matching_columns(file.names, name)
+    if len(found) > 1:
+        both = " and ".join(repr(file.names[index]) for index in found)
+        raise InputError(f"{file.path} has the columns {both}, and each could be {name!r}. Rename all but one.")
+    if not found:
         raise InputError(
             f"{file.path} has no column {name!r}; it has {', '.join(map(repr, file.names[:20]))}. "
-            "Rename the column, or name yours in graph.yaml (`columns:` if the file has no header)."
+            "Rename the column, or name yours in graph.yaml (with `columns: [...]` if the file has no header)."
         )
-    return name
+    return found[0]
 
 
 def is_text(column: pa.Array) -> bool:

@@ -14,7 +14,6 @@ from numba import njit
 
 from graphshard.partition.adjacency import GHOST, Adjacency, windows
 from graphshard.partition.edges import EdgeRows
-from graphshard.partition.features import CHUNK_BYTES, Matrix
 from graphshard.partition.files import ArrayWriter, checksum, map_array, sync, write_atomically
 from graphshard.partition.manifest import (
     MANIFEST_NAME,
@@ -29,15 +28,17 @@ from graphshard.partition.manifest import (
     View,
     index_dtype,
 )
+from graphshard.partition.matrices import CHUNK_BYTES, Matrix
 from graphshard.partition.nodes import NodeSet
 from graphshard.partition.options import PartitionOptions
+from graphshard.partition.work import Work
 
 _WINDOW_ENTRIES = 2 << 20
 
 
 class PartWriter:
-    def __init__(self, root: Path, owner: np.ndarray, options: PartitionOptions, scratch: Path) -> None:
-        self._root, self._owner, self._scratch = root, owner, scratch
+    def __init__(self, root: Path, owner: np.ndarray, options: PartitionOptions, work: Work) -> None:
+        self._root, self._owner, self._scratch, self._watcher = root, owner, work.scratch, work.watcher
         self._dtype = options.feature_dtype
         self._folders = [root / f"part-{part:04d}" for part in range(options.parts)]
         for folder in self._folders:
@@ -49,8 +50,15 @@ class PartWriter:
         self._id_of_key[np.concatenate(self._keys)] = np.arange(len(owner))
 
     def write(
-        self, nodes: list[NodeSet], tables: list[EdgeRows], edge_types: list[EdgeType], graph: Adjacency
+        self,
+        nodes: list[NodeSet],
+        tables: list[EdgeRows],
+        edge_types: list[EdgeType],
+        graph: Adjacency,
+        graph_of: np.ndarray | None,
     ) -> Manifest:
+        """With many small graphs, `graph_of` gives each node's."""
+        self._watcher.stage("Writing nodes", sum(len(node_set) for node_set in nodes if node_set.features))
         key_starts = np.cumsum([0] + [len(node_set) for node_set in nodes])
         node_types = [self._write_node_type(i, node_set, key_starts[i]) for i, node_set in enumerate(nodes)]
         self._write_edges(graph, len(edge_types))
@@ -58,6 +66,7 @@ class PartWriter:
         degrees, view_edges = _degrees(graph.indptr, graph.neighbour, graph.flags)
         split = np.concatenate([node_set.split for node_set in nodes])
         parts = []
+        self._watcher.stage("Finishing parts", len(self._folders))
         for part, (folder, keys) in enumerate(zip(self._folders, self._keys, strict=True)):
             indptr = np.concatenate([[0], np.cumsum(graph.stored[keys])])
             np.save(folder / "indptr.npy", indptr.astype(index_dtype(indptr[-1])))
@@ -66,12 +75,16 @@ class PartWriter:
             np.save(folder / "split.npy", split[keys])
             for view in View:
                 np.save(folder / f"degree-{view.value}.npy", degrees[keys, view])
+            if graph_of is not None:
+                self._write_members(part, graph_of)
             by_type = np.split(split[keys], np.searchsorted(keys, key_starts[1:-1]))
             parts.append(self._describe_part(folder, by_type))
+            self._watcher.advance(1)
         manifest = Manifest(
             node_types=node_types,
             edge_sets=edge_sets,
             edge_types=edge_types,
+            graph_type=None if graph_of is None else len(nodes) - 1,
             view_edges=view_edges.tolist(),
             parts=parts,
         )
@@ -99,6 +112,7 @@ class PartWriter:
                 key = first_key + start
                 for writer, rows in zip(writers, self._by_part(key, key + len(values)), strict=True):
                     writer.append(values.take(rows, axis=0))
+                self._watcher.advance(len(values))
             for writer in writers:
                 writer.finish()
         return NodeType(
@@ -116,7 +130,9 @@ class PartWriter:
             self._writers("edge_key", graph.key.dtype),
             self._writers("edge_flags", np.uint8),
         ]
+        self._watcher.stage("Writing edges", len(self._owner))
         for start, stop in windows(graph.indptr, _WINDOW_ENTRIES):
+            self._watcher.advance(stop - start)
             for part, nodes in enumerate(self._by_part(start, stop)):
                 at = _stored_entries(graph.indptr, graph.flags, nodes + start, graph.stored[nodes + start].sum())
                 values = (self._id_of_key[graph.neighbour[at]], graph.edge_type[at], graph.key[at], graph.flags[at])
@@ -125,6 +141,15 @@ class PartWriter:
         for writers in columns:
             for writer in writers:
                 writer.finish()
+
+    def _write_members(self, part: int, graph_of: np.ndarray) -> None:
+        """A second CSC, from each small graph to its nodes."""
+        keys = self._keys[part]
+        rows = self._id_of_key[len(graph_of) + graph_of[keys[keys < len(graph_of)]]] - self._starts[part]
+        indptr = np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=len(keys)))])
+        members = np.argsort(rows, kind="stable") + self._starts[part]
+        np.save(self._folders[part] / "member_indptr.npy", indptr.astype(self._id_dtype))
+        np.save(self._folders[part] / "members.npy", members.astype(self._id_dtype))
 
     def _write_edge_data(self, tables: list[EdgeRows]) -> list[EdgeSet]:
         """Each part gets the feature rows and weights of its own edges, in its edge order."""

@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit
 
 from graphshard.partition.files import map_array
-from graphshard.server.intrinsics import count_ones
+from graphshard.partition.intrinsics import count_ones
 from graphshard.server.tables import TableName
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from numba import njit
 
 from graphshard.partition.hashing import mix, unit
+from graphshard.partition.intrinsics import prefetch
 from graphshard.partition.manifest import View
 from graphshard.partition.store import Part
-from graphshard.server.intrinsics import prefetch
 
 ALL = -1  # as a fan-out
 _FLOYD_UP_TO = 64  # Floyd's algorithm is quadratic in the fan-out

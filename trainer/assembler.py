@@ -33,7 +33,7 @@ class Assembler:
     def __init__(self, runtime: Runtime, needs: Needs, view: View) -> None:
         self._runtime, self._client, self._needs, self._view = runtime, runtime.client, needs, view
         self._manifest = manifest = runtime.manifest
-        self.mover = Mover(runtime.device, runtime.loader_threads + 2)
+        self.mover = Mover(runtime.device, runtime.loader_threads + 1)
         sets = enumerate(manifest.edge_sets)
         self._featured_sets = [index for index, edge_set in sets if edge_set.features and needs.edge_features]
         wants_types = len(manifest.edge_types) > 1 if needs.edge_types is None else needs.edge_types

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphshard.errors import InputError
-from graphshard.trainer.dgl_import import dgl_for
+from graphshard.partition.dgl_import import dgl_for
 from graphshard.trainer.schema import schema_of
 from graphshard.trainer.subgraph import Block, Subgraph
 

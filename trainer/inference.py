@@ -181,7 +181,7 @@ class Inference:
     def _all_hops(self, nodes: np.ndarray, inputs: dict[int, Table]) -> Iterator[Outputs]:
         """For a model with no per-layer step: batches with every neighbour, kept under the edge budget."""
         samples = self._full_batches(nodes, 4 * self._edge_budget(list(inputs.values())))
-        for in_flight in run_ahead(lambda sample: self._fetch(sample, False, inputs), samples, 1):
+        for in_flight in run_ahead(lambda sample: self._fetch(sample, False, inputs), samples, 2):
             subgraph = in_flight.claim().subgraph
             seeds = subgraph.num_outputs
             blank = torch.zeros(seeds, dtype=torch.int64, device=self._runtime.device)

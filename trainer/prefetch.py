@@ -10,13 +10,13 @@ B = TypeVar("B")
 
 
 def run_ahead(make: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
-    """`map`, with `threads` results made or in the making beyond the one that the consumer holds."""
+    """`map`, with `threads` results made or in the making, counting the one that was yielded last."""
     pending: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(threads, "graphshard-loader")
     try:
         for item in items:
             pending.append(pool.submit(make, item))
-            if len(pending) > threads:
+            if len(pending) >= threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

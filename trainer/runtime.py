@@ -51,7 +51,7 @@ class Runtime:
     @property
     def loader_threads(self) -> int:
         """On a CPU the model needs the cores, and two threads hide the network's delay."""
-        return 2 if self.device.type == "cpu" else min(8, max(2, self.placement.cores - 1))
+        return 2 if self.device.type == "cpu" else min(8, max(3, self.placement.cores))
 
     def next_table_name(self, purpose: str) -> str:
         """The same on every rank, since they all make their tables in the same order."""

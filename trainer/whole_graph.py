@@ -8,6 +8,7 @@ import psutil
 from graphshard.errors import InputError
 from graphshard.partition.manifest import Split, View
 from graphshard.partition.settings import format_size
+from graphshard.partition.summary import stored_bytes
 from graphshard.server.sampling import Query
 from graphshard.server.tables import id_table, split_table
 from graphshard.trainer import convert
@@ -21,7 +22,7 @@ def whole_graph(runtime: Runtime, edges: str) -> Any:
     if edges not in ("all", "train"):
         raise InputError(f"edges must be 'all' or 'train', not {edges!r}.")
     manifest, client, view = runtime.manifest, runtime.client, View[edges.upper()]
-    stored = sum(file.size for part in manifest.parts for file in part.files.values())
+    stored = sum(map(stored_bytes, manifest.parts))
     if stored * runtime.placement.trainers_per_host > psutil.virtual_memory().total:
         raise InputError(f"The graph has {format_size(stored)}, too much for every rank to hold. Use a loader.")
     keys = np.arange(manifest.key_starts[len(manifest.vertex_types)])

@@ -7,9 +7,12 @@ from typing import Annotated
 import typer
 
 from graphshard.errors import InputError
+from graphshard.launcher.pages.html import write_page
+from graphshard.launcher.pages.parts import parts_page
 from graphshard.partition.manifest import MANIFEST_NAME, Manifest, Split, read_manifest
+from graphshard.partition.settings import format_size
 from graphshard.partition.store import check_part
-from graphshard.partition.summary import summarize
+from graphshard.partition.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
 
 _UNEVEN = 1.1
 
@@ -18,6 +21,7 @@ def inspect(
     parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Check every file's checksum.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Draw the parts and their traffic in this file.")] = None,
 ) -> None:
     """Show the size, cut and balance of stored parts."""
     manifest = read_manifest(parts)
@@ -26,10 +30,17 @@ def inspect(
     for index, part in enumerate(manifest.parts):
         if verify or (parts / part.folder).exists():  # a host may hold only its own
             check_part(parts, manifest, index, checksums=verify)
+    if html:
+        write_page(html, parts_page(manifest, parts.resolve().name))
     if as_json:
         print(json.dumps(summarize(manifest)))
         return
     print_summary(manifest)
+    print(f"{'part':>6}{'nodes':>16}{'edges':>16}{'training':>14}{'bytes':>12}")
+    for index, (part, nodes) in enumerate(zip(manifest.parts, node_counts(manifest), strict=True)):
+        print(
+            f"{index:>6}{nodes:>16,}{part.edges:>16,}{training_nodes(part):>14,}{format_size(stored_bytes(part)):>12}"
+        )
     if verify:
         print("Every checksum matches.")
 
@@ -49,6 +60,7 @@ def print_summary(manifest: Manifest) -> None:
             facts.append("train/val/test " + "/".join(f"{size:,}" for size in sizes))
         print(f"  {kind.name}: {'; '.join(facts)}")
     balance = ", ".join(f"{name} {value:.3f}" for name, value in summary["balance"].items())
-    print(f"Cut: {summary['cut']:.1%} of edges. Largest part over the mean: {balance}")
+    print(f"Cut: {summary['cut']:.1%} of edges, against {random_cut(manifest):.1%} for a random one")
+    print(f"Largest part over the mean: {balance}")
     if max(summary["balance"].values()) > _UNEVEN:
         print("The parts are uneven: there is too little to share out, or one node has too many of the edges.")

@@ -8,9 +8,9 @@ import typer
 
 from graphshard.errors import InputError
 from graphshard.launcher.cluster import ClusterConfig
-from graphshard.launcher.flags import only, settings_from, with_flags
+from graphshard.launcher.flags import settings_from, with_flags
 from graphshard.partition.files import write_atomically
-from graphshard.partition.settings import flag
+from graphshard.partition.settings import flag, only
 from graphshard.trainer import checkpoint_index
 from graphshard.trainer.choices import resolve
 from graphshard.trainer.config import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig

@@ -10,10 +10,10 @@ import yaml
 from torch import Tensor, nn
 
 from graphshard.errors import InputError
+from graphshard.partition.dgl_import import prepare_dgl
 from graphshard.trainer import convert
 from graphshard.trainer.batch import Batch
 from graphshard.trainer.config import TrainConfig
-from graphshard.trainer.dgl_import import prepare_dgl
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.placement import Placement
 from graphshard.trainer.schema import Schema

@@ -1,0 +1,55 @@
+"""The pieces of a page. Text is escaped unless it is `Html`, so users' names can never become markup."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+
+from graphshard.errors import InputError
+from graphshard.partition.files import write_atomically
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.5rem } h2 { font-size: 1.1rem; margin-top: 2rem }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #e3e7ec }
+th:first-child, td:first-child { text-align: left }
+.bar { min-width: 8rem; background: linear-gradient(to right, #bcd6f0 var(--share), transparent var(--share)) }
+.wide { overflow-x: auto }
+svg { max-width: 100%; font-size: 12px }
+"""
+
+
+class Html(str):
+    """Markup that this package built."""
+
+
+def tag(name: str, *children: object, **attributes: object) -> Html:
+    """An attribute's trailing underscore is dropped and other underscores become hyphens."""
+    shown = "".join(f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())
+    inner = "".join(child if isinstance(child, Html) else escape(str(child)) for child in children)
+    return Html(f"<{name}{shown}>{inner}</{name}>")
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
+    """A cell that is `Html` must be a whole `td`."""
+    body = (tag("tr", *(cell if isinstance(cell, Html) else tag("td", cell) for cell in row)) for row in rows)
+    return tag("div", tag("table", tag("tr", *(tag("th", name) for name in header)), *body), class_="wide")
+
+
+def bar_cell(text: str, share: float) -> Html:
+    return tag("td", text, class_="bar", style=f"--share: {share:.1%}")
+
+
+def page(title: str, *sections: Html) -> str:
+    head = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
+    body = tag("body", tag("h1", title), *sections)
+    return "<!doctype html>\n" + tag(
+        "html", tag("head", head, tag("title", title), tag("style", Html(_STYLE))), body, lang="en"
+    )
+
+
+def write_page(path: Path, content: str) -> None:
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,39 @@
+"""`--assignment`: a cut made elsewhere, by gpmetis, ParMETIS, KaMinPar or DGL."""
+
+from pathlib import Path
+
+import numpy as np
+
+from graphshard.errors import InputError
+from graphshard.partition.features import numbers
+from graphshard.partition.matrices import load_matrix
+from graphshard.partition.nodes import NodeSet
+from graphshard.partition.tables import Table
+
+
+def read_assignment(path: Path, nodes: list[NodeSet], parts: int) -> np.ndarray:
+    """One part number a line, in node order; or a folder with such a TYPE.txt for each node type."""
+    if not path.is_dir():
+        owner = _read(path, sum(map(len, nodes)), parts)
+    elif len(nodes) == 1 and len(found := list(path.glob("*.txt"))) == 1:
+        owner = _read(found[0], len(nodes[0]), parts)
+    else:
+        owner = np.concatenate([_read(path / f"{kind.name}.txt", len(kind), parts) for kind in nodes])
+    if len(empty := np.flatnonzero(np.bincount(owner, minlength=parts) == 0)):
+        raise InputError(f"{path} gives part {empty[0]} no nodes. Parts count from 0; is --parts {parts} right?")
+    return owner
+
+
+def _read(path: Path, count: int, parts: int) -> np.ndarray:
+    if path.suffix == ".npy":
+        owner = np.ravel(load_matrix(path))
+    else:
+        chunks = Table(Path(), str(path), ["part"], ["part"]).chunks(["part"])
+        owner = np.concatenate([np.empty(0), *(numbers(chunk, "part")[:, 0] for chunk in chunks)])
+    if len(owner) != count:
+        raise InputError(f"{path} has {len(owner):,} entries for {count:,} nodes. Give one part a node, in order.")
+    if len(bad := np.flatnonzero(~np.isin(owner, np.arange(parts)))):
+        raise InputError(
+            f"{path}, entry {bad[0] + 1}: {owner[bad[0]]:g} is not a part in 0..{parts - 1}. Check --parts."
+        )
+    return owner.astype(np.int32)

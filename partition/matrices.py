@@ -1,0 +1,110 @@
+"""Rows of numbers from .npy and sparse .npz files, streamed and checked as they are read."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphshard.errors import InputError
+from graphshard.partition.files import NpzArray, map_array
+
+CHUNK_BYTES = 16 << 20
+
+
+def is_matrix_file(name: str) -> bool:
+    return name.lower().endswith((".npy", ".npz"))
+
+
+class SparseRows:
+    """A SciPy .npz file. A CSR matrix is streamed from it; any other kind is loaded and converted."""
+
+    ndim = 2
+
+    def __init__(self, path: Path, archive: Any) -> None:
+        self._path = path
+        self.shape = tuple(archive["shape"].tolist())
+        self.dtype = np.dtype(np.float64)
+        self._indptr = archive["indptr"] if archive["format"].astype(str) == "csr" else None
+        if len(self.shape) != 2:
+            raise ValueError(self.shape)
+
+    def pieces(self, step: int) -> Iterator[np.ndarray]:
+        import scipy.sparse
+
+        starts = range(0, self.shape[0], step)
+        try:
+            if self._indptr is None:
+                whole = scipy.sparse.csr_array(scipy.sparse.load_npz(self._path))
+                yield from (whole[start : start + step].toarray() for start in starts)
+                return
+            with zipfile.ZipFile(self._path) as archive:
+                data, indices = NpzArray(archive, "data"), NpzArray(archive, "indices")
+                for start in starts:
+                    indptr = self._indptr[start : start + step + 1] - self._indptr[start]
+                    arrays = (data.read(indptr[-1]), indices.read(indptr[-1]), indptr)
+                    piece = scipy.sparse.csr_array(arrays, (len(indptr) - 1, self.shape[1]))
+                    piece.check_format(full_check=True)
+                    yield piece.toarray()
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+            raise InputError(f"{self._path} is damaged. Save it again with scipy.sparse.save_npz.") from None
+
+    def toarray(self) -> np.ndarray:
+        return np.concatenate(list(self.pieces(1 << 16)))
+
+
+def load_matrix(path: Path) -> Any:
+    """A mapped .npy array, or the SciPy sparse matrix in a .npz file."""
+    try:
+        if not zipfile.is_zipfile(path) or path.suffix.lower() == ".npy":
+            return map_array(path)
+        with np.load(path, allow_pickle=False) as archive:
+            if "format" not in archive:
+                raise InputError(
+                    f"{path} is not a SciPy sparse matrix. Save it with scipy.sparse.save_npz, "
+                    "or save a dense one with numpy.save."
+                )
+            return SparseRows(path, archive)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"{path} is truncated or is not an array of numbers. Save it again with numpy.save.") from None
+
+
+class Matrix:
+    """One row of numbers for each node or edge, read a bounded number of rows at a time."""
+
+    def __init__(self, values: Any, origin: str) -> None:
+        if values.ndim not in (1, 2) or values.dtype.kind not in "biuf" or 0 in values.shape[1:]:
+            raise InputError(
+                f"{origin} holds {values.dtype} values of shape {values.shape}. "
+                "Features must be numbers, of shape (rows, width)."
+            )
+        self._values = values[:, None] if values.ndim == 1 else values
+        self.origin = origin
+        self.width = int(self._values.shape[1])
+
+    def require_rows(self, count: int, of_what: str) -> None:
+        if self._values.shape[0] != count:
+            raise InputError(
+                f"{self.origin} has {self._values.shape[0]:,} rows, but there are {count:,} {of_what}. "
+                "Give one row for each, in the same order."
+            )
+
+    def chunks(self, dtype: str) -> Iterator[tuple[int, np.ndarray]]:
+        step = max(1, CHUNK_BYTES // (4 * self.width))
+        values, starts = self._values, range(0, self._values.shape[0], step)
+        pieces = values.pieces(step) if isinstance(values, SparseRows) else (values[at : at + step] for at in starts)
+        for start, given in zip(starts, pieces, strict=True):
+            with np.errstate(over="ignore"):
+                rows = given.astype(dtype, copy=False)
+            if not np.isfinite(rows).all():
+                row, column = np.argwhere(~np.isfinite(rows))[0]
+                value = given[row, column]
+                remedy = f"It is too large for {dtype}: rescale it" if np.isfinite(value) else "Fill it in"
+                raise InputError(
+                    f"{self.origin} has {value} at row {start + row}, column {column} (counted from 0). {remedy}."
+                )
+            yield start, rows

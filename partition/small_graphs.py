@@ -1,0 +1,40 @@
+"""Many small graphs: a last node type stands for them, and each is kept whole in one part."""
+
+import numpy as np
+
+from graphshard.errors import InputError
+from graphshard.partition.cut import deal_out
+from graphshard.partition.edges import EdgeReader, EdgeRows
+from graphshard.partition.nodes import NodeSet
+
+_ROWS_AT_ONCE = 1 << 20
+
+
+def graph_of_nodes(nodes: list[NodeSet]) -> np.ndarray:
+    """For each node key, its graph's row. The graphs themselves are the last of `nodes`."""
+    *members, graphs = nodes
+    rows = []
+    for node_set in members:
+        assert node_set.graph_ids is not None
+        rows.append(graphs.index.rows_of(node_set.graph_ids))
+        for row in np.flatnonzero(rows[-1] < 0)[:1]:
+            raise InputError(
+                f"{node_set.origin}: node {node_set.index.ids[row].as_py()!r} is in graph "
+                f"{node_set.graph_ids[row].as_py()!r}, which is not in {graphs.origin}. Add the graph, or drop the node."
+            )
+    return np.concatenate(rows)
+
+
+def require_inner_edges(graph_of: np.ndarray, reader: EdgeReader, table: EdgeRows) -> None:
+    for start in range(0, len(table.pairs), _ROWS_AT_ONCE):
+        src, dst = graph_of[table.pairs[start : start + _ROWS_AT_ONCE]].T
+        for row in np.flatnonzero(src != dst)[:1]:
+            raise InputError(f"{reader.place(start + row)}: the edge joins two graphs. Drop it, or correct its nodes.")
+
+
+def assign_graphs(graph_of: np.ndarray, graphs: NodeSet, parts: int) -> np.ndarray:
+    """Each node's part, and then each graph's. Parts get as many graphs of each split, and of like sizes."""
+    if parts > len(graphs):
+        raise InputError(f"--parts is {parts}, but there are only {len(graphs):,} graphs, and each stays whole.")
+    owner = deal_out(np.lexsort((np.bincount(graph_of, minlength=len(graphs)), graphs.split)), parts)
+    return np.concatenate([owner[graph_of], owner])

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import graphs
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+for name in [name for name in os.environ if name.startswith("SLURM_")]:
+    del os.environ[name]  # or jobs would spread over the allocation that the tests run in
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    """A directed graph with self loops, repeats, a hub and isolated nodes."""
+    return graphs.plain(tmp_path_factory.mktemp("plain"))
+
+
+@pytest.fixture(scope="session")
+def typed(tmp_path_factory):
+    return graphs.typed(tmp_path_factory.mktemp("typed"))
+
+
+@pytest.fixture(scope="session")
+def molecules(tmp_path_factory):
+    return graphs.molecules(tmp_path_factory.mktemp("molecules"))
+
+
+@pytest.fixture(scope="session")
+def dgl():
+    import graphshard as gs
+
+    try:
+        return gs.import_dgl()
+    except gs.InputError as error:
+        pytest.skip(str(error))

@@ -1,0 +1,175 @@
+"""The input graph can be rebuilt exactly from the parts."""
+
+import csv
+import gzip
+import io
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graphshard.partition import adjacency, matrices, writer
+from graphshard.partition.manifest import View, read_manifest
+from graphshard.partition.store import Part
+from tests.graphs import write_table
+from tests.support import cut, cut_files, read_back
+
+AWKWARD = ["007", "7", "NA", "a,b", "Zoë", "null", " padded ", 'say "hi"', "-0", "1e3", "9" * 25, "#tag"]
+id_lists = st.one_of(
+    st.lists(st.sampled_from(AWKWARD), min_size=3, unique=True).map(lambda ids: [*ids, "text"]),
+    st.lists(st.integers(-(2**63), 2**63 - 1), min_size=3, max_size=12, unique=True),
+    st.permutations(range(9)),
+)
+
+
+def as_csv(header, rows):
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([header, *rows])
+    return text.getvalue()
+
+
+@st.composite
+def graphs(draw):
+    ids = draw(id_lists)
+    end = st.sampled_from(ids)
+    edge = st.tuples(end, end, st.sampled_from("rs"), st.sampled_from(["train", "train", "val", "test", ""]))
+    return ids, draw(st.lists(edge, max_size=40)), draw(st.integers(1, 3))
+
+
+def cut_drawn(folder, ids, edges, parts, settings):
+    files = {
+        "nodes.csv": as_csv(
+            ["id", "label", "split"], [(n, f"c{i % 2}", "train" * (i % 3 > 0)) for i, n in enumerate(ids)]
+        ),
+        "edges.csv": as_csv(["src", "dst", "rel", "split", "row"], [(*edge, row) for row, edge in enumerate(edges)]),
+        "x.npy": np.arange(2.0 * len(ids)).reshape(-1, 2),
+        "graph.yaml": "nodes: {n: {file: nodes.csv, features: x.npy}}\n"
+        f"edges: {{e: {{file: edges.csv, relation: rel, features: [row], weight: row, {settings}}}}}",
+    }
+    return cut_files(folder, files, parts, method="random")
+
+
+@given(graphs(), st.booleans())
+def test_a_directed_graph_keeps_every_node_and_row(tmp_path, graph, reverse):
+    ids, edges, parts = graph
+    stored = read_back(cut_drawn(tmp_path, ids, edges, parts, f"reverse: {reverse}"))
+    assert [(n.id, n.x, n.label) for n in stored.nodes] == [
+        (n, [2 * i, 2 * i + 1], f"c{i % 2}") for i, n in enumerate(ids)
+    ]
+    expected = [(rel, src, dst, row) for row, (src, dst, rel, _) in enumerate(edges)]
+    expected += [(f"rev_{rel}", dst, src, row) for rel, src, dst, row in expected if reverse]
+    assert Counter((e.type, e.src, e.dst, e.key) for e in stored.edges) == Counter(expected)
+    assert all(e.x == [e.key] and e.weight == e.key for e in stored.edges)
+
+
+@given(graphs())
+def test_an_undirected_graph_has_each_pair_once_each_way(tmp_path, graph):
+    ids, edges, parts = graph
+    stored = read_back(cut_drawn(tmp_path, ids, edges, parts, "undirected: true"))
+    first_row = {}
+    for row, (src, dst, rel, _) in enumerate(edges):
+        first_row.setdefault((rel, src, dst), row)
+        first_row.setdefault((rel, dst, src), row)
+    assert len(stored.edges) == len(first_row)
+    assert {(e.type, e.src, e.dst): e.key for e in stored.edges} == first_row
+    targets = Counter((e.type, frozenset([e.src, e.dst])) for e in stored.edges if e.split)
+    assert targets == Counter({(rel, frozenset([src, dst])) for src, dst, rel, split in edges if split})
+
+
+@given(graphs(), st.sampled_from(["reverse: false", "reverse: true", "undirected: true"]))
+def test_views_and_their_degrees(tmp_path, graph, settings):
+    ids, edges, parts = graph
+    folder = cut_drawn(tmp_path, ids, edges, parts, settings)
+    stored = read_back(folder)
+    held_out = {(rel, frozenset([src, dst])) for src, dst, rel, split in edges if split in ("val", "test")}
+    training = {n for i, n in enumerate(ids) if i % 3}
+    for edge in stored.edges:
+        is_held_out = (edge.type.removeprefix("rev_"), frozenset([edge.src, edge.dst])) in held_out
+        assert bool(edge.views & View.TRAIN) == (not is_held_out)
+        assert bool(edge.views & View.INDUCTIVE) == (not is_held_out and {edge.src, edge.dst} <= training)
+        assert not (is_held_out and edge.split == 1)
+    for view in View:
+        seen = [e for e in stored.edges if e.views & view == view and e.src != e.dst]
+        for part in (Part(folder, stored.manifest, index) for index in range(parts)):
+            expected = [
+                [sum(e.dst == n for e in seen), sum(e.src == n for e in seen)] for n in part.user_ids(0).to_pylist()
+            ]
+            assert part[f"degree-{view.value}"].tolist() == expected
+
+
+def test_small_windows_write_the_same_bytes(typed, tmp_path, monkeypatch):
+    whole = read_manifest(typed.parts(3))
+    monkeypatch.setattr(adjacency, "_WINDOW_ENTRIES", 17)
+    monkeypatch.setattr(writer, "_WINDOW_ENTRIES", 11)
+    monkeypatch.setattr(writer, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(matrices, "CHUNK_BYTES", 100)
+    assert read_manifest(cut(typed.folder / "graph.yaml", tmp_path / "parts", 3)).fingerprint == whole.fingerprint
+
+
+def test_edges_of_a_node_are_ordered_by_type_then_row(typed):
+    folder = typed.parts(3)
+    for part in (Part(folder, read_manifest(folder), index) for index in range(3)):
+        dst = np.repeat(np.arange(len(part["split"])), np.diff(part["indptr"]))
+        order = list(zip(dst, part["edge_type"], part["edge_key"], strict=True))
+        assert order and order == sorted(order)
+
+
+def test_keys_and_drawn_splits_do_not_depend_on_the_cut(tmp_path):
+    random = np.random.default_rng(0)
+    files = {
+        "edges.csv": as_csv(["src", "dst"], random.integers(100, size=(900, 2)).tolist()),
+        "y.npy": np.arange(100) % 2,
+    }
+    one, four = (
+        read_back(cut_files(tmp_path, files, n, split="0.6,0.2,0.2", edge_split="0.8,0.1,0.1")) for n in (1, 4)
+    )
+    assert [(n.id, n.split) for n in one.nodes] == [(n.id, n.split) for n in four.nodes]
+    assert [n.id for n in one.nodes] == list(range(100))
+    assert Counter(n.split for n in one.nodes) == {1: 60, 2: 20, 3: 20}
+    assert one.edges == four.edges
+    assert np.bincount([e.split for e in one.edges]) / 900 == pytest.approx([0, 0.8, 0.1, 0.1], abs=0.04)
+
+
+@pytest.mark.parametrize("layout", ["csr", "coo"])
+def test_globs_gzip_parquet_and_sparse_features(tmp_path, layout):
+    (tmp_path / "e1.csv.gz").write_bytes(gzip.compress(b"src,dst\n1,2\n"))
+    write_table(tmp_path / "e2.parquet", src=np.array([2], np.int16), dst=["10"])
+    write_table(tmp_path / "n.parquet", id=[10, 2, 1])
+    scipy.sparse.save_npz(tmp_path / "x.npz", scipy.sparse.csr_array(np.diag([1, 0, 3])).asformat(layout))
+    options = {"edges": f"{tmp_path}/e*", "nodes": f"{tmp_path}/n.parquet", "features": f"{tmp_path}/x.npz"}
+    stored = read_back(shutil.move(cut(None, tmp_path / "parts", 2, **options), tmp_path / "moved"))
+    assert [(n.id, n.x) for n in stored.nodes] == [(10, [1, 0, 0]), (2, [0, 0, 0]), (1, [0, 0, 3])]
+    assert [(e.src, e.dst) for e in stored.edges] == [(1, 2), (2, 10)]
+
+
+@pytest.mark.parametrize("ids", [["7", "8"], np.array([2**64 - 1, 3], np.uint64)])
+def test_parquet_ids_keep_their_type(tmp_path, ids):
+    write_table(tmp_path / "e.parquet", src=ids, dst=ids[::-1])
+    stored = read_back(cut(None, tmp_path / "parts", edges=str(tmp_path / "e.parquet")))
+    assert [n.id for n in stored.nodes] == sorted(np.asarray(ids).tolist())
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "names", "values"),
+    [
+        (["b", "NA", ""], "class", ["NA", "b"], ["b", "NA", None]),
+        (["2.0", "10", "nan"], "class", [2, 10], [2, 10, None]),
+        (["007", "7", "7"], "class", ["007", "7"], ["007", "7", "7"]),
+        (["3|10", "3", "10"], "multilabel", [3, 10], [[1, 1], [1, 0], [0, 1]]),
+        (["0.5", "-2", "1e2"], "regression", [0], [[0.5], [-2], [100]]),
+    ],
+)
+def test_label_kinds(tmp_path, cells, kind, names, values):
+    files = {"edges.csv": "src,dst\n", "nodes.csv": "id,label\n" + "".join(f"{i},{c}\n" for i, c in enumerate(cells))}
+    stored = read_back(cut_files(tmp_path, files))
+    labels = stored.manifest.node_types[0].labels
+    assert (labels.kind, labels.names, [n.label for n in stored.nodes]) == (kind, names, values)
+
+
+def test_float16_features(plain):
+    stored = read_back(plain.parts(2, feature_dtype="float16"))
+    assert np.array_equal([n.x for n in stored.nodes], plain.x.astype(np.float16))

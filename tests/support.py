@@ -1,0 +1,242 @@
+"""Helpers for tests: running commands, waiting on conditions, and reading parts back."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+import graphshard as gs
+from graphshard.partition.manifest import SPLIT_SHIFT, read_manifest
+from graphshard.partition.store import Part
+
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPTS = ROOT / "tests" / "scripts"
+DATA = Path(os.environ.get("GRAPHSHARD_TEST_DATA", ROOT.parent / "shared" / "data"))
+GRAPHSHARD = [sys.executable, "-m", "graphshard"]
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"no public graphs in {DATA}; set GRAPHSHARD_TEST_DATA")
+
+
+def cut(source, out, parts=1, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        gs.partition_graph(source, parts=parts, out=out, **options)
+    return out
+
+
+def cut_files(folder, files, parts=1, **options):
+    """Write `files` in a new subfolder, and cut the graph in its graph.yaml, or else in edges.csv and nodes.csv."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    for name, content in files.items():
+        if isinstance(content, np.ndarray):
+            np.save(folder / name, content)
+        else:
+            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    if "graph.yaml" in files:
+        return cut(folder / "graph.yaml", folder / "parts", parts, **options)
+    named = {"edges": "edges.csv", "nodes": "nodes.csv", "features": "x.npy", "labels": "y.npy"}
+    given = {flag: str(folder / name) for flag, name in named.items() if name in files}
+    return cut(None, folder / "parts", parts, **{**given, **options})
+
+
+def read_back(folder):
+    """The stored graph under the user's IDs, read as docs/format.md describes it."""
+    manifest = read_manifest(folder)
+    parts = [Part(folder, manifest, index) for index in range(len(manifest.parts))]
+    nodes, edges = [], []
+    for part in parts:
+        for index, kind in enumerate(manifest.node_types):
+            for row, own_id in enumerate(part.user_ids(index).to_pylist()):
+                at = len(nodes) - part.start
+                label = part[f"labels-{index}"][row].tolist() if kind.labels else None
+                if kind.labels and kind.labels.kind == "class":
+                    label = kind.labels.names[label] if label >= 0 else None
+                x = part[f"features-{index}"][row].tolist() if kind.features else None
+                facts = {"key": int(part["node_key"][at]), "split": int(part["split"][at]), "part": part.index}
+                nodes.append(SimpleNamespace(type=kind.name, id=own_id, x=x, label=label, **facts))
+    for part in parts:
+        for at, dst in enumerate(np.repeat(np.arange(part.start, part.stop), np.diff(part["indptr"]))):
+            kind, flags = manifest.edge_types[part["edge_type"][at]], int(part["edge_flags"][at])
+            has_x = manifest.edge_sets[kind.edge_set].features
+            edges.append(
+                SimpleNamespace(
+                    type=kind.name,
+                    src=nodes[part["src"][at]].id,
+                    dst=nodes[dst].id,
+                    key=int(part["edge_key"][at]),
+                    views=flags & 3,
+                    split=flags >> SPLIT_SHIFT,
+                    x=part[f"edge_features-{kind.edge_set}"][part["edge_row"][at]].tolist() if has_x else None,
+                    weight=float(part["edge_weight"][at]) if part.has("edge_weight") else None,
+                )
+            )
+    by_key = sorted(nodes, key=lambda node: node.key)
+    return SimpleNamespace(
+        manifest=manifest, nodes=by_key, edges=sorted(edges, key=lambda e: (e.key, e.type, str(e.src)))
+    )
+
+
+@contextmanager
+def served(folder, hosts, scratch, tls=False, **client_options):
+    """Real servers in this process for hosts 1 and up, and host 0's client."""
+    from graphshard.launcher.cluster import share_parts
+    from graphshard.launcher.credentials import new_credentials
+    from graphshard.server.client import GraphClient
+    from graphshard.server.host import HostParts
+    from graphshard.server.peer import Endpoint, Peer
+    from graphshard.server.service import start_server
+
+    manifest, credentials = read_manifest(folder), new_credentials(tls)
+    own, *others = share_parts(len(manifest.parts), hosts)
+    with ExitStack() as stack:
+        endpoints, servers = [], []
+        for index, parts in enumerate(others, 1):
+            server, port = start_server(HostParts(folder, manifest, parts, scratch), "127.0.0.1:0", credentials, 2)
+            stack.callback(server.stop, None)
+            servers.append(server)
+            endpoints.append(Endpoint(f"h{index}", f"127.0.0.1:{port}", parts))
+        peers = [Peer(endpoint, credentials, manifest.fingerprint, 30) for endpoint in endpoints]
+        client = GraphClient(HostParts(folder, manifest, own, scratch), peers, **client_options)
+        stack.callback(client.close)
+        yield SimpleNamespace(
+            client=client, endpoints=endpoints, credentials=credentials, servers=servers, manifest=manifest
+        )
+
+
+def train_here(parts, out, **settings):
+    """`graphshard train` in this process alone. Returns the finished `Training`."""
+    from graphshard.trainer.choices import resolve
+    from graphshard.trainer.config import TrainConfig
+    from graphshard.trainer.loop import Training
+
+    with gs.connect(parts, out=out) as job:
+        training = Training(job, resolve(TrainConfig(**settings), job._runtime.manifest))
+        training.run()
+    return training
+
+
+def predict_here(parts, run, queries=None, **request):
+    """`graphshard predict` in this process alone. Returns the rows."""
+    import pyarrow.parquet as pq
+
+    from graphshard.launcher import prediction_files
+    from graphshard.trainer import checkpoint_index
+    from graphshard.trainer.config import QUERIES_FILE, PredictConfig, TrainConfig
+    from graphshard.trainer.predict import predict
+
+    with gs.connect(parts, out=run) as job:
+        runtime = job._runtime
+        config, exchange = (
+            TrainConfig(**checkpoint_index.latest(runtime.run).manifest["config"]),
+            runtime.placement.scratch,
+        )
+        if queries:
+            prediction_files.write_queries(
+                queries, "top_k" not in request, runtime.manifest, config, exchange / QUERIES_FILE
+            )
+        predict(job, config, PredictConfig(queries=queries and str(queries), **request))
+        prediction_files.merge(sorted(exchange.glob("rows/*")), exchange / "out.parquet", request.get("top_k"))
+        return pq.read_table(exchange / "out.parquet").to_pylist()
+
+
+def words(*arguments):
+    """Strings are split at spaces, and anything else, such as a path or a one-item list, stays one word."""
+    return [
+        str(w)
+        for item in arguments
+        for w in (item.split() if isinstance(item, str) else item if isinstance(item, list) else [item])
+    ]
+
+
+def cli(*arguments, status=0, prefix=(), **options):
+    done = subprocess.run(
+        [*prefix, *GRAPHSHARD, *words(*arguments)],
+        capture_output=True,
+        text=True,
+        timeout=380,
+        stdin=subprocess.DEVNULL,
+        **options,
+    )
+    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
+    return done
+
+
+@contextmanager
+def running(*arguments, prefix=(), **options):
+    """A command in the background. `finish()` waits for it and returns its status and all that it printed."""
+    with tempfile.TemporaryFile("w+") as output:
+        command = [*prefix, *GRAPHSHARD, *words(*arguments)]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
+
+        def printed():
+            return os.pread(output.fileno(), 1 << 24, 0).decode()
+
+        def until(condition):
+            def met():
+                assert process.poll() is None, printed()[-4000:]
+                return condition()
+
+            return wait_for(met)
+
+        try:
+            yield SimpleNamespace(
+                process=process, printed=printed, until=until, finish=lambda: (process.wait(300), printed())
+            )
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} seconds"
+        time.sleep(0.02)
+    return result
+
+
+def read_lines(path):
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text[: text.rfind("\n") + 1].splitlines()]
+
+
+def losses(run):
+    return [line["loss"] for line in read_lines(run / "log.jsonl")]
+
+
+def processes(run, role=None, host=None):
+    """The job's processes, as job.json lists them."""
+    listed = json.loads((run / "job.json").read_text())["processes"]
+    return [psutil.Process(p["pid"]) for p in listed if role in (None, p["role"]) and host in (None, p["host"])]
+
+
+def with_descendants(roots):
+    return {process for root in roots for process in (root, *root.children(recursive=True))}
+
+
+def alive(candidates):
+    found = []
+    for process in candidates:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def assert_same_weights(first_run, second_run):
+    import torch
+
+    first, second = (torch.load(run / "model.pt", weights_only=True) for run in (first_run, second_run))
+    assert first["model"]
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
