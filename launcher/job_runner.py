@@ -35,6 +35,7 @@ class Program:
     keeps_logs: bool = True
     exchange: Path | None = None
     before_attempt: Callable[[], object] = field(default=lambda: None)
+    on_report: Callable[[dict[str, Any]], object] = field(default=lambda event: None)
 
 
 def run_job(graph: Graph, cluster: ClusterConfig, program: Program) -> None:
@@ -125,6 +126,7 @@ class _Attempt:
                 has_asked = True
                 for index in range(hosts):
                     self._fleet.send(index, "stop")
+                self._display.say("Stopping at the next checkpoint, on request.")
             if len(self._joined) < hosts * self._devices.trainers_per_host and time.monotonic() > join_by:
                 raise ClusterError("The trainers did not all start. Run `graphshard doctor` with the same hosts.")
 
@@ -144,6 +146,8 @@ class _Attempt:
                 self._answer(host, message)
             case "process" if message["role"] == "trainer":
                 self._joined.add(message["rank"])
+            case "report":
+                self._program.on_report(message["event"])
             case "exit":
                 self._exit_codes[message["rank"]] = message["code"]
             case "gone" if message["rank"] not in self._exit_codes:

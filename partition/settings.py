@@ -94,6 +94,11 @@ def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
+def format_value(value: Any) -> str:
+    """A setting as it would be typed after its flag."""
+    return ",".join("all" if item == -1 else str(item) for item in value) if isinstance(value, list) else str(value)
+
+
 def split_commas(value: Any) -> Any:
     """Let a list be written as `15,10,5`, or as one bare value."""
     if isinstance(value, str):

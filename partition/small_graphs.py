@@ -20,7 +20,8 @@ def graph_of_nodes(nodes: list[NodeSet]) -> np.ndarray:
         for row in np.flatnonzero(rows[-1] < 0)[:1]:
             raise InputError(
                 f"{node_set.origin}: node {node_set.index.ids[row].as_py()!r} is in graph "
-                f"{node_set.graph_ids[row].as_py()!r}, which is not in {graphs.origin}. Add the graph, or drop the node."
+                f"{node_set.graph_ids[row].as_py()!r}, which is not in {graphs.origin}. "
+                "Add the graph, or drop the node."
             )
     return np.concatenate(rows)
 

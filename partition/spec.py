@@ -1,12 +1,11 @@
 """graph.yaml: which files hold the graph, and what their columns mean."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from graphshard.partition.manifest import LabelKind
-from graphshard.partition.settings import Settings, read_yaml, split_commas, validate
+from graphshard.partition.settings import Settings, split_commas
 
 
 def _check_shares(shares: list[float]) -> list[float]:
@@ -103,7 +102,3 @@ class GraphSpec(Settings):
     def ends(self, edges: EdgeSpec) -> tuple[int, int]:
         names = list(self.node_types())
         return names.index(edges.from_type or names[0]), names.index(edges.to_type or names[0])
-
-
-def read_spec(path: Path) -> GraphSpec:
-    return validate(GraphSpec, read_yaml(path), path)

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import graphshard as gs
+from graphshard.partition.files import write_atomically
 from graphshard.partition.manifest import SPLIT_SHIFT, read_manifest
 from graphshard.partition.store import Part
 
@@ -240,3 +241,23 @@ def assert_same_weights(first_run, second_run):
     first, second = (torch.load(run / "model.pt", weights_only=True) for run in (first_run, second_run))
     assert first["model"]
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+class Gate:
+    """Holds a run of tests/scripts/gated.py at chosen steps."""
+
+    def __init__(self, folder, limit=None):
+        self.folder, self.run = folder, folder / "run"
+        model = f"{SCRIPTS / 'gated.py'}:Model"
+        self.flags = words("--out", self.run, "--model", [model], "--env", [f"GATE={folder}"], "--device cpu")
+        self.flags += words("--hidden 8 --fanout 3,3 --batch-size 2 --epochs 2 --checkpoint-every 4")
+        folder.mkdir(exist_ok=True)
+        if limit:
+            self.hold_at(limit)
+
+    def hold_at(self, step):
+        write_atomically(self.folder / "limit", str(step))
+        self.reached = lambda: len(losses(self.run)) == step
+
+    def open(self):
+        (self.folder / "limit").unlink()

@@ -74,7 +74,8 @@ class Logs:
             self._seeds += record["seeds"]
         if records and self._is_writer:
             self._runtime.run.append_lines(STEP_LOG, records)
-            supervisor.report({"kind": "step", **records[-1], **self._totals})
+            for record in records:
+                supervisor.report({"kind": "step", **record, **self._totals})
 
     def end_epoch(self, epoch: int, work: EpochWork, val: Metrics) -> None:
         """A collective."""

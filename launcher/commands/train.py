@@ -1,6 +1,8 @@
 """`graphshard train`."""
 
 import json
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +12,7 @@ from graphshard.errors import InputError
 from graphshard.launcher.cluster import ClusterConfig
 from graphshard.launcher.flags import settings_from, with_flags
 from graphshard.partition.files import write_atomically
-from graphshard.partition.settings import flag, only
+from graphshard.partition.settings import flag, format_value, only
 from graphshard.trainer import checkpoint_index
 from graphshard.trainer.choices import resolve
 from graphshard.trainer.config import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig
@@ -30,13 +32,15 @@ def train(
 ) -> None:
     """Train a model, or resume training it."""
     from graphshard.launcher.job_runner import Program, run_job
-    from graphshard.launcher.run_lock import RUN_FILE, claimed_run
+    from graphshard.launcher.pages.report import write_report
+    from graphshard.launcher.run_lock import REPORT_FILE, RUN_FILE, claimed_run
     from graphshard.launcher.servers import Graph
+    from graphshard.launcher.tensorboard_log import TensorBoardLog
 
     settings = settings_from(_Flags, flags, config)
     cluster, graph = only(ClusterConfig, settings), Graph.at(parts)
     training, model_file = locate_model(resolve(only(TrainConfig, settings), graph.manifest))
-    with claimed_run(out) as run:
+    with claimed_run(out) as run, ExitStack() as stack:
         _require_same_run(out, training, graph.manifest.fingerprint)
         about = {
             "parts": str(graph.folder),
@@ -44,7 +48,12 @@ def train(
             "cluster": cluster.model_dump(mode="json", exclude={"env"}),
         }
         write_atomically(run / RUN_FILE, json.dumps(about, indent=1))
-        run_job(graph, cluster, Program({"kind": "train", "config": training.model_dump()}, model_file, run))
+        program = Program({"kind": "train", "config": training.model_dump()}, model_file, run)
+        if training.tensorboard:
+            program = replace(program, on_report=stack.enter_context(closing(TensorBoardLog(run))).hear)
+        stack.callback(write_report, run)
+        run_job(graph, cluster, program)
+    print(f"Wrote {out / REPORT_FILE}")
 
 
 def locate_model(config: TrainConfig) -> tuple[TrainConfig, Path | None]:
@@ -76,10 +85,6 @@ def _require_same_run(out: Path, config: TrainConfig, fingerprint: str) -> None:
             then, now = Path(then).name, Path(now).name
         if then != now and name not in CHANGEABLE_ON_RESUME:
             raise InputError(
-                f"{out} holds a run with {flag(name)} {_shown(then)}, not {_shown(now)}. Give the same settings "
-                "to resume it, or choose another --out."
+                f"{out} holds a run with {flag(name)} {format_value(then)}, not {format_value(now)}. "
+                "Give the same settings to resume it, or choose another --out."
             )
-
-
-def _shown(value: Any) -> str:
-    return ",".join("all" if item == -1 else str(item) for item in value) if isinstance(value, list) else str(value)

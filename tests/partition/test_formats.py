@@ -248,7 +248,8 @@ def test_csv_datasets_as_dgl_reads_them(dgl, tmp_path):
 
 def test_a_csv_dataset_of_many_graphs_as_dgl_reads_it(dgl, tmp_path):
     (tmp_path / "meta.yaml").write_text(
-        "dataset_name: many\nnode_data: [{file_name: n.csv}]\nedge_data: [{file_name: e.csv}]\ngraph_data: {file_name: g.csv}\n"
+        "dataset_name: many\nnode_data: [{file_name: n.csv}]\nedge_data: [{file_name: e.csv}]\n"
+        "graph_data: {file_name: g.csv}\n"
     )
     (tmp_path / "n.csv").write_text("graph_id,node_id\n0,0\n0,1\n1,0\n1,1\n1,2\n")
     (tmp_path / "e.csv").write_text("graph_id,src_id,dst_id\n0,0,1\n1,2,0\n")

@@ -97,5 +97,5 @@ def _rank(scores: Tensor, true: Tensor, mask: np.ndarray, keys: np.ndarray) -> t
     tries = np.stack([mix_each(stream(Purpose.NEGATIVES, turn), keys) for turn in range(_TRIES)], 1) % mask.shape[1]
     is_free = ~np.take_along_axis(mask, tries, 1)
     pick = torch.from_numpy(np.take_along_axis(tries, is_free.argmax(1)[:, None], 1)).to(scores.device)
-    pairs = torch.cat([true, scores.gather(1, pick)], 1).cpu().numpy().astype(np.float64)
+    pairs = torch.cat([true, scores.gather(1, pick)], 1).float().cpu().numpy()  # rounded, so that ties stay ties
     return rank, pairs[is_free.any(1)]

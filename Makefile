@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: setup demo test test-cluster test-install lint accuracy benchmark benchmark-gpu
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/graphshard demo
+
+test: setup
+	$(BIN)/pytest --numprocesses 2
+
+# Needs root, sshd and SLURM: see CONTRIBUTING.md.
+test-cluster: setup
+	$(BIN)/pytest -m cluster
+
+# Installs the project in fresh environments, from a wheel and from git.
+test-install: setup
+	$(BIN)/pytest -m install
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p graphshard
+
+accuracy: setup
+	$(BIN)/python -m benchmarks.accuracy $(ONLY)
+
+benchmark: setup
+	$(BIN)/python -m benchmarks.speed; speed=$$?; $(BIN)/python -m benchmarks.partitioning && exit $$speed
+
+benchmark-gpu: setup
+	$(BIN)/python -m benchmarks.gpu

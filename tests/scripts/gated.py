@@ -1,0 +1,60 @@
+"""A model with dropout that a test can hold at a chosen step, so that a fault lands where it is meant to.
+
+In the folder $GATE: `limit` holds the number of steps after which training waits, and while `hold-manifest`
+exists, a checkpoint waits between its state and its manifest.
+"""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from graphshard.trainer.loader import Loader
+from graphshard.trainer.models.layers import Sage
+from graphshard.trainer.run_folder import RunFolder
+
+GATE = Path(os.environ.get("GATE", "/nonexistent"))
+
+
+def wait_while(condition):
+    deadline = time.monotonic() + 300
+    while condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def limit():
+    try:
+        return int((GATE / "limit").read_text())
+    except FileNotFoundError:
+        return float("inf")
+
+
+def before_step(loader, seed_torch=Loader._seed_torch):
+    wait_while(lambda: loader._position.step > limit())
+    seed_torch(loader)
+
+
+def write_json(run, name, content, write=RunFolder.write_json):
+    if name.endswith("manifest.json") and (GATE / "hold-manifest").exists():
+        (GATE / "holding").touch()
+        wait_while((GATE / "hold-manifest").exists)
+    write(run, name, content)
+
+
+Loader._seed_torch, RunFolder.write_json = before_step, write_json
+
+
+class Model(torch.nn.Module):
+    def __init__(self, in_features, hidden, out_features, fails_on_rank=None):
+        super().__init__()
+        self.first, self.second = Sage(in_features, hidden), Sage(hidden, out_features)
+        self.dropout, self.fails_on_rank, self.calls = torch.nn.Dropout(0.5), fails_on_rank, 0
+
+    def forward(self, batch, x):
+        self.calls += 1
+        if self.calls == 3 and torch.distributed.get_rank() == self.fails_on_rank:
+            raise ZeroDivisionError("on the third step")
+        outer, inner = batch._subgraph.blocks
+        return self.second(inner, self.dropout(self.first(outer, x).relu()))

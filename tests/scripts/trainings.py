@@ -1,0 +1,97 @@
+"""Runs several trainings in one job, since starting a cluster costs more than they do.
+
+Arguments: a folder, and JSON that maps each run's name to its settings. Besides those of `train`:
+`folder` (another run's, to resume it), `cache` (false drops it) and `predict`.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+import graphshard as gs
+from graphshard.server.cache import FeatureCache
+from graphshard.trainer.choices import resolve
+from graphshard.trainer.config import PredictConfig, TrainConfig
+from graphshard.trainer.loop import Training
+from graphshard.trainer.run_folder import RunFiles, RunFolder
+
+
+def recording(loader, client, path):
+    """Write down each batch's seeds and sampled edges, by key."""
+    from graphshard.server.tables import key_table
+
+    original = type(loader).__iter__
+
+    class Recording(type(loader)):
+        def __iter__(self):
+            for batch in original(self):
+                keys = torch.from_numpy(client.fetch(key_table(client.manifest), batch._subgraph.nodes))
+                blocks = batch._subgraph.blocks if len(batch) else []
+                edges = [torch.stack([keys[b.src.cpu()], keys[b.dst.cpu()]], 1).tolist() for b in blocks]
+                with open(path, "a") as file:
+                    print(json.dumps({"seeds": batch.index[: len(batch)].tolist(), "edges": edges}), file=file)
+                yield batch
+
+    loader.__class__ = Recording
+
+
+def run(job, out, runs):
+    runtime = job._runtime
+    for name, given in runs.items():
+        settings = dict(given)
+        folder = out / settings.pop("folder", name)
+        folder.mkdir(parents=True, exist_ok=True)
+        runtime.run = RunFolder(RunFiles(folder))
+        keeps_cache, predicts = settings.pop("cache", True), settings.pop("predict", False)
+        dies_at, cache = settings.pop("die_at", None), runtime.client.cache
+        training = Training(job, resolve(TrainConfig(**settings), runtime.manifest))
+        if not keeps_cache:
+            runtime.client.cache = FeatureCache({})
+        recording(training._loader, runtime.client, folder / f"batches-{job.rank}.jsonl")
+        if dies_at:
+            die_at(training, dies_at)
+        try:
+            training.run()
+        except InterruptedError:
+            runtime.ranks.barrier()
+        if not keeps_cache:
+            runtime.client.cache = cache
+        if predicts:
+            with torch.no_grad():
+                tables = list(training._task.predict(PredictConfig(embeddings=True)))
+            if tables:
+                joined = pa.concat_tables(table.set_column(*as_text(table)) for table in tables)
+                pq.write_table(joined, folder / f"rows-{job.rank}.parquet")
+
+
+def as_text(table):
+    return table.schema.get_field_index("id"), "id", table["id"].cast(pa.large_string())
+
+
+def die_at(training, last_step):
+    add_step = training._logs.add_step
+
+    def add(epoch, step, *rest):
+        add_step(epoch, step, *rest)
+        if step == last_step:
+            raise InterruptedError
+
+    training._logs.add_step = add
+
+
+def mapped_parts(process):
+    return sorted({Path(entry.path).parent.name for entry in process.memory_maps() if "/part-0" in entry.path})
+
+
+if __name__ == "__main__":
+    with gs.connect() as job:
+        run(job, Path(sys.argv[1]), json.loads(sys.argv[2]))
+        agent = psutil.Process().parent().parent()
+        parts = sorted({part for process in [agent, *agent.children(recursive=True)] for part in mapped_parts(process)})
+        Path(sys.argv[1], f"mapped-{job.rank}.json").write_text(json.dumps(parts))
+        job._runtime.ranks.barrier()

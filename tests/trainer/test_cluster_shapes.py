@@ -1,0 +1,193 @@
+"""Real jobs of several ranks, against the same runs in one process."""
+
+import json
+import shutil
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import graphshard as gs
+from tests.scripts import trainings
+from tests.support import SCRIPTS, assert_same_weights, cli, cut_files, losses, read_lines
+
+SAME = {"shuffle": "global", "dropout": 0, "hidden": 8, "fanout": [3, 2], "lr": 0.01, "predict": True}
+EXACT = {**SAME, "precision": "float64"}
+
+
+def launch(parts, out, runs, hosts=2, trainers=2):
+    cluster = f"--local-hosts {hosts} --trainers-per-host {trainers} --cache 30% --device cpu"
+    cli("launch", parts, cluster, "--", SCRIPTS / "trainings.py", out, [json.dumps(runs)])
+
+
+def both_ways(graph, folder, runs, ranks=4, **options):
+    """Each run on 2 hosts and 4 parts, and then alone on 1 part with the same global batch."""
+    launch(graph.parts(4, **options), folder / "many", runs, trainers=ranks // 2)
+    alone = {
+        name: {**run, "batch_size": run["batch_size"] * ranks}
+        for name, run in runs.items()
+        if run.get("shuffle") == "global"
+    }
+    with gs.connect(graph.parts(1, **options)) as job:
+        trainings.run(job, folder / "one", alone)
+    return SimpleNamespace(many=folder / "many", one=folder / "one")
+
+
+def steps_of(run):
+    """For each step, every rank's batch."""
+    return list(zip(*(read_lines(path) for path in sorted(run.glob("batches-*"))), strict=True))
+
+
+def seeds_of(steps):
+    return sorted(seed for step in steps for batch in step for seed in batch["seeds"])
+
+
+def rows_of(run):
+    rows = [row for path in run.glob("rows-*") for row in pq.read_table(path).to_pylist()]
+    return sorted(rows, key=lambda row: (row.get("type"), row["id"]))
+
+
+def assert_alike(runs, name):
+    many, one = runs.many / name, runs.one / name
+    assert losses(many) and losses(many) == pytest.approx(losses(one), abs=1e-9, rel=0)
+    ours, alone = (json.loads((run / "metrics.json").read_text()) for run in (many, one))
+    for split in ("val", "test"):
+        assert ours[split] == pytest.approx(alone[split], abs=1e-7)
+    assert rows_of(one)
+    for row, expected in zip(rows_of(many), rows_of(one), strict=True):
+        assert (row["id"], row.get("prediction")) == (expected["id"], expected.get("prediction"))
+        assert row["embedding"] == pytest.approx(expected["embedding"], abs=1e-5)
+
+
+@pytest.fixture(scope="module")
+def nodes(plain, tmp_path_factory):
+    dropout = {"hidden": 8, "fanout": [3, 2], "batch_size": 7, "epochs": 2}
+    runs = {
+        "float32": {**SAME, "batch_size": 3, "epochs": 1},
+        "long": {**EXACT, "batch_size": 1, "epochs": 7, "eval_every": 7},
+        **{model: {**EXACT, "model": model, "batch_size": 8, "epochs": 1} for model in ("gcn", "gat", "gin", "cheb")},
+        "inductive": {**EXACT, "inductive": True, "batch_size": 8, "epochs": 1},
+        "cached": dropout,
+        "uncached": {**dropout, "cache": False},
+        "broken": {**dropout, "checkpoint_every": 3, "die_at": 7},
+        "resumed": {**dropout, "folder": "broken"},
+        "half": {**dropout, "epochs": 1, "checkpoint_every": 2, "die_at": 3},
+    }
+    return both_ways(plain, tmp_path_factory.mktemp("nodes"), runs)
+
+
+@pytest.mark.xdist_group("nodes")
+class TestNodes:
+    def test_the_same_edges_are_sampled_at_every_step(self, nodes):
+        def edges(step, hop):
+            return {tuple(edge) for batch in step if batch["seeds"] for edge in batch["edges"][hop]}
+
+        for many, one in zip(steps_of(nodes.many / "long"), steps_of(nodes.one / "long"), strict=True):
+            assert seeds_of([many]) == seeds_of([one])
+            assert [edges(many, hop) for hop in (0, 1)] == [edges(one, hop) for hop in (0, 1)]
+
+    def test_float32_losses_agree_at_first(self, nodes):
+        many, one = (losses(folder / "float32")[:10] for folder in (nodes.many, nodes.one))
+        assert len(many) == 10 and many == pytest.approx(one, abs=1e-4, rel=0)
+
+    def test_float64_losses_agree_for_200_steps(self, nodes):
+        assert len(losses(nodes.many / "long")) >= 200
+        assert_alike(nodes, "long")
+
+    @pytest.mark.parametrize("name", ["gcn", "gat", "gin", "cheb", "inductive"])
+    def test_every_model_agrees(self, nodes, name):
+        assert_alike(nodes, name)
+
+    def test_the_cache_changes_no_result(self, nodes):
+        cached, uncached = nodes.many / "cached", nodes.many / "uncached"
+        assert [read_lines(run / "epochs.jsonl")[0]["cache_hit_rate"] > 0 for run in (cached, uncached)] == [1, 0]
+        assert losses(cached) == losses(uncached)
+        assert_same_weights(cached, uncached)
+
+    def test_a_resumed_run_equals_an_unbroken_one(self, nodes):
+        assert losses(nodes.many / "broken") == losses(nodes.many / "cached")
+        assert_same_weights(nodes.many / "broken", nodes.many / "cached")
+
+    def test_the_rest_of_an_epoch_is_used_once_on_another_shape(self, plain, nodes, tmp_path):
+        done = seeds_of(steps_of(nodes.many / "half")[:2])
+        run = shutil.copytree(nodes.many / "half", tmp_path / "half", ignore=shutil.ignore_patterns("batches-*"))
+        with gs.connect(plain.parts(4)) as job:
+            trainings.run(job, tmp_path, {"half": {"hidden": 8, "fanout": [3, 2], "batch_size": 9, "epochs": 1}})
+        assert sorted(done + seeds_of(steps_of(run))) == np.flatnonzero(plain.split == "train").tolist()
+        assert [line["step"] for line in read_lines(run / "log.jsonl")] == list(range(1, len(losses(run)) + 1))
+
+    def test_a_host_maps_only_its_own_parts(self, nodes):
+        mapped = [json.loads((nodes.many / f"mapped-{rank}.json").read_text()) for rank in range(4)]
+        assert mapped == [["part-0000", "part-0001"]] * 2 + [["part-0002", "part-0003"]] * 2
+
+
+@pytest.fixture(scope="module")
+def links(typed, tmp_path_factory):
+    link = {"task": "link", "batch_size": 30, "epochs": 2}
+    dropout = {**link, "hidden": 8, "fanout": [2, 2]}
+    runs = {
+        "link": {**EXACT, **link, "bases": 2},
+        "bipartite": {**EXACT, **link, "model": "sage", "target": ["writes"], "weighted": True},
+        "rgcn": {**EXACT, "batch_size": 1, "epochs": 2, "blocks": 2},  # `shown` has one edge, so one rank sees it
+        "unbroken": dropout,
+        "broken": {**dropout, "checkpoint_every": 3, "die_at": 7},
+        "resumed": {**dropout, "folder": "broken"},
+        "half": {**EXACT, **link, "bases": 2, "checkpoint_every": 3, "die_at": 7, "predict": False},
+    }
+    return both_ways(typed, tmp_path_factory.mktemp("links"), runs, edge_split="0.8,0.1,0.1")
+
+
+@pytest.mark.xdist_group("links")
+class TestTypedGraphsWithEmbeddings:
+    @pytest.mark.parametrize("name", ["link", "bipartite", "rgcn"])
+    def test_losses_metrics_and_embeddings_agree(self, links, name):
+        assert_alike(links, name)
+
+    def test_a_resumed_run_equals_an_unbroken_one(self, links):
+        assert losses(links.many / "broken") == losses(links.many / "unbroken")
+        assert_same_weights(links.many / "broken", links.many / "unbroken")
+
+    def test_sharded_rows_resume_on_another_shape(self, typed, links, tmp_path):
+        shutil.copytree(links.many / "half", tmp_path / "half", ignore=shutil.ignore_patterns("batches-*"))
+        with gs.connect(typed.parts(4, edge_split="0.8,0.1,0.1")) as job:
+            trainings.run(
+                job, tmp_path, {"half": {**EXACT, "task": "link", "batch_size": 120, "epochs": 2, "bases": 2}}
+            )
+        assert losses(tmp_path / "half") == pytest.approx(losses(links.one / "link"), abs=1e-9, rel=0)
+
+    def test_no_rank_holds_the_whole_table(self, links):
+        import torch
+
+        newest = max((links.many / "link" / "checkpoints").iterdir())
+        keys = [torch.load(path, weights_only=True)["keys"].tolist() for path in newest.glob("shard-*")]
+        assert len(keys) == 4 and max(map(len, keys)) < 20
+        assert sorted(key for shard in keys for key in shard) == list(range(90, 135))
+
+
+def test_shares_of_no_graph_and_of_one(molecules, tmp_path):
+    runs = both_ways(molecules, tmp_path, {"gin": {**EXACT, "model": "gin", "batch_size": 3, "epochs": 2}})
+    assert Counter(len(batch["seeds"]) for batch in steps_of(runs.many / "gin")[2]) == {0: 3, 1: 1}
+    assert_alike(runs, "gin")
+
+
+def test_four_ranks_with_three_seeds_and_with_4097(tmp_path):
+    splits = {"few": ["train"] * 3 + ["val", ""], "many": ["train"] * 4097 + ["val", "test"]}
+    files = {
+        f"{name}.csv": "id,label,split,x\n" + "".join(f"{i},{i % 2},{s},{i % 2}\n" for i, s in enumerate(column))
+        for name, column in splits.items()
+    }
+    files["e.csv"] = "src,dst\n" + "".join(f"{i},{i % 5}\n" for i in range(200))
+    files["graph.yaml"] = (
+        "nodes: {few: {file: few.csv, features: [x]}, many: {file: many.csv, features: [x]}}\n"
+        "edges: {e: {file: e.csv, from: many, to: few, reverse: true}}"
+    )
+    settings = {"batch_size": 1024, "epochs": 1, "hidden": 4}
+    launch(cut_files(tmp_path, files, 4), tmp_path, {name: {**settings, "target": [name]} for name in splits})
+    for name, seeds, steps in (("few", 3, 1), ("many", 4097, 2)):
+        run = tmp_path / name
+        assert len(steps_of(run)) == steps
+        assert seeds_of(steps_of(run)) == list(range(seeds))
+        assert np.isfinite(losses(run)).all()
+        assert json.loads((run / "metrics.json").read_text())["val"]["accuracy"] in (0, 1)

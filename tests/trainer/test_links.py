@@ -1,0 +1,175 @@
+"""Link prediction: nothing leaks, and rankings equal those worked out by brute force."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+
+import graphshard as gs
+from graphshard.partition.manifest import View
+from graphshard.server.tables import key_table
+from graphshard.trainer import link_loader
+from graphshard.trainer.tasks.link import LinkTask
+from tests.support import cut_files, losses, predict_here, train_here
+
+Rows = st.lists(
+    st.tuples(st.integers(0, 6), st.integers(0, 6), st.sampled_from("ab"), st.sampled_from(["train", "val", "test"])),
+    max_size=40,
+)
+LEAKY = [(0, 1, "a", "train"), (1, 0, "a", "test"), (0, 1, "a", "train"), (1, 2, "a", "train"), (2, 1, "a", "train")]
+
+
+def cut_rows(folder, rows, nodes=7, settings="", **options):
+    files = {
+        "n.csv": "id\n" + "".join(f"{node}\n" for node in range(nodes)),
+        "e.csv": "src,dst,rel,split\n" + "".join(",".join(map(str, row)) + "\n" for row in rows),
+        "graph.yaml": f"nodes: {{n: {{file: n.csv}}}}\nedges: {{e: {{file: e.csv, relation: rel, {settings}}}}}",
+    }
+    return cut_files(folder, files, 2, **options)
+
+
+def leaks(folder, rows, settings="reverse: true", **options):
+    """The forbidden (relation, pair)s that some block holds. Fails if an allowed edge at a seed is missing."""
+    rows = [(5, 6, "c", "train"), *rows]
+    pair = lambda relation, *ends: (relation.removeprefix("rev_"), frozenset(ends))  # noqa: E731
+    held_out = {pair(rel, src, dst) for src, dst, rel, split in rows if split != "train"}
+    found = set()
+    with gs.connect(cut_rows(folder, rows, settings=settings)) as job:
+        runtime, names = job._runtime, [name for _, name, _ in job.schema.edge_types]
+        for batch in gs.LinkLoader(job, fanout=["all", "all"], batch_size=3, negatives=1, **options):
+            keys = runtime.client.fetch(key_table(runtime.manifest), batch._subgraph.nodes)
+            targets = {pair(rows[i][2], *rows[i][:2]) for i in batch.index.tolist()}
+            assert not targets & held_out
+            for block in batch._subgraph.blocks:
+                ends = zip(block.edge_type.tolist(), block.src.tolist(), block.dst.tolist(), strict=True)
+                present = {pair(names[kind], keys[src], keys[dst]) for kind, src, dst in ends}
+                found |= present & (held_out | targets)
+                reached = keys[: block.num_dst]
+                assert present >= {pair(r, s, d) for s, d, r, _ in rows if d in reached} - held_out - targets
+    return found
+
+
+@given(Rows, st.sampled_from(["", "reverse: true", "undirected: true"]), st.sampled_from(["local", "global"]))
+@example(LEAKY, "reverse: true", "local")
+def test_no_block_holds_a_target_or_held_out_edge(tmp_path, rows, settings, shuffle):
+    assert not leaks(tmp_path, rows, settings, shuffle=shuffle)
+
+
+def test_without_exclusion_targets_leak(tmp_path):
+    assert ("a", frozenset({1, 2})) in leaks(tmp_path, LEAKY, exclude_targets="none")
+
+
+def test_without_the_training_view_held_out_edges_leak(tmp_path, monkeypatch):
+    monkeypatch.setattr(link_loader, "View", type("Unguarded", (), {"TRAIN": View.ALL}))
+    assert ("a", frozenset({0, 1})) in leaks(tmp_path, LEAKY)
+
+
+def random_rows(test_seed=0):
+    """Held-out edges join an even node to an odd one, and training edges do not, so that no pair is in both."""
+    random, rewiring = np.random.default_rng(0), np.random.default_rng(test_seed)
+    rows = [
+        (2 * s + i % 2, 2 * d + i % 2, "ab"[i % 3 == 0], "train")
+        for i, (s, d) in enumerate(random.integers(15, size=(200, 2)))
+    ]
+    rows += [(2 * s, 2 * d + 1, "a", "val") for s, d in random.integers(15, size=(10, 2))]
+    return rows + [(2 * s, 2 * d + 1, "ab"[s % 2], "test") for s, d in rewiring.integers(15, size=(20, 2))]
+
+
+def trained(folder, rows, **settings):
+    np.save(folder / "cut.npy", np.arange(30) % 2)
+    parts = cut_rows(folder, rows, 30, "reverse: true", assignment=folder / "cut.npy")
+    run = parts.parent / "run"
+    training = train_here(parts, run, task="link", hidden=8, fanout=[3, 3], batch_size=64, epochs=1, **settings)
+    embedded = sorted(predict_here(parts, run, embeddings=True), key=lambda row: row["id"])
+    return parts, run, training, np.array([row["embedding"] for row in embedded], np.float64)
+
+
+def rewiring_changes(folder, model):
+    (_, first, _, before), (_, second, _, after) = (trained(folder, random_rows(seed), model=model) for seed in (1, 2))
+    return losses(first) != losses(second), not np.array_equal(before, after)
+
+
+@pytest.mark.parametrize("model", ["rgcn", "gcn", "vgae"])
+def test_rewiring_test_edges_changes_neither_losses_nor_embeddings(tmp_path, model):
+    assert rewiring_changes(tmp_path, model) == (False, False)
+
+
+def test_rewiring_shows_when_a_guard_is_removed(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(LinkTask, "inference_view", View.ALL)
+        assert rewiring_changes(tmp_path, "rgcn") == (False, True)
+    monkeypatch.setattr(link_loader, "View", type("Unguarded", (), {"TRAIN": View.ALL}))
+    assert rewiring_changes(tmp_path, "rgcn") == (True, True)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """With every score, by [relation][src, dst]."""
+    rows = random_rows()
+    parts, run, training, embedded = trained(tmp_path_factory.mktemp("links"), rows)
+    relations = training._task.decoder.relations.detach().cpu().numpy()
+    return rows, parts, run, {name: embedded * relations[i] @ embedded.T for i, name in enumerate("ab")}
+
+
+def test_filtered_ranks_equal_brute_force(model):
+    rows, _, run, scores = model
+    known, ranks = {row[:3] for row in rows}, []
+    for src, dst, rel, _ in (row for row in rows if row[3] == "test"):
+        for others in ([(node, dst) for node in range(30)], [(src, node) for node in range(30)]):
+            rivals = np.array([scores[rel][pair] for pair in others if (*pair, rel) not in known])
+            ranks.append(1 + (rivals > scores[rel][src, dst]).sum())
+    metrics, ranks = json.loads((run / "metrics.json").read_text()), np.array(ranks)
+    assert metrics["ranked_against"] == "all candidates"
+    assert metrics["test"]["mrr"] == pytest.approx((1 / ranks).mean())
+    assert metrics["test"]["hits@10"] == pytest.approx((ranks <= 10).mean())
+
+
+def test_pairs_are_scored_in_order(model, tmp_path):
+    _, parts, run, scores = model
+    (tmp_path / "pairs.csv").write_text("src,dst,relation\n3,4,b\n29,0,a\n3,4,b\n")
+    found = predict_here(parts, run, tmp_path / "pairs.csv")
+    assert [(row["src"], row["dst"], row["relation"]) for row in found] == [(3, 4, "b"), (29, 0, "a"), (3, 4, "b")]
+    expected = [scores["b"][3, 4], scores["a"][29, 0], scores["b"][3, 4]]
+    assert [row["score"] for row in found] == pytest.approx(expected, abs=1e-5)
+    (tmp_path / "pairs.csv").write_text("src,dst,relation\n3,4,b\n3,77,a\n")
+    with pytest.raises(gs.InputError, match=r"pairs\.csv, row 3: the graph has no n 77"):
+        predict_here(parts, run, tmp_path / "pairs.csv")
+
+
+def test_top_k_leaves_out_known_partners(model, tmp_path):
+    rows, parts, run, scores = model
+    (tmp_path / "nodes.csv").write_text("id,relation\n4,a\n9,b\n")
+    found = predict_here(parts, run, tmp_path / "nodes.csv", top_k=5)
+    for src, rel in ((4, "a"), (9, "b")):
+        known = {src} | {d for s, d, r, _ in rows if (s, r) == (src, rel)}
+        best = [node for node in np.argsort(-scores[rel][src]) if node not in known][:5]
+        assert [(row["dst"], row["rank"]) for row in found if row["src"] == src] == [
+            (n, i + 1) for i, n in enumerate(best)
+        ]
+
+
+def test_ranking_says_when_candidates_are_sampled(tmp_path):
+    _, run, _, _ = trained(tmp_path, random_rows(), candidates=10)
+    assert json.loads((run / "metrics.json").read_text())["ranked_against"] == "10 sampled candidates"
+
+
+def test_negatives_replace_one_end_uniformly_within_its_type(typed):
+    import torch
+
+    with gs.connect(typed.parts(3)) as job:
+        (batch,) = gs.LinkLoader(job, fanout=[0], edge_types=["writes"], negatives=20)
+        keys = job._runtime.client.fetch(key_table(job._runtime.manifest), batch._subgraph.nodes)
+        src, dst = (
+            end[..., 0].cpu().numpy() for end in batch.endpoints(torch.tensor(keys, device=job.device)[:, None])
+        )
+    rows = batch.index.cpu()
+    assert (src[:, 0].tolist(), dst[:, 0].tolist()) == ((typed.author[rows] + 90).tolist(), typed.paper[rows].tolist())
+    new_src, new_dst = src != src[:, :1], dst != dst[:, :1]
+    assert not (new_src & new_dst).any()
+    assert (set(src.ravel()), set(dst.ravel())) == (set(range(90, 135)), set(range(90)))
+    assert (
+        chisquare(np.bincount(src[new_src] - 90)).pvalue > 0.01 and chisquare(np.bincount(dst[new_dst])).pvalue > 0.01
+    )
