@@ -89,13 +89,16 @@ class Gcn(Layer):
 
 
 class Gin(Layer):
-    """The graph isomorphism network, with layer norm: batch norm would depend on the cluster's shape."""
+    """The graph isomorphism network, with no norm in its MLP.
+
+    Batch norm would depend on the cluster's shape, and layer norm would erase the degrees that a sum carries.
+    """
 
     reads_degrees = True
 
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+        self.mlp = nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
     def collect(self, block: Block, h: Tensor) -> Collected:
         total, others = _sum_without_loops(block, h)

@@ -23,8 +23,12 @@ class Decoder(nn.Module):
         return rows * (relations if rows.dim() == 2 else relations[:, None])
 
     def _scores(self, rows: Tensor, batch: LinkBatch) -> Tensor:
-        src, dst = batch.endpoints(rows)
-        return (self.queries(src, batch.y) * dst).sum(2)
+        """A negative keeps one end of its edge, so only the other is gathered: half of `batch.endpoints`."""
+        has_new_src = batch._src != batch._src[:, :1]
+        kept = F.embedding(torch.stack([batch._src[:, 0], batch._dst[:, 0]], 1), rows)
+        others = F.embedding(torch.where(has_new_src, batch._src, batch._dst), rows)
+        with_src, with_dst = (self.queries(kept, batch.y) @ others.transpose(1, 2)).unbind(1)
+        return torch.where(has_new_src, with_dst, with_src)
 
     def forward(self, outputs: Tensor, batch: LinkBatch) -> Tensor:
         return -self._scores(outputs, batch).log_softmax(1)[:, 0]

@@ -1,0 +1,198 @@
+"""Trains on the public graphs with two hosts, beside one-process DGL. See docs/accuracy.md for the method."""
+
+import argparse
+import json
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+import pandas as pd
+import yaml
+
+from benchmarks import references
+from benchmarks.common import DATA, GRAPHSHARD, WORK, check, print_table, run
+
+FOLDER = WORK / "accuracy"
+CITATION = "--hidden 16 --lr 0.01 --weight-decay 5e-4 --epochs 200 --normalize-features"
+PHOTO = "--model sage --fanout 10,10 --hidden 64 --batch-size 256 --epochs 15"
+GIN = "--model gin --fanout all,all,all --hidden 32 --dropout 0 --batch-size 16 --lr 0.003 --metric loss"
+LINK = "--task link --model rgcn --lr 0.01"
+
+
+def described(name: str, **spec: object) -> list[object]:
+    (path := FOLDER / f"{name}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    return [path]
+
+
+def labelled(name: str, *flags: str) -> list[object]:
+    (edges,) = (DATA / name).glob("edges.csv*")
+    files = ["--edges", edges, "--nodes", DATA / name / "nodes.csv", "--features", DATA / name / "features.npz"]
+    return [*files, "--undirected", *flags]
+
+
+def small_graphs(name: str) -> list[object]:
+    return [DATA / name, "--split", "0.6,0.2,0.2"]
+
+
+def knowledge_graph(name: str) -> list[object]:
+    files = {split: str(next((DATA / name).glob(f"{split}.csv*"))) for split in ("train", "valid", "test")}
+    return described(name, edges={"facts": {"file": files, "relation": "rel", "reverse": True}})
+
+
+def acm() -> list[object]:
+    folder = DATA / "acm"
+    nodes = {kind: {"file": str(folder / f"nodes_{kind}.csv")} for kind in ("paper", "author", "subject")}
+    for kind in ("paper", "author"):
+        nodes[kind]["features"] = str(folder / f"features_{kind}.npz")
+    edges = {
+        name: {"file": str(folder / f"edges_paper__{name}__{end}.csv"), "from": "paper", "to": end, "reverse": True}
+        for name, end in (("written_by", "author"), ("about", "subject"))
+    }
+    return described("acm", nodes=nodes, edges=edges)
+
+
+def movielens() -> list[object]:
+    folder = DATA / "movielens_small"
+    ratings = pd.read_csv(folder / "edges_user__rates__movie.csv.gz", usecols=["src", "dst"])
+    ratings["split"] = np.random.default_rng(0).choice(["train", "val", "test"], len(ratings), p=[0.85, 0.05, 0.1])
+    ratings.to_parquet(FOLDER / "ratings.parquet")
+    movies = {"file": str(folder / "nodes_movie.csv"), "features": str(folder / "features_movie.npy")}
+    return described(
+        "movielens",
+        nodes={"user": {"file": str(folder / "nodes_user.csv")}, "movie": movies},
+        edges={"rates": {"file": "ratings.parquet", "from": "user", "to": "movie", "reverse": True}},
+    )
+
+
+@dataclass(frozen=True)
+class Case:
+    graph: Callable[[], list[object]]  # the arguments of `partition`
+    flags: str  # of `train`
+    seeds: int
+    metric: str = "accuracy"
+    reference: Callable[[Path, int], dict[str, float]] | None = None  # from the parts and a seed
+    at_least: float | None = None
+    within: float | None = None  # how far below the reference it may be
+
+
+CASES = {
+    "cora-gcn": Case(
+        partial(labelled, "cora"),
+        f"--model gcn --fanout all,all {CITATION}",
+        5,
+        reference=partial(references.cora, "gcn"),
+        at_least=0.805,
+    ),
+    "cora-cheb": Case(
+        partial(labelled, "cora"),
+        f"--model cheb --order 3 --fanout all,all,all,all {CITATION}",
+        3,
+        reference=partial(references.cora, "cheb"),
+        at_least=0.795,
+    ),
+    "photo-sage": Case(partial(labelled, "amazon_photo"), PHOTO, 3, reference=references.photo, within=0.01),
+    "photo-sage-float16": Case(partial(labelled, "amazon_photo", "--feature-dtype", "float16"), PHOTO, 1),
+    "cora-vgae": Case(
+        partial(labelled, "cora", "--edge-split", "0.85,0.05,0.1"),
+        "--model vgae --fanout all,all --hidden 32 --dropout 0 --lr 0.01 --negatives 1 --batch-size 5000 "
+        "--epochs 200 --eval-every 10",
+        2,
+        "roc_auc",
+        at_least=0.90,
+    ),
+    "mutag-gin": Case(
+        partial(small_graphs, "tu_mutag"),
+        f"{GIN} --epochs 100",
+        3,
+        reference=partial(references.gin, "tu_mutag", 100),
+        within=0.03,
+    ),
+    "aids-gin": Case(
+        partial(small_graphs, "tu_aids"),
+        f"{GIN} --epochs 20",
+        2,
+        reference=partial(references.gin, "tu_aids", 20),
+        within=0.03,
+    ),
+    "acm-rgcn": Case(
+        acm,
+        "--model rgcn --fanout all,all --hidden 64 --lr 0.005 --weight-decay 5e-4 --epochs 30",
+        3,
+        reference=references.acm,
+        within=0.02,
+    ),
+    "movielens-link": Case(
+        movielens,
+        f"{LINK} --fanout all,all --hidden 32 --dropout 0 --batch-size 4000 --epochs 10 --metric roc_auc",
+        2,
+        "roc_auc",
+        reference=lambda _, seed: references.movielens(FOLDER / "ratings.parquet", seed),
+        within=0.02,
+    ),
+    "umls-rgcn": Case(
+        partial(knowledge_graph, "umls"),
+        f"{LINK} --fanout all --hidden 64 --bases 8 --negatives 32 --batch-size 256 --epochs 40 --eval-every 4",
+        2,
+        "mrr",
+        reference=references.umls,
+        at_least=0.70,
+    ),
+    "fb15k237-rgcn": Case(
+        partial(knowledge_graph, "fb15k237"),
+        f"{LINK} --fanout 4 --hidden 128 --blocks 16 --negatives 48 --batch-size 5000 --epochs 40 --eval-every 5",
+        1,
+        "mrr",
+    ),
+}
+
+
+def measure(name: str, case: Case) -> dict[str, list[float]]:
+    folder = FOLDER / name
+    shutil.rmtree(folder, ignore_errors=True)
+    parts, started = folder / "parts", time.perf_counter()
+    run(*GRAPHSHARD, "partition", *case.graph(), "--parts", 4, "--out", parts)
+    ours = []
+    for seed in range(case.seeds):
+        out = folder / f"seed-{seed}"
+        run(*GRAPHSHARD, "train", parts, "--out", out, "--local-hosts", 2, "--seed", seed, *case.flags.split())
+        ours.append(json.loads((out / "metrics.json").read_text())["test"][case.metric])
+    seconds = (time.perf_counter() - started) / case.seeds
+    theirs = [case.reference(parts, seed)[case.metric] for seed in range(case.seeds)] if case.reference else []
+    return {"ours": ours, "dgl": theirs, "seconds": [seconds]}
+
+
+def shown(values: list[float]) -> str:
+    spread = f" ({min(values):.3f}-{max(values):.3f})" if len(values) > 1 else ""
+    return f"{mean(values):.3f}{spread}" if values else ""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
+    names = parser.parse_args().names or list(CASES)
+    if unknown := set(names) - set(CASES):
+        parser.error(f"there is no case {min(unknown)}")
+    if not DATA.is_dir():
+        sys.exit(f"The public graphs are not in {DATA}. Set GRAPHSHARD_TEST_DATA; see docs/accuracy.md.")
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    rows, met = [], True
+    for name in names:
+        case, found = CASES[name], measure(name, CASES[name])
+        rows.append(
+            [name, case.metric, case.seeds, *map(shown, (found["ours"], found["dgl"])), round(*found["seconds"])]
+        )
+        goal = mean(found["dgl"]) - case.within if case.within else case.at_least
+        if goal:
+            met &= check(f"{name}: {shown(found['ours'])}; goal {goal:.3f}", mean(found["ours"]) >= goal)
+    print_table(["Case", "Test metric", "Seeds", "graphshard", "One-process DGL", "Seconds a run"], rows)
+    sys.exit(0 if met else 1)
+
+
+if __name__ == "__main__":
+    main()
