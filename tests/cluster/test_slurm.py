@@ -49,7 +49,6 @@ def test_the_templates_partition_train_requeue_and_predict(slurm, plain, tmp_pat
     gate.open()
     job.until(lambda: job.field("State") == "PENDING")
     assert 5 < len(losses(gate.run)) < len(losses(unbroken.run))
-    slurm.run("scontrol update", f"JobId={job.id}", "StartTime=now", check=True)  # skip SLURM's pause
     job.finish()
     assert job.field("RestartCnt") == "1" and "Resuming from the checkpoint" in job.printed()
     assert losses(gate.run) == losses(unbroken.run)

@@ -1,0 +1,130 @@
+"""From flags and files to hosts, addresses and devices."""
+
+import os
+import queue
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graphshard import InputError
+from graphshard.launcher.addresses import Address, choose_addresses
+from graphshard.launcher.channel import CLOSED, NOISE, Channel, Message
+from graphshard.launcher.cluster import ClusterConfig, find_hosts, share_parts
+from graphshard.launcher.devices import plan_devices
+from graphshard.launcher.flags import settings_from
+from graphshard.launcher.hosts_file import Entry, read_hosts
+from tests.support import ROOT
+
+LOOPBACK, DOCKER = Address("lo", "127.0.0.1", "8"), Address("docker0", "172.17.0.1", "16")
+
+
+@pytest.mark.parametrize(
+    ("text", "entries"),
+    [
+        ("\ufeff# mine\r\n\r\na  # first\r\nme@b.org:2222\r\n", [Entry("a"), Entry("b.org", "me", 2222)]),
+        ("10.0.0.1 30050\n10.0.0.2\n", [Entry("10.0.0.1"), Entry("10.0.0.2")]),
+    ],
+)
+def test_hosts_files(tmp_path, text, entries):
+    (tmp_path / "hosts").write_bytes(text.encode())
+    assert read_hosts(tmp_path / "hosts") == entries
+
+
+def test_the_example_hosts_file_is_valid():
+    assert read_hosts(ROOT / "deploy/hosts.txt")[-1] == Entry("gpu-3.example.com", "train", 2222)
+
+
+@pytest.mark.parametrize("line", ["-oProxyCommand=x", "a;b", "a b", "a:99999", "a:0", "$(x)", "@a"])
+def test_a_bad_host_is_named_with_its_line(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"good\n{line}\n")
+    with pytest.raises(InputError, match="hosts, line 2"):
+        read_hosts(tmp_path / "hosts")
+
+
+def test_the_remote_command_keeps_a_path_whole(tmp_path):
+    (tmp_path / "hosts").write_text("me@a:22\n")
+    (host,) = find_hosts(ClusterConfig(hosts=tmp_path / "hosts", ssh="true", python="/my env/it's/python"))
+    assert "/my env/it's/python" in shlex.split(host.command[-1]) and host.command[-3:-1] == ["--", "a"]
+
+
+def test_slurm_nodes_need_no_scontrol(monkeypatch, tmp_path):
+    (tmp_path / "srun").touch(0o755)
+    allocation = {"JOB_ID": "1", "JOB_NODELIST": "gpu[08-09],big", "JOB_CPUS_PER_NODE": "16(x2),64"}
+    for name, value in {"PATH": str(tmp_path), **{f"SLURM_{k}": v for k, v in allocation.items()}}.items():
+        monkeypatch.setenv(name, value)
+    hosts = find_hosts(ClusterConfig())
+    assert [host.name for host in hosts] == ["gpu08", "gpu09", "big"]
+    assert "--cpus-per-task=16" in hosts[1].command and "--cpus-per-task=64" in hosts[2].command
+    assert [host.name for host in find_hosts(ClusterConfig(local_hosts=1))] == ["local-0"]
+    (tmp_path / "srun").unlink()
+    with pytest.raises(InputError, match="3 nodes, and srun is not on PATH"):
+        find_hosts(ClusterConfig())
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
+    with pytest.raises(InputError, match="without srun"):
+        find_hosts(ClusterConfig())
+
+
+@given(st.integers(0, 40), st.integers(1, 12))
+def test_hosts_share_the_parts_evenly(parts, hosts):
+    shares = share_parts(parts, hosts)
+    assert [part for share in shares for part in share] == list(range(parts)) and len(shares) == hosts
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_addresses():
+    def chosen(interface=None, one_machine=False):
+        offers = [
+            [LOOPBACK, DOCKER, Address("eth0", f"10.0.0.{i}", "24"), Address("ib0", f"10.9.0.{i}", "24")]
+            for i in (1, 2)
+        ]
+        return [address.ip for address in choose_addresses(["a", "b"], offers, interface, one_machine)]
+
+    assert chosen() == ["10.0.0.1", "10.0.0.2"]
+    assert chosen("ib0") == ["10.9.0.1", "10.9.0.2"]
+    assert chosen(one_machine=True) == ["127.0.0.1"] * 2
+    with pytest.raises(InputError, match="cannot reach host a on lo"):
+        chosen("lo")
+
+
+def devices(gpus, machines="ab", **flags):
+    hosts = [
+        Message("described", {"gpus": count, "cores": 16, "gpus_id": machine, "cores_id": machine})
+        for count, machine in zip(gpus, machines, strict=True)
+    ]
+    plan = plan_devices(["a", "b"], hosts, ClusterConfig(**flags))
+    return plan.trainers_per_host, plan.first_gpu, plan.cores, plan.remark
+
+
+def test_devices():
+    assert devices([4, 4]) == (4, [0, 0], [4, 4], None)
+    assert devices([4, 4], "aa") == (2, [0, 2], [4, 4], None)
+    assert devices([0, 0], trainers_per_host=2) == (2, [None, None], [8, 8], None)
+    assert devices([4, 2])[::3] == (2, "Using 2 GPU(s) on every host, because host b has no more.")
+    assert "because host b has no GPU" in devices([4, 0])[3]
+    with pytest.raises(InputError, match=r"host b sees 1.*--gpus-per-task"):
+        devices([2, 1], trainers_per_host=2)
+
+
+def test_flags_override_the_file(tmp_path):
+    (file := tmp_path / "run.yaml").write_text("hosts: hosts.txt\ncache: 1G\ntimeout: 5\nenv: {A: 1, B: 2}\n")
+    config = settings_from(ClusterConfig, {"local_hosts": "2", "cache": "0", "timeout": None, "env": ["B=x=y"]}, file)
+    assert (config.hosts, config.local_hosts, config.cache, config.timeout) == (None, 2, "0", 5)
+    assert config.env == {"A": "1", "B": "x=y"}
+    file.write_text("cahce: 1G\n")
+    with pytest.raises(InputError, match=r"run\.yaml: cahce: no such setting; did you mean `cache`"):
+        settings_from(ClusterConfig, {}, file)
+
+
+@given(st.lists(st.tuples(st.text(), st.binary() | st.just(b"\n\x1egraphshard [")), max_size=5))
+def test_messages_survive_a_login_scripts_noise(sent):
+    (reader, writer), inbox = os.pipe(), queue.SimpleQueue()
+    os.write(writer, b"Welcome!\nno newline")
+    channel = Channel(reader, writer, inbox.put)
+    for text, data in sent:
+        channel.send("note", data, text=text)
+    channel.close()
+    heard = list(iter(lambda: inbox.get(timeout=30), Message(CLOSED)))
+    assert [(message["text"], message.data) for message in heard if message.kind != NOISE] == sent
+    assert heard[0] == Message(NOISE, {}, b"Welcome!\n")

@@ -1,0 +1,83 @@
+"""The manual's commands run, and its flags and links exist."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer
+
+from graphshard.launcher.cli import build_app
+from graphshard.partition.settings import read_yaml, validate
+from graphshard.partition.spec import GraphSpec
+from tests.support import ROOT, cut
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"])
+OTHER_PROGRAMS = {"--gpus-per-node", "--gpus-per-task", "--signal", "--workspace", "--only", "--rounds", "--ours-only"}
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [(language, text) for language, text in found if language in languages]
+
+
+def pages(chosen):
+    return pytest.mark.parametrize("page", chosen, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def write_a_users_files(graph, folder):
+    def table(header, *columns):
+        return header + "\n" + "".join(",".join(map(str, row)) + "\n" for row in zip(*columns, strict=True))
+
+    rows = np.arange(len(graph.x))
+    (folder / "nodes.csv").write_text(table("id,label,split", rows, graph.label, graph.split))
+    (folder / "edges.csv").write_text(table("src,dst", graph.src, graph.dst))
+    (folder / "writes.csv").write_text(table("author,paper,position", rows % 50, rows, rows % 3))
+    np.save(folder / "x.npy", graph.x)
+
+
+@pages([page for page in PAGES if blocks(page, "sh")])
+def test_a_pages_commands_run(dgl, plain, tmp_path, page):
+    """A block that starts with a file's name in a comment is that file."""
+    write_a_users_files(plain, tmp_path)
+    if "--out parts/" not in "".join(text for _, text in blocks(page, "sh")):
+        files = {"edges": "edges.csv", "nodes": "nodes.csv", "features": "x.npy"}
+        cut(None, tmp_path / "parts", 4, **{flag: str(tmp_path / name) for flag, name in files.items()})
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # PyPI's DGL has no CUDA
+    for language, text in blocks(page, "sh", "yaml", "python"):
+        if language == "sh":
+            options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 380}
+            done = subprocess.run(["bash", "-ec", text], **options)
+            assert done.returncode == 0, text + done.stderr[-3000:]
+            for line in text.replace("\\\n", "").splitlines():
+                assert all((tmp_path / name).exists() for name in re.findall(r"(?:--out|>) (\S+)", line)[-1:])
+        elif name := re.match(r"# (\S+)\n", text):
+            (tmp_path / name[1]).write_text(text)
+        else:
+            (tmp_path / "example.yaml").write_text(text)
+            validate(GraphSpec, read_yaml(tmp_path / "example.yaml"), page)
+
+
+@pages(PAGES)
+def test_flags_exist(page):
+    commands = typer.main.get_command(build_app()).commands
+    flags = {name: {"--help", *(parameter.opts[0] for parameter in c.params)} for name, c in commands.items()}
+    named = r"(?<![\w-])--[a-z][a-z-]*(?![\w-])"
+    assert set(re.findall(named, page.read_text())) <= OTHER_PROGRAMS.union(*flags.values())
+    for _, text in blocks(page, "bash"):
+        for command, rest in re.findall(r"^graphshard (\w+)(.*)", text, re.MULTILINE):
+            assert set(re.findall(named, rest)) <= flags[command]
+
+
+@pages(PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
