@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-cluster test-install lint accuracy benchmark benchmark-gpu
+.PHONY: setup demo test test-manual test-cluster test-install lint accuracy benchmark benchmark-gpu
 
 setup: $(INSTALLED)
 
@@ -17,13 +17,17 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2
 
+# Runs the examples, and the commands in the README and docs/.
+test-manual: setup
+	$(BIN)/pytest --numprocesses 2 -m manual
+
 # Needs root, sshd and SLURM: see CONTRIBUTING.md.
 test-cluster: setup
 	$(BIN)/pytest -m cluster
 
 # Installs the project in fresh environments, from a wheel and from git.
 test-install: setup
-	$(BIN)/pytest -m install
+	$(BIN)/pytest --numprocesses 2 -m install
 
 lint: setup
 	$(BIN)/ruff check .

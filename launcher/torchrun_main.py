@@ -3,6 +3,7 @@
 Left alone, torchrun listens on every interface, on a port that another job may have taken meanwhile.
 """
 
+import gc
 import os
 import sys
 
@@ -24,6 +25,7 @@ def main() -> None:
         )
     worker = module_command("graphshard.launcher.worker", os.getpid(), agent_folder)
     run.main([*options, "--rdzv-backend=static", "--max-restarts=0", "--monitor-interval=0.1", "--no-python", *worker])
+    gc.freeze()  # spares a second of collecting torch's modules
 
 
 if __name__ == "__main__":

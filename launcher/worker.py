@@ -1,5 +1,6 @@
 """A trainer's process: joins the job, runs its program, and tells the agent how that ended."""
 
+import gc
 import os
 import queue
 import runpy
@@ -170,6 +171,8 @@ def main() -> None:
         os._exit(1)
     line.channel.send("exit", code=code).wait(_REPLY_SECONDS)
     _leave(runtime)
+    if line.welcome["program"]["kind"] != "script":  # whose open files a last collection may have to flush
+        gc.freeze()  # spares a second of collecting torch's modules
 
 
 def _leave(runtime: "Runtime") -> None:

@@ -39,6 +39,7 @@ def write_a_users_files(graph, folder):
     np.save(folder / "x.npy", graph.x)
 
 
+@pytest.mark.manual
 @pages([page for page in PAGES if blocks(page, "sh")])
 def test_a_pages_commands_run(dgl, plain, tmp_path, page):
     """A block that starts with a file's name in a comment is that file."""
@@ -75,7 +76,8 @@ def test_flags_exist(page):
 
 @pages(PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:

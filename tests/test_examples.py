@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import DATA, ROOT, cli, cut, cut_files, needs_data, read_lines
 
+pytestmark = pytest.mark.manual
 EXAMPLES = ROOT / "examples"
 
 

@@ -15,7 +15,7 @@ PYTHON_WITHOUT_DGL = os.environ.get("GRAPHSHARD_TEST_PYTHON_313")
 
 
 def run(folder, *command, status=0):
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "VIRTUAL"))}
     environment["PATH"] = f"{folder / 'env/bin'}:{os.defpath}"
     done = subprocess.run(words(*command), cwd=folder, env=environment, capture_output=True, text=True, timeout=1800)
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]

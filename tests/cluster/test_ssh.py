@@ -149,8 +149,8 @@ def test_a_link_cut_for_good_is_named_and_its_host_cleans_up(cluster, plain, tmp
             gate.open()
             assert job.process.wait(20) == 1
             wait_for(lambda: not alive(listed), 5)
-    assert f"host {host(cluster, 1)} (" in job.printed() and "parts 2 to 3" in job.printed()
-    assert "Traceback" not in job.printed()
+        printed = job.printed()
+    assert f"host {host(cluster, 1)} (" in printed and "parts 2 to 3" in printed and "Traceback" not in printed
     wait_for(lambda: not cluster.job_processes(), 120)  # sshd's own, once it hears that the connection is gone
 
 
