@@ -74,20 +74,6 @@ def full_batch(
     return best_epoch(epochs, train, lambda s: classified(latest["logits"][masks[s]], y[masks[s]]), "accuracy")
 
 
-def cora(kind: str, parts: Path, seed: int) -> Metrics:
-    torch.manual_seed(seed)
-    graph, x, y, masks = labelled_graph("cora")
-    x, sizes = F.normalize(x, 1), [(x.shape[1], 16), (16, 7)]
-    if kind == "gcn":
-        graph, convs, options = graph.add_self_loop(), [dgl.nn.GraphConv(*size) for size in sizes], {}
-    else:
-        convs, options = [dgl.nn.ChebConv(*size, 3, activation=None) for size in sizes], {"lambda_max": [2]}
-    first, dropout, second = model = nn.ModuleList([convs[0], nn.Dropout(0.5), convs[1]])
-    return full_batch(
-        model, lambda: second(graph, dropout(first(graph, x, **options).relu()), **options), y, masks, 200, 0.01
-    )
-
-
 def photo(parts: Path, seed: int) -> Metrics:
     torch.manual_seed(seed)
     dgl.seed(seed)

@@ -6,7 +6,7 @@ order: 3
 fanout: [3, 2, 1, 1, 1, 1, 1, 1, 1, 1]
 hidden: 32
 dropout: 0.1
-lr: 0.01
+lr: 0.003
 batch_size: 256
 epochs: 100
 patience: 5

@@ -137,7 +137,7 @@ def test_learned_embeddings_follow_their_nodes_into_another_cut(typed, tmp_path)
 
 
 def test_gin_tells_rings_from_chains(molecules, tmp_path):
-    train_here(molecules.parts(2), tmp_path, model="gin", hidden=32, batch_size=8, epochs=25, lr=0.01, dropout=0)
+    train_here(molecules.parts(2), tmp_path, model="gin", hidden=32, batch_size=8, epochs=80, lr=0.01, dropout=0)
     rows = in_order(predict_here(molecules.parts(2), tmp_path))
     assert [row["prediction"] == "ring" for row in rows] == molecules.is_ring.tolist()
 

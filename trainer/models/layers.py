@@ -120,7 +120,11 @@ class ChebHop(Layer):
         super().__init__()
         self.width, self.hop = inputs, hop
         self.is_activated = hop == order - 2
-        self.linear = _glorot(order * inputs, outputs) if self.is_activated else nn.Identity()
+        self.linear = nn.Linear(order * inputs, outputs) if self.is_activated else nn.Identity()
+        if isinstance(self.linear, nn.Linear) and inputs == outputs:
+            # A middle layer starts by passing its input on. Otherwise sampling noise drowns a deep net's signal.
+            with torch.no_grad():
+                self.linear.weight.mul_(0.1)[:, :inputs].add_(torch.eye(inputs))
 
     def collect(self, block: Block, h: Tensor) -> Collected:
         return _sum_without_loops(block, h[:, -self.width :], block.degree[:, 1].clamp(min=1).rsqrt())
