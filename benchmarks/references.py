@@ -79,6 +79,8 @@ def photo(parts: Path, seed: int) -> Metrics:
     dgl.seed(seed)
     graph, x, y, masks = labelled_graph("amazon_photo")
     first, second = model = nn.ModuleList(dgl.nn.SAGEConv(*size, "mean") for size in [(x.shape[1], 64), (64, 8)])
+    for name, parameter in model.named_parameters():  # as in the built-in layer; DGL's own gain scores lower here
+        nn.init.xavier_uniform_(parameter) if name.endswith("weight") else nn.init.zeros_(parameter)
     optimizer, sampler = torch.optim.Adam(model.parameters(), 0.003), dgl.dataloading.NeighborSampler([10, 10])
     seeds = masks["train"].nonzero()[:, 0]
 

@@ -127,10 +127,11 @@ def _rows(chunks: list[Chunk], name: str, nodes: NodeSet) -> np.ndarray:
         index = int(np.argmax(rows < 0))
         for chunk in chunks:
             if index < len(chunk):
-                raise InputError(
-                    f"{chunk.place(index)}: {name} {chunk.columns[name][index].as_py()!r} is not a node in "
-                    f"{nodes.origin}. Add the node, or drop the edge."
-                )
+                value = chunk.columns[name][index].as_py()
+                remedy = "Add the node, or drop the edge."
+                if (near := nodes.index.near_miss(value)) is not None:
+                    remedy = f"That has {near!a}, and this is {value!a}. IDs must match exactly: write them alike."
+                raise InputError(f"{chunk.place(index)}: {name} {value!r} is not a node in {nodes.origin}. {remedy}")
             index -= len(chunk)
     return rows.astype(np.int64)
 

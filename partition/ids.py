@@ -1,7 +1,9 @@
 """Users' node IDs: kept exactly, and mapped to stable keys."""
 
 import hashlib
+import unicodedata
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -103,6 +105,25 @@ class IdIndex:
         first = self.rows_of(self.ids)
         repeats = np.flatnonzero(first != np.arange(len(first), dtype=np.int32))
         return (int(first[repeats[0]]), int(repeats[0])) if len(repeats) else None
+
+    def near_miss(self, value: int | str) -> int | str | None:
+        """An ID that is here, and is `value` but for its Unicode form, spaces, case or number format."""
+        text = str(value).strip()
+        spellings = [text, text.lower(), text.upper(), *(unicodedata.normalize(form, text) for form in ("NFKC", "NFD"))]
+        with suppress(ValueError, OverflowError):
+            if (number := float(text)) == int(number):
+                spellings += [str(int(number)), f"{int(number)}.0"]
+        rows = self.rows_of(pa.array(spellings, _TEXT))
+        return self.ids[rows[rows >= 0][0]].as_py() if rows.max() >= 0 else None
+
+    def stray(self) -> int | None:
+        """The row of an ID that looks like no node's: a closing total, or rare text among integers."""
+        if not len(self.ids) or not is_text(self.ids):
+            return None
+        if self.ids[-1].as_py().casefold().rstrip(":") in ("total", "totals", "grand total", "sum"):
+            return len(self.ids) - 1
+        is_other = pc.invert(pc.match_substring_regex(self.ids, r"^-?\d+$"))
+        return first_true(is_other) if pc.mean(is_other).as_py() <= 0.2 else None
 
     def digest(self) -> str:
         digest = hashlib.sha256()

@@ -61,6 +61,8 @@ def from_column(column: pa.Array, kind: LabelKind | None, untyped: bool, place: 
     if kind is None:
         several = is_text(column) and pc.any(pc.match_substring(column, "|")).as_py()
         kind = "multilabel" if several else "regression" if pa.types.is_floating(column.type) else "class"
+        if kind == "class" and untyped and is_text(column):
+            _refuse_stray_text(column, place)
     if kind == "multilabel":
         return _multilabel(pc.split_pattern(column.cast(pa.large_string()), "|"), untyped)
     known = np.asarray(column.is_valid())
@@ -96,6 +98,16 @@ def from_array(values: np.ndarray, kind: LabelKind | None, origin: str) -> NodeL
         return NodeLabels(kind, names, marks.astype(np.uint8), known)
     known &= marks.any(axis=1)
     return NodeLabels(kind, names, np.where(known, marks.argmax(axis=1), -1).astype(np.int32), known)
+
+
+def _refuse_stray_text(column: pa.Array, place: Place) -> None:
+    """One `#DIV/0!` would otherwise turn every number into a class."""
+    is_other = pc.invert(pc.match_substring_regex(column, NUMBER))
+    if (index := first_true(is_other)) is not None and pc.mean(is_other).as_py() <= 0.2:
+        raise InputError(
+            f"{place(index)}: the label is {column[index].as_py()!r}, and most are numbers. Correct it or leave it "
+            "empty; or, if it is a class, set --label-kind class."
+        )
 
 
 def _as_numbers(text: pa.Array) -> pa.Array:

@@ -66,6 +66,11 @@ class NodeReader:
             split = np.zeros(len(distinct), np.uint8)
             nodes = NodeSet(self._name, "the edges, in sorted order", IdIndex(distinct), split)
 
+        if (row := nodes.index.stray()) is not None:
+            work.remarks.append(
+                f"{table.place(row, self._id) if table else 'The edges'}: ID {nodes.index.ids[row].as_py()!r} is "
+                "unlike the others, and is kept as a node, with all IDs as text. If it is a total or a note, drop it."
+            )
         nodes.features = open_features(self._base, spec.features) or spill.finish()
         if nodes.features:
             nodes.features.require_rows(len(nodes), f"nodes in {nodes.origin}")

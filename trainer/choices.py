@@ -17,6 +17,12 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
 
 
+def unused_settings(task: str, model: str) -> list[str]:
+    """Those that belong to another task or model."""
+    of_other_models = [setting for setting, owner in _MODEL_OF_SETTING.items() if owner != model]
+    return [*of_other_models, *(() if task == "link" else _LINK_SETTINGS)]
+
+
 def choose_split(name: str) -> Split | None:
     if name not in ("train", "val", "test", "all"):
         raise InputError(f"split must be 'train', 'val', 'test' or 'all', not {name!r}.")
@@ -113,7 +119,7 @@ def _check_model(config: TrainConfig, given: set[str]) -> None:
     if model not in BUILT_IN_MODELS and ".py:" not in model:
         raise InputError(f"--model must be one of {', '.join(BUILT_IN_MODELS)}, or FILE.py:Class; not {model!r}.")
     for setting, owner in _MODEL_OF_SETTING.items():
-        if setting in given and model != owner and model in BUILT_IN_MODELS:
+        if setting in given and model != owner:
             raise InputError(f"{flag(setting)} is a setting of --model {owner}, not of {model}.")
     if config.model_args and model in BUILT_IN_MODELS:
         raise InputError("--model-args is for your own model (--model FILE.py:Class).")

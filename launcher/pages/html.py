@@ -14,6 +14,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #e3e7ec }
 th:first-child, td:first-child { text-align: left }
 .bar { min-width: 8rem; background: linear-gradient(to right, #bcd6f0 var(--share), transparent var(--share)) }
+.bar { border-left: .5rem solid white }
 .wide { overflow-x: auto }
 svg { max-width: 100%; font-size: 12px }
 """

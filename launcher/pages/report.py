@@ -8,6 +8,7 @@ from graphshard.launcher.pages.chart import line_chart
 from graphshard.launcher.pages.html import Html, bar_cell, page, table, tag, write_page
 from graphshard.launcher.run_lock import REPORT_FILE, RUN_FILE
 from graphshard.partition.settings import flag, format_size, format_value
+from graphshard.trainer.choices import unused_settings
 from graphshard.trainer.run_folder import EPOCH_LOG, METRICS_FILE, STEP_LOG
 
 Record = dict[str, Any]
@@ -97,5 +98,6 @@ def _work(epochs: list[Record]) -> list[Html]:
 
 def _settings(about: Record) -> Html:
     settings = about["config"] | about["cluster"]
-    shown = {name: value for name, value in settings.items() if value is not None and value != {}}
+    unused = unused_settings(settings["task"], settings["model"])
+    shown = {name: value for name, value in settings.items() if value not in (None, {}) and name not in unused}
     return table(["Setting", "Value"], ([flag(name), format_value(value)] for name, value in shown.items()))

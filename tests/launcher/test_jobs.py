@@ -73,6 +73,7 @@ class TestAFinishedRun:
         assert page.count("<svg") == 5  # loss, three validation metrics, speed
         test = json.loads((odd.run / "metrics.json").read_text())["test"]
         assert f"<td>{test['loss']:.4f}</td>" in page and "<td>--hidden</td><td>8</td>" in page
+        assert "--heads" not in page
 
     def test_tensorboard_has_every_loss(self, odd):
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -155,3 +155,28 @@ def test_any_bytes_are_read_or_refused_but_never_crash(tmp_path, pieces):
         assert "t.csv" in str(error)
     else:
         assert rows <= len(content.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("ids", "place"), [("1 2 3 4 5 n/a", "line 7: ID 'n/a'"), ("a b Total", "line 4: ID 'Total'"), ("1 a b", None)]
+)
+def test_a_stray_id_is_kept_and_pointed_out(tmp_path, recwarn, ids, place):
+    (tmp_path / "nodes.csv").write_text("\n".join(["id", *ids.split()]))
+    (tmp_path / "edges.csv").write_text("src,dst\n")
+    files = {name: str(tmp_path / f"{name}.csv") for name in ("nodes", "edges")}
+    assert gs.partition_graph(None, parts=1, out=tmp_path / "parts", **files)["nodes"] == len(ids.split())
+    assert [place in str(warning.message) for warning in recwarn] == [True] * bool(place)
+
+
+@pytest.mark.parametrize(("given", "listed"), [("Zoe\u0308", "Zoë"), ("3.0", "3"), ("1e3", "1000"), ("AB", "ab")])
+def test_an_id_that_is_written_another_way_is_named(tmp_path, given, listed):
+    with pytest.raises(gs.InputError, match="IDs must match exactly") as error:
+        cut_files(tmp_path, {"nodes.csv": f"id\n{listed}\n", "edges.csv": f"src,dst\n{listed},{given}\n"})
+    assert ascii(given) in str(error.value)
+
+
+def test_stray_text_among_numeric_labels_needs_a_decision(tmp_path):
+    files = {"nodes.csv": "id,label\n1,0.5\n2,#DIV/0!\n3,1.5\n4,2\n5,2\n", "edges.csv": "src,dst\n1,2\n"}
+    with pytest.raises(gs.InputError, match=r"line 3: the label is '#DIV/0!', and most are numbers"):
+        cut_files(tmp_path, files)
+    assert read_back(cut_files(tmp_path, files, label_kind="class")).nodes[1].label == "#DIV/0!"
