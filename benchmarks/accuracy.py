@@ -79,6 +79,7 @@ class Case:
     reference: Callable[[Path, int], dict[str, float]] | None = None  # from the parts and a seed
     at_least: float | None = None
     within: float | None = None  # how far below the reference it may be
+    draws_splits: bool = False  # anew for each seed, where one test set is too small to judge by
 
 
 CASES = {
@@ -107,9 +108,10 @@ CASES = {
     "mutag-gin": Case(
         partial(small_graphs, "tu_mutag"),
         f"{GIN} --epochs 100",
-        3,
+        6,
         reference=partial(references.gin, "tu_mutag", 100),
         within=0.03,
+        draws_splits=True,
     ),
     "aids-gin": Case(
         partial(small_graphs, "tu_aids"),
@@ -135,7 +137,7 @@ CASES = {
     ),
     "umls-rgcn": Case(
         partial(knowledge_graph, "umls"),
-        f"{LINK} --fanout all --hidden 64 --bases 8 --negatives 32 --batch-size 256 --epochs 40 --eval-every 4",
+        f"{LINK} --fanout all --hidden 64 --bases 8 --negatives 32 --batch-size 256 --epochs 16 --weight-decay 1e-3",
         2,
         "mrr",
         reference=references.umls,
@@ -153,15 +155,16 @@ CASES = {
 def measure(name: str, case: Case) -> dict[str, list[float]]:
     folder = FOLDER / name
     shutil.rmtree(folder, ignore_errors=True)
-    parts = folder / "parts"
-    run(*GRAPHSHARD, "partition", *case.graph(), "--parts", 4, "--out", parts)
-    theirs = [case.reference(parts, seed)[case.metric] for seed in range(case.seeds)] if case.reference else []
-    ours, started = [], time.perf_counter()
+    ours, theirs, seconds = [], [], 0.0
     for seed in range(case.seeds):
-        out = folder / f"seed-{seed}"
+        parts, out = folder / f"parts-{seed * case.draws_splits}", folder / f"seed-{seed}"
+        if not parts.exists():
+            run(*GRAPHSHARD, "partition", *case.graph(), "--parts", 4, "--seed", seed, "--out", parts)
+        theirs += [case.reference(parts, seed)[case.metric]] if case.reference else []
+        started = time.perf_counter()
         run(*GRAPHSHARD, "train", parts, "--out", out, "--local-hosts", 2, "--seed", seed, *case.flags.split())
+        seconds += (time.perf_counter() - started) / case.seeds
         ours.append(json.loads((out / "metrics.json").read_text())["test"][case.metric])
-    seconds = (time.perf_counter() - started) / case.seeds
     return {"ours": ours, "dgl": theirs, "seconds": [seconds]}
 
 

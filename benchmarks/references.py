@@ -183,28 +183,39 @@ def acm(parts: Path, seed: int) -> Metrics:
     return full_batch(model, lambda: model(graph)["paper"], *labels_and_masks(folder / "nodes_paper.csv"), 30, 0.005)
 
 
-class Links:
-    """R-GCN on all training edges but the batch's, DistMult, and a softmax over uniform negatives."""
+class BasisRgcn(nn.Module):
+    """One layer over a learned table, for a knowledge graph."""
 
-    def __init__(self, facts: pd.DataFrame, ends: tuple[str, str], counts: dict[str, int], **model: Any) -> None:
-        self.ends, self.counts, self.sizes = ends, counts, [counts[end] for end in ends]
+    def __init__(self, entities: int, relations: int, width: int, bases: int) -> None:
+        super().__init__()
+        self.table, self.relations = nn.Parameter(torch.randn(entities, width) / width**0.5), relations
+        self.conv = dgl.nn.RelGraphConv(width, width, 2 * relations, "basis", bases)
+
+    def forward(self, facts: Tensor) -> dict[str, Tensor]:
+        src, dst, rel = torch.cat([facts, facts[:, [1, 0, 2]] + torch.tensor([0, 0, self.relations])]).T
+        _, group, sizes = (dst * 2 * self.relations + rel).unique(return_inverse=True, return_counts=True)
+        graph = dgl.graph((src, dst), num_nodes=len(self.table))
+        return {"entity": self.conv(graph, self.table, rel, 1 / sizes[group, None])}
+
+
+class Links:
+    """An encoder on all training edges but the batch's, DistMult, and a softmax over uniform negatives."""
+
+    def __init__(self, facts: pd.DataFrame, counts: dict[str, int], ends: tuple[str, str], width: int) -> None:
+        self.ends, self.sizes = ends, [counts[end] for end in ends]
         self.facts = {s: torch.tensor(rows[["src", "dst", "rel"]].to_numpy()) for s, rows in facts.groupby("split")}
         self.is_known = torch.zeros(*self.sizes, facts["rel"].max() + 1, dtype=torch.bool)
         self.is_known[tuple(torch.cat(list(self.facts.values())).T)] = True
-        self.model = Rgcn(self.graph_of(self.facts["train"]), dropout=0, **model)
-        self.relations = torch.ones(
-            self.is_known.shape[2], model["widths"][-1], requires_grad=facts["rel"].max().item() > 0
-        )
-        self.optimizer = torch.optim.Adam([*self.model.parameters(), self.relations], 0.01)
+        count = self.is_known.shape[2]  # with one relation, the dot product
+        self.relations = nn.Parameter(torch.randn(count, width) / width**0.5) if count > 1 else torch.ones(1, width)
 
-    def graph_of(self, facts: Tensor) -> Any:
-        kinds = [(self.ends[0], f"r{index}", self.ends[1]) for index in range(self.is_known.shape[2])]
-        return with_reverses({kind: facts[facts[:, 2] == i, :2] for i, kind in enumerate(kinds)}, self.counts)
+    def use(self, model: nn.Module, encode: Callable[[Tensor], dict[str, Tensor]], **adam: float) -> None:
+        self.encode, self.optimizer = encode, torch.optim.Adam([*model.parameters(), self.relations], **adam)
 
     def train(self, batch_size: int, negatives: int) -> None:
         facts = self.facts["train"]
         for rows in torch.randperm(len(facts)).split(batch_size):
-            h = self.model(self.graph_of(facts[~torch.isin(torch.arange(len(facts)), rows)]))
+            h = self.encode(facts[~torch.isin(torch.arange(len(facts)), rows)])
             replaced = torch.randint(2, (len(rows), negatives))
             vectors = self.relations[facts[rows, 2], None]
             for end, name in enumerate(self.ends):
@@ -214,7 +225,7 @@ class Links:
             descend(self.optimizer, -vectors.sum(2).log_softmax(1)[:, 0].mean())
 
     def measure(self, split: str) -> Metrics:
-        h, (src, dst, rel) = self.model(self.graph_of(self.facts["train"])), self.facts[split].T
+        h, (src, dst, rel) = self.encode(self.facts["train"]), self.facts[split].T
         heads, tails = (h[name] for name in self.ends)
         true, ranks, negatives = (heads[src] * self.relations[rel] * tails[dst]).sum(1), [], []
         for kept, table, known in (
@@ -236,7 +247,14 @@ def movielens(ratings: Path, seed: int) -> Metrics:
     ids = {name: pd.Index(pd.read_csv(folder / f"nodes_{name}.csv")["id"]) for name in ("user", "movie")}
     facts["src"], facts["dst"] = ids["user"].get_indexer(facts["src"]), ids["movie"].get_indexer(facts["dst"])
     features = {"movie": torch.from_numpy(np.load(folder / "features_movie.npy"))}
-    links = Links(facts, ("user", "movie"), {n: len(i) for n, i in ids.items()}, features=features, widths=[32] * 3)
+    counts = {name: len(index) for name, index in ids.items()}
+    links = Links(facts, counts, ("user", "movie"), 32)
+
+    def graph_of(rows: Tensor) -> Any:
+        return with_reverses({("user", "rates", "movie"): rows[:, :2]}, counts)
+
+    model = Rgcn(graph_of(links.facts["train"]), features, [32] * 3, dropout=0)
+    links.use(model, lambda rows: model(graph_of(rows)), lr=0.01)
     return best_epoch(10, lambda: links.train(8000, 5), links.measure, "roc_auc")
 
 
@@ -247,5 +265,7 @@ def umls(parts: Path, seed: int) -> Metrics:
     entities = pd.Index(sorted({*facts["src"], *facts["dst"]}))
     facts["src"], facts["dst"] = (entities.get_indexer(facts[end]) for end in ("src", "dst"))
     facts["rel"] = pd.factorize(facts["rel"])[0]
-    links = Links(facts, ("entity", "entity"), {"entity": len(entities)}, features={}, widths=[64, 64])
-    return best_epoch(10, lambda: [links.train(512, 32) for _ in range(4)], links.measure, "mrr")
+    links = Links(facts, {"entity": len(entities)}, ("entity", "entity"), 64)
+    model = BasisRgcn(len(entities), facts["rel"].max() + 1, 64, 8)
+    links.use(model, model, lr=0.01, weight_decay=1e-3)
+    return best_epoch(16, lambda: links.train(512, 32), links.measure, "mrr")

@@ -9,5 +9,5 @@ bases: 8
 negatives: 32
 batch_size: 256
 lr: 0.01
-epochs: 40
-eval_every: 4
+weight_decay: 0.001
+epochs: 16
