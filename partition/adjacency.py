@@ -13,6 +13,7 @@ from numba import njit
 from graphshard.partition.edge_types import EdgeTypes
 from graphshard.partition.edges import EdgeRows
 from graphshard.partition.files import ArrayWriter
+from graphshard.partition.intrinsics import prefetch_row
 from graphshard.partition.manifest import SPLIT_SHIFT, Split, View, index_dtype, relations
 from graphshard.partition.work import Work
 
@@ -23,6 +24,7 @@ _TRAIN_VIEW, _INDUCTIVE_VIEW, _VAL = int(View.TRAIN), int(View.INDUCTIVE), int(S
 _TYPE_SHIFT, _FLAGS_SHIFT = 39, 55
 _NEIGHBOUR_MASK = (1 << _TYPE_SHIFT) - 1
 _WINDOW_ENTRIES = 1 << 28
+_BLOCK_ROWS, _AHEAD = 2048, 24
 
 
 @dataclass(frozen=True)
@@ -109,18 +111,28 @@ def _scatter(
     rows: tuple, types: tuple, mirror: int, first_key: int, start: int, cursor: np.ndarray, out: np.ndarray
 ) -> None:
     pairs, relation, split = rows
-    for i in range(len(pairs)):
-        for side in range(2):
-            node, other = pairs[i, 1 - side] - start, np.int64(pairs[i, side])
-            if not 0 <= node < len(cursor):
-                continue
-            edge_type = types[side][relation[i]]
-            if side and pairs[i, 0] == pairs[i, 1] and edge_type == types[0][relation[i]]:
-                continue  # a self loop is its own mirror image
-            flags = np.int64(split[i]) << SPLIT_SHIFT | side * mirror
-            out[cursor[node], 0] = flags << _FLAGS_SHIFT | edge_type << _TYPE_SHIFT | other
-            out[cursor[node], 1] = first_key + i
+    forward, backward = types
+    # Three short loops for each block of rows, so that no branch waits on a random read.
+    ends, slots = np.empty(2 * _BLOCK_ROWS + 1, np.int64), np.empty(2 * _BLOCK_ROWS, np.int64)
+    for block in range(0, len(pairs), _BLOCK_ROWS):
+        count = 0
+        for i in range(block, min(block + _BLOCK_ROWS, len(pairs))):
+            is_own_mirror = pairs[i, 0] == pairs[i, 1] and forward[relation[i]] == backward[relation[i]]
+            ends[count] = 2 * i
+            count += np.uint64(pairs[i, 1] - start) < np.uint64(len(cursor))
+            ends[count] = 2 * i + 1
+            count += (np.uint64(pairs[i, 0] - start) < np.uint64(len(cursor))) & (not is_own_mirror)
+        for j in range(count):
+            node = pairs[ends[j] >> 1, ~ends[j] & 1] - start
+            slots[j] = cursor[node]
             cursor[node] += 1
+        for j in range(count):
+            prefetch_row(out, slots, j + _AHEAD)
+            i, side = ends[j] >> 1, ends[j] & 1
+            edge_type = backward[relation[i]] if side else forward[relation[i]]
+            flags = np.int64(split[i]) << SPLIT_SHIFT | side * mirror
+            out[slots[j], 0] = flags << _FLAGS_SHIFT | edge_type << _TYPE_SHIFT | np.int64(pairs[i, side])
+            out[slots[j], 1] = first_key + i
 
 
 @njit(cache=True, nogil=True)

@@ -6,11 +6,14 @@
 import numpy as np
 from numba import njit
 
+from graphshard.partition.intrinsics import prefetch_row
+
 LIMIT = 1.03
 # Moves aim below the limit. The slack lets a part take a node that it has no room for, and shed another.
 _AIM = 1.01
 _MAX_ROUNDS = 200
 _POLISH_PASSES = 4
+_AHEAD = 32
 
 
 def balance(indptr: np.ndarray, neighbour: np.ndarray, loads: np.ndarray, owner: np.ndarray, parts: int) -> None:
@@ -43,6 +46,7 @@ def _fill_empty_parts(owner: np.ndarray, degree: np.ndarray, parts: int) -> None
 def _count_links(indptr: np.ndarray, neighbour: np.ndarray, owner: np.ndarray, node: int, out: np.ndarray) -> None:
     out[:] = 0
     for entry in range(indptr[node], indptr[node + 1]):
+        prefetch_row(owner, neighbour, entry + _AHEAD)
         out[owner[neighbour[entry]]] += neighbour[entry] != node
 
 

@@ -12,7 +12,7 @@ from numba import njit
 from graphshard.partition.adjacency import windows
 from graphshard.partition.files import ArrayWriter
 from graphshard.partition.hashing import mix, unit
-from graphshard.partition.intrinsics import prefetch
+from graphshard.partition.intrinsics import prefetch_row
 
 _ROUNDS = 5
 _WINDOW_ENTRIES = 2 << 20
@@ -78,15 +78,14 @@ def _propagate(graph: tuple, cluster: np.ndarray, weight: np.ndarray, wish: np.n
     longest = min(np.max(indptr[1:] - indptr[:-1]), len(cluster))
     slots = np.empty(4 * longest + 4, np.int64)  # a hash table of the clusters around one node
     around, pull = np.empty(longest + 1, np.int64), np.empty(longest + 1, np.int64)
-    base, moved = np.int64(cluster.ctypes.data), 0
+    moved = 0
     for node in range(len(cluster)):
         mask, count = 3, 0
         while mask + 1 < 2 * min(indptr[node + 1] - indptr[node], longest):
             mask = 2 * mask + 1
         slots[: mask + 1] = -1
         for entry in range(indptr[node], indptr[node + 1]):
-            if entry + _AHEAD < len(neighbour):
-                prefetch(base + neighbour[entry + _AHEAD] * cluster.itemsize)
+            prefetch_row(cluster, neighbour, entry + _AHEAD)
             if neighbour[entry] != node:
                 other = np.int64(cluster[neighbour[entry]])
                 slot = other * 0x2545F4914F6CDD1D >> 24 & mask

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -22,6 +23,13 @@ def prefetch(_: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(arguments[0], _BYTES), _INT32(0), _INT32(3), _INT32(1)])
 
     return types.void(types.int64), generate
+
+
+@njit(cache=True, nogil=True, inline="always")
+def prefetch_row(rows: np.ndarray, indices: np.ndarray, at: int) -> None:
+    """Start loading `rows[indices[at]]`, unless `at` is past the end."""
+    if at < len(indices):
+        prefetch(np.int64(rows.ctypes.data) + indices[at] * rows.strides[0])
 
 
 @intrinsic

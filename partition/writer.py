@@ -15,6 +15,7 @@ from numba import njit
 from graphshard.partition.adjacency import GHOST, Adjacency, windows
 from graphshard.partition.edges import EdgeRows
 from graphshard.partition.files import ArrayWriter, checksum, map_array, sync, write_atomically
+from graphshard.partition.intrinsics import prefetch_row
 from graphshard.partition.manifest import (
     MANIFEST_NAME,
     EdgeSet,
@@ -34,6 +35,7 @@ from graphshard.partition.options import PartitionOptions
 from graphshard.partition.work import Work
 
 _WINDOW_ENTRIES = 2 << 20
+_AHEAD = 32
 
 
 class PartWriter:
@@ -242,6 +244,7 @@ def _degrees(indptr: np.ndarray, neighbour: np.ndarray, flags: np.ndarray) -> tu
     degrees, edges = np.zeros((len(indptr) - 1, 3, 2), np.int32), np.zeros(3, np.int64)
     for node in range(len(degrees)):
         for entry in range(indptr[node], indptr[node + 1]):
+            prefetch_row(degrees, neighbour, entry + _AHEAD)
             for view in range(3):
                 if flags[entry] & (GHOST | view) == view:
                     edges[view] += 1
