@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,6 +92,16 @@ def unmapped_bytes(process: psutil.Process) -> int:
     return 0
 
 
+def mapped_array_bytes(processes: list[psutil.Process]) -> int:
+    """The whole size of each .npy file that any of them has mapped, read or not: parts and the cache."""
+    sizes = {}
+    for process in processes:
+        with suppress(OSError):
+            for path in re.findall(r" (/.*\.npy)$", Path(f"/proc/{process.pid}/maps").read_text(), re.MULTILINE):
+                sizes[path] = os.stat(path).st_size
+    return sum(sizes.values())
+
+
 def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
@@ -98,8 +109,13 @@ def descendants() -> list[psutil.Process]:
 class MemoryMeter:
     """Samples `unmapped_bytes` of each group of processes while the context is open."""
 
-    def __init__(self, groups: Sequence[Callable[[], list[psutil.Process]]] = (descendants,), every: float = 0.1):
-        self._groups, self._every = groups, every
+    def __init__(
+        self,
+        groups: Sequence[Callable[[], list[psutil.Process]]] = (descendants,),
+        every: float = 0.1,
+        with_mapped: bool = False,
+    ):
+        self._groups, self._every, self._with_mapped = groups, every, with_mapped
         self.samples: list[tuple[float, int]] = []  # the time, and the largest group's total
         self.largest_process = 0
         self._done = threading.Event()
@@ -118,9 +134,12 @@ class MemoryMeter:
 
     def _sample(self) -> None:
         while not self._done.wait(self._every):
-            groups = [[unmapped_bytes(process) for process in group()] for group in self._groups]
-            self.samples.append((time.time(), max(map(sum, groups))))
-            self.largest_process = max([self.largest_process, *(size for group in groups for size in group)])
+            totals = []
+            for processes in (group() for group in self._groups):
+                sizes = list(map(unmapped_bytes, processes))
+                totals.append(sum(sizes) + (mapped_array_bytes(processes) if self._with_mapped else 0))
+                self.largest_process = max([self.largest_process, *sizes])
+            self.samples.append((time.time(), max(totals)))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -28,6 +28,7 @@ def synchronous(loader: gs.NodeLoader, device: torch.device) -> Iterator[gs.Batc
     loader._assembler.mover = Mover(torch.device("cpu"), 1)
     for step in loader._seeds.steps(loader._position, loader._batch_size):
         yield map_tensors(loader._prepare(step)[1].claim(), lambda tensor: tensor.to(device))
+        loader._position = step.after
     loader._end_epoch()
 
 

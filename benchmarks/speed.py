@@ -17,7 +17,6 @@ from typing import Any
 from benchmarks import common
 from benchmarks.common import GRAPHSHARD, HERE, WORK, MemoryMeter, check, once, print_table, run
 from benchmarks.namespaces import Namespace, namespaces
-from graphshard.partition.manifest import read_manifest
 
 LINKS = {"plain": None, "1 Gbit/s": "1gbit"}
 CACHED, UNCACHED, HALF = "graphshard, cache 15%", "graphshard, cache 0", "graphshard, cache 15%, float16"
@@ -50,8 +49,7 @@ def peer_parts(sampler: str) -> Path:
     return once(WORK / f"medium-2-{sampler}", lambda out: common.distdgl_cut(common.medium_arrays(), out, 2, *flags))
 
 
-def run_graphshard(trial: Trial, system: str) -> float:
-    """Returns the bytes of mapped files that a host uses: its part and its cache."""
+def run_graphshard(trial: Trial, system: str) -> None:
     parts = our_parts("float16" if system == HALF else "float32")
     cases = "".join(f'{h.ip}) exec {shlex.join(trial.pinned(i))} sh -c "$2";;\n' for i, h in enumerate(trial.hosts))
     enter = trial.folder / "enter.sh"  # stands in for ssh, so that neither system's start-up includes it
@@ -59,25 +57,11 @@ def run_graphshard(trial: Trial, system: str) -> float:
     (trial.folder / "hosts").write_text("".join(f"{host.ip}\n" for host in trial.hosts))
     cluster = ["--hosts", trial.folder / "hosts", "--ssh", shlex.join(["sh", str(enter)]), "--device", "cpu"]
     cluster += ["--cache", "0" if system == UNCACHED else "15%", "--env", f"BENCHMARK_RESULTS={trial.results}"]
-    trains = int(trial.trains and system == CACHED)
-    run(
-        *GRAPHSHARD,
-        "launch",
-        parts,
-        "--out",
-        trial.folder / "run",
-        *cluster,
-        "--",
-        HERE / "speed_trainer.py",
-        3,
-        trains,
-    )
-    share = 0 if system == UNCACHED else 0.15
-    files = [part.files for part in read_manifest(parts).parts]
-    return max(sum(file.size for file in own.values()) + share * own["features-0.npy"].size for own in files)
+    script = [HERE / "speed_trainer.py", 3, int(trial.trains and system == CACHED)]
+    run(*GRAPHSHARD, "launch", parts, "--out", trial.folder / "run", "--scratch", trial.folder, *cluster, "--", *script)
 
 
-def run_distdgl(trial: Trial, sampler: str) -> float:
+def run_distdgl(trial: Trial, sampler: str) -> None:
     (trial.folder / "ip_config.txt").write_text("".join(f"{host.ip}\n" for host in trial.hosts))
     shared = {
         **os.environ,
@@ -111,14 +95,13 @@ def run_distdgl(trial: Trial, sampler: str) -> float:
         ]
         if any(host.wait(common.LIMIT_SECONDS) for host in hosts):
             sys.exit("DistDGL failed:\n" + (trial.folder / "log").read_text()[-4000:])
-    return 0
 
 
 def measure(system: str, link: str, figures: Figures) -> None:
     with namespaces(2, LINKS[link]) as hosts, tempfile.TemporaryDirectory(dir=WORK) as folder:
         trial, started = Trial(hosts, Path(folder), trains=link == "plain"), time.time()
-        with MemoryMeter([host.processes for host in hosts], every=0.5) as memory:
-            mapped = run_distdgl(trial, PEERS[system]) if system in PEERS else run_graphshard(trial, system)
+        with MemoryMeter([host.processes for host in hosts], every=0.5, with_mapped=True) as memory:
+            run_distdgl(trial, PEERS[system]) if system in PEERS else run_graphshard(trial, system)
         records = [json.loads(line) for line in trial.results.read_text().splitlines()]
     for both in zip(*([record for record in records if record["rank"] == rank] for rank in (0, 1)), strict=True):
         first, received = both[0], sum(record["received"] for record in both) / 2e6
@@ -128,7 +111,7 @@ def measure(system: str, link: str, figures: Figures) -> None:
             continue
         kind = "loader" if first["kind"] == "loader" else "train"
         figures[kind].append(first["seconds"])
-        figures[f"{kind}_gb"].append((memory.peak(first["at"] - first["seconds"], first["at"]) + mapped) / 1e9)
+        figures[f"{kind}_gb"].append(memory.peak(first["at"] - first["seconds"], first["at"]) / 1e9)
         if kind == "loader":
             figures["mb"].append(received)
             figures["inputs"].append(sum(record["inputs"] for record in both) / 2)

@@ -65,13 +65,14 @@ class Assembler:
         """A table of floats, on the device and in the model's precision."""
         is_features = table.name.name == "features" and not table.name.job
         resident = self._runtime.resident.get(table.name.node_type or 0) if is_features else None
-        with cost.timing("fetch"):
-            if resident:
+        if resident:
+            with cost.timing("fetch"):
                 slots = resident.index.ranks_of(ids)
                 missing = np.flatnonzero(slots < 0)
                 cost.count_resident(self._client, ids[slots >= 0])
                 ids = ids[missing]
-            staged = self.mover.staging(table.name.node_type, (len(ids), *table.row_shape), table.dtype)
+        staging = self.mover.staging(table.name.node_type, (len(ids), *table.row_shape), table.dtype)
+        with staging as staged, cost.timing("fetch"):
             self._client.fetch(table, ids, staged.numpy(), cost.rows)
         with cost.timing("copy"):
             rows = self.mover.move(staged)

@@ -1,12 +1,17 @@
 """Reuses the large buffers that features are gathered into: fresh pages cost more than the gather."""
 
 import math
+import queue
+import threading
 import weakref
-from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
 _SMALLEST = 1 << 20
+_LARGE = 32 << 20
+_FAULTED_BYTES_PER_SECOND = 1 << 30
 _HEADROOM = 1.25  # batches differ a little in size, and untouched pages cost nothing
 _ALIGNMENT = 64
 
@@ -21,23 +26,42 @@ class _Lease:
 
 
 class BufferPool:
-    def __init__(self, keep: int) -> None:
-        self._free: deque[np.ndarray] = deque(maxlen=keep)  # no lock: a finaliser may run at any moment
+    """Two large buffers serve a loop: one for the batch in use, and one being filled.
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    For that, large ones are filled one at a time, and the next waits a moment for the loop to drop its last batch.
+    """
+
+    def __init__(self, keep: int) -> None:
+        self._keep = keep
+        self._free: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()  # safe in a finaliser, which may run anywhere
+        self._lent: weakref.WeakSet[_Lease] = weakref.WeakSet()
+        self._turn = threading.Lock()
+
+    @contextmanager
+    def filling(self, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
+        """An empty array to fill inside the context. It stays valid afterwards."""
         size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
         if size < _SMALLEST:
-            return np.empty(shape, dtype)
-        buffer = self._take(size)
-        lease = _Lease(buffer, shape, dtype)
-        weakref.finalize(lease, self._free.append, buffer).atexit = False
-        return np.asarray(lease)
+            yield np.empty(shape, dtype)
+            return
+        with self._turn if size >= _LARGE else nullcontext():
+            # No longer than a fresh buffer would take, since the user may be keeping every batch.
+            patience = size / _FAULTED_BYTES_PER_SECOND if size >= _LARGE and len(self._lent) == 2 else 0
+            buffer = self._take(size, patience)
+            self._lent.add(lease := _Lease(buffer, shape, dtype))
+            weakref.finalize(lease, self._give_back, buffer).atexit = False
+            yield np.asarray(lease)
 
-    def _take(self, size: int) -> np.ndarray:
+    def _take(self, size: int, patience: float) -> np.ndarray:
         while True:
             try:
-                buffer = self._free.pop()
-            except IndexError:
+                buffer = self._free.get(timeout=patience)
+            except queue.Empty:
                 return np.empty(int(size * _HEADROOM), np.uint8)
             if len(buffer) >= size:
                 return buffer
+            patience = 0
+
+    def _give_back(self, buffer: np.ndarray) -> None:
+        if self._free.qsize() < self._keep:
+            self._free.put(buffer)

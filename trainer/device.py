@@ -43,11 +43,14 @@ class Mover:
         self._pools: dict[object, BufferPool] = {}
         self._thread = threading.local()
 
-    def staging(self, purpose: object, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-        """Host memory to gather into. It is reused once it is freed and any copy from it has ended."""
+    @contextmanager
+    def staging(self, purpose: object, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[Tensor]:
+        """Host memory to fill inside the context. It is reused once it is freed and any copy from it has ended."""
         if self._is_gpu:  # torch's allocator of pinned memory is such a pool already
-            return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
-        return torch.from_numpy(self._pools.setdefault(purpose, BufferPool(self._keep)).empty(shape, dtype))
+            yield torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
+            return
+        with self._pools.setdefault(purpose, BufferPool(self._keep)).filling(shape, dtype) as array:
+            yield torch.from_numpy(array)
 
     def move(self, values: np.ndarray | Tensor) -> Tensor:
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)

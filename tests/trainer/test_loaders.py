@@ -73,7 +73,9 @@ def test_one_graph_and_pyg_data_hold_each_edge_once(dgl, plain, job):
     assert torch.equal(data.edge_index, torch.stack(graph.edges())) and torch.equal(data.edge_attr, graph.edata["x"])
 
 
-def test_views_of_every_batch_stay_unchanged_and_freed_buffers_are_reused(plain, job, monkeypatch):
+@pytest.mark.parametrize("large", [0, buffers._LARGE])
+def test_views_of_every_batch_stay_unchanged_and_freed_buffers_are_reused(plain, job, monkeypatch, large):
+    monkeypatch.setattr(buffers, "_LARGE", large)
     monkeypatch.setattr(buffers, "_SMALLEST", 0)
     loader = gs.NodeLoader(job, "all", fanout=["all"], batch_size=8)
     kept = [(batch.x[1:, 1:].numpy()[::2], batch.x.detach().view(-1)[:8], rows_of(batch.x)) for batch in loader]

@@ -150,7 +150,21 @@ def test_dropout_keeps_the_mean_and_its_gradient_is_its_mask(rate):
     torch.manual_seed(0)
     h = torch.randn(999, 301, requires_grad=True)
     out = relu_dropout(h.clone(), rate)
-    out.sum().backward()
+    out.backward(torch.ones_like(out))
     assert (out[h > 0] == 0).float().mean() == pytest.approx(rate, abs=0.005)
     torch.testing.assert_close(out, h * (out > 0) / (1 - rate), rtol=1e-4, atol=0)
     torch.testing.assert_close(h.grad, (out > 0) / (1 - rate), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin", "cheb", "rgcn"])
+def test_gradients_equal_finite_differences(plain, model):
+    with gs.connect(plain.parts(2)) as job:
+        task = task_of(job, model=model, fanout=[2] * 4, batch_size=8, dropout=0.3)
+        batch = next(iter(task.loader()))
+    task.network.train()
+
+    def losses(x):
+        torch.manual_seed(0)
+        return task.network(batch, {"node": x})
+
+    assert torch.autograd.gradcheck(losses, batch.x.requires_grad_(), fast_mode=True, nondet_tol=1e-9)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphshard.trainer.models.ops import segment_sum
+from graphshard.trainer.models.ops import WithLeadingRows, segment_sum
 from graphshard.trainer.subgraph import Block
 
 Collected = tuple[Tensor, ...]
@@ -28,7 +28,8 @@ class Layer(nn.Module):
         raise NotImplementedError
 
     def forward(self, block: Block, h: Tensor) -> Tensor:
-        return self.update(self.collect(block, h), block, h[: block.num_dst])
+        h, own = WithLeadingRows.apply(h, block.num_dst)
+        return self.update(self.collect(block, h), block, own)
 
 
 def _glorot(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:

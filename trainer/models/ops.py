@@ -1,4 +1,4 @@
-"""The two primitives that the built-in layers are made of."""
+"""The primitives that the built-in layers are made of."""
 
 from typing import Any
 
@@ -13,8 +13,24 @@ def segment_sum(rows: Tensor, index: Tensor, indptr: Tensor, weights: Tensor | N
     return F.embedding_bag(index, rows.contiguous(), indptr[:-1], mode="sum", per_sample_weights=weights)
 
 
+class WithLeadingRows(torch.autograd.Function):
+    """`h` and `h[:count]`. A plain slice would cost a second gradient as large as all of `h`.
+
+    It adds into the gradient of the first output, which must therefore be shared with no other tensor.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return h[:], h[:count]
+
+    @staticmethod
+    def backward(ctx: Any, whole: Tensor, leading: Tensor) -> tuple[Tensor, None]:
+        whole[: len(leading)] += leading
+        return whole, None
+
+
 def relu_dropout(h: Tensor, rate: float) -> Tensor:
-    """`F.dropout(h.relu(), rate)`. It may overwrite `h`."""
+    """`F.dropout(h.relu(), rate)`. It may overwrite `h`, and the gradient of its result."""
     if not rate:
         return h.relu_()
     if h.is_cuda:
@@ -40,4 +56,5 @@ class _ReluDropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return torch.ops.aten.threshold_backward(gradient, ctx.saved_tensors[0], 0).mul_(ctx.scale), None
+        torch.ops.aten.threshold_backward.grad_input(gradient, ctx.saved_tensors[0], 0, grad_input=gradient)
+        return gradient.mul_(ctx.scale), None
