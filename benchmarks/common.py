@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -97,7 +96,8 @@ def mapped_array_bytes(processes: list[psutil.Process]) -> int:
     sizes = {}
     for process in processes:
         with suppress(OSError):
-            for path in re.findall(r" (/.*\.npy)$", Path(f"/proc/{process.pid}/maps").read_text(), re.MULTILINE):
+            for line in Path(f"/proc/{process.pid}/maps").read_text().split(".npy\n")[:-1]:
+                path = line.rpartition("\n")[2].split(maxsplit=5)[5] + ".npy"
                 sizes[path] = os.stat(path).st_size
     return sum(sizes.values())
 

@@ -100,7 +100,7 @@ def run_distdgl(trial: Trial, sampler: str) -> None:
 def measure(system: str, link: str, figures: Figures) -> None:
     with namespaces(2, LINKS[link]) as hosts, tempfile.TemporaryDirectory(dir=WORK) as folder:
         trial, started = Trial(hosts, Path(folder), trains=link == "plain"), time.time()
-        with MemoryMeter([host.processes for host in hosts], every=0.5, with_mapped=True) as memory:
+        with MemoryMeter([host.processes for host in hosts], every=1, with_mapped=True) as memory:
             run_distdgl(trial, PEERS[system]) if system in PEERS else run_graphshard(trial, system)
         records = [json.loads(line) for line in trial.results.read_text().splitlines()]
     for both in zip(*([record for record in records if record["rank"] == rank] for rank in (0, 1)), strict=True):
@@ -186,8 +186,8 @@ def main() -> None:
         peer_parts(PEERS[system]) if system in PEERS else our_parts("float16" if system == HALF else "float32")
     links = ["plain"] if args.ours_only else list(LINKS)
     results: dict[str, Any] = {link: {system: defaultdict(list) for system in sorted(order)} for link in links}
-    for _ in range(args.rounds):
-        for link in links:
+    for turn in range(args.rounds):
+        for link in ["plain"] if turn else links:  # on the slow link the rate sets the time, and one round will do
             for system in order:
                 measure(system, link, results[link][system])
                 (WORK / "speed.json").write_text(json.dumps(results))

@@ -11,14 +11,14 @@ from google.protobuf.message import Message
 from graphshard.errors import ClusterError
 from graphshard.server import graph_pb2, wire
 from graphshard.server.cache import FeatureCache
-from graphshard.server.gather import IN_ORDER, copy_rows, route
+from graphshard.server.gather import IN_ORDER, Routed, copy_rows, route_sorted
 from graphshard.server.host import HostParts, Selection
 from graphshard.server.peer import Peer
 from graphshard.server.sampling import Neighbours, Query, merge, sample_part
 from graphshard.server.tables import Table
 
-# gRPC copies a message several times, which is cheapest while it stays in the CPU's cache.
-MESSAGE_BYTES = 2 << 20
+# Smaller messages cost more calls. Larger ones leave the CPU's cache while gRPC copies them several times.
+MESSAGE_BYTES = 4 << 20
 _CALLS_PER_PEER = 2
 
 
@@ -58,8 +58,8 @@ class GraphClient:
 
     def sample(self, nodes: np.ndarray, query: Query) -> Neighbours:
         local, remote = self._split(nodes, self.manifest.part_starts)
-        calls = [(at, self._calls.submit(self._sample_remote, peer, nodes[at], query)) for peer, at in remote]
-        pieces = [(at, sample_part(self.local.parts[part], nodes[at], query)) for part, at in local]
+        calls = [(at, self._calls.submit(self._sample_remote, peer, own, query)) for peer, (at, own) in remote]
+        pieces = [(at, sample_part(self.local.parts[part], own, query)) for part, (at, own) in local]
         pieces += [(at, call.result()) for at, call in calls]
         return merge(len(nodes), pieces, query)
 
@@ -74,19 +74,20 @@ class GraphClient:
         step = max(1, self._message_bytes // max(table.row_bytes, 8))
         calls: list[Future[None]] = []
         hits = []
-        for peer, at in remote:
+        for peer, (at, own) in remote:
             if cached := self.cache.tables.get(table.name):
-                slots = cached.index.ranks_of(ids[at])
-                hits.append((cached.rows, slots[slots >= 0], at[slots >= 0]))
-                at = at[slots < 0]
+                slots = cached.index.ranks_of(own)
+                hit, missed = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
+                hits.append((cached.rows, slots[hit], at[hit]))
+                at, own = at[missed], own[missed]
             counts.remote += len(at)
-            for start in range(0, len(at), step):
-                calls.append(self._calls.submit(self._fetch_remote, peer, table, ids, out, at[start : start + step]))
+            for span in (slice(start, start + step) for start in range(0, len(at), step)):
+                calls.append(self._calls.submit(self._fetch_remote, peer, table, own[span], out, at[span]))
         for rows, slots, at in hits:
             copy_rows(rows, slots, out, at)
             counts.cached += len(at)
-        for part, at in local:
-            self.local.gather_part(part, table.name, ids[at], out, at)
+        for part, (at, own) in local:
+            self.local.gather_part(part, table.name, own, out, at)
             counts.local += len(at)
         for call in calls:
             call.result()
@@ -102,18 +103,15 @@ class GraphClient:
         pages = range(0, max(len(indices), 1), step)
         return np.concatenate([self._seeds(part, selection, indices[start : start + step])[1] for start in pages])
 
-    def _split(
-        self, ids: np.ndarray, starts: np.ndarray
-    ) -> tuple[list[tuple[int, np.ndarray]], list[tuple[Peer, np.ndarray]]]:
-        """The positions of `ids` for each local part, and for each peer."""
+    def _split(self, ids: np.ndarray, starts: np.ndarray) -> tuple[list[tuple[int, Routed]], list[tuple[Peer, Routed]]]:
+        """The share of `ids` of each local part, and of each peer."""
         local, remote = [], defaultdict(list)
-        for part, at in route(ids, starts).items():
+        for part, routed in route_sorted(ids, starts).items():
             if part in self.local.parts:
-                local.append((part, at))
+                local.append((part, routed))
             else:
-                remote[self._peer_of[part]].append(at)
-        # In ascending order, because `merge` takes a lone piece as it is.
-        return local, [(peer, at[0] if len(at) == 1 else np.sort(np.concatenate(at))) for peer, at in remote.items()]
+                remote[self._peer_of[part]].append(routed)
+        return local, [(peer, tuple(map(np.concatenate, zip(*shares, strict=True)))) for peer, shares in remote.items()]
 
     def _sample_remote(self, peer: Peer, nodes: np.ndarray, query: Query) -> Neighbours:
         request = graph_pb2.SampleRequest(
@@ -145,7 +143,7 @@ class GraphClient:
 
     def _fetch_remote(self, peer: Peer, table: Table, ids: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
         name = table.name
-        packed = wire.pack_ids(ids[at], np.dtype(np.int64) if name.is_by_edge else self.manifest.id_dtype)
+        packed = wire.pack_ids(ids, np.dtype(np.int64) if name.is_by_edge else self.manifest.id_dtype)
         (rows,) = _call(
             peer, "Fetch", graph_pb2.FetchRequest(table=name.name, index=name.index, job=name.job, ids=packed)
         )

@@ -8,6 +8,7 @@ from numba import njit
 from graphshard.partition.intrinsics import LINE_BYTES, copy_bytes, fence, prefetch, stream_line
 
 IN_ORDER = np.empty(0, np.int64)  # in place of row numbers: 0, 1, 2, ...
+Routed = tuple[np.ndarray, np.ndarray]  # positions in a list of IDs, and the IDs there
 _ROWS_AHEAD = 12
 _STREAM_FROM_BYTES = 16 << 20  # a smaller target is better left in the CPU's cache
 
@@ -57,10 +58,16 @@ def _copy_rows(
 
 def route(ids: np.ndarray, starts: np.ndarray) -> dict[int, np.ndarray]:
     """For each range `starts[i]:starts[i + 1]` that holds some of `ids`, their positions, in order."""
+    return {index: at for index, (at, _) in route_sorted(ids, starts, buckets=1).items()}
+
+
+def route_sorted(ids: np.ndarray, starts: np.ndarray, buckets: int = 1 << 11) -> dict[int, Routed]:
+    """As `route`, but roughly in the order of the IDs. A mapped file is read twice as fast page after page."""
     if len(ids) and not starts[0] <= ids.min() <= ids.max() < starts[-1]:
         raise IndexError(f"an ID is not in {starts[0]}..{starts[-1] - 1}")
-    order, bounds = _group(ids, starts)
-    return {int(i): order[bounds[i] : bounds[i + 1]] for i in np.flatnonzero(np.diff(bounds))}
+    order, moved, bounds = _group(ids, starts, (int(starts[-1]) // buckets).bit_length())
+    spans = {int(i): slice(bounds[i], bounds[i + 1]) for i in np.flatnonzero(np.diff(bounds))}
+    return {index: (order[span], moved[span]) for index, span in spans.items()}
 
 
 @njit(cache=True, nogil=True, inline="always")
@@ -75,16 +82,19 @@ def last_not_above(values: np.ndarray, value: int) -> int:
 
 
 @njit(cache=True, nogil=True)
-def _group(ids: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    group, bounds = np.empty(len(ids), np.int32), np.zeros(len(starts), np.int64)
+def _group(ids: np.ndarray, starts: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A counting sort by range, and within one by `id >> shift`."""
+    bucket, cursor = np.empty(len(ids), np.int32), np.zeros((starts[-1] >> shift) + len(starts), np.int64)
     firsts = starts[:-1]
     for i in range(len(ids)):
-        group[i] = last_not_above(firsts, ids[i])
-        bounds[group[i] + 1] += 1
-    for i in range(1, len(bounds)):
-        bounds[i] += bounds[i - 1]
-    order, cursor = np.empty(len(ids), np.int64), bounds.copy()
+        bucket[i] = (ids[i] >> shift) + last_not_above(firsts, ids[i])
+        cursor[bucket[i] + 1] += 1
+    for i in range(1, len(cursor)):
+        cursor[i] += cursor[i - 1]
+    order, moved, bounds = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), np.empty(len(starts), np.int64)
+    for i in range(len(starts)):
+        bounds[i] = cursor[(starts[i] >> shift) + i]
     for i in range(len(ids)):
-        order[cursor[group[i]]] = i
-        cursor[group[i]] += 1
-    return order, bounds
+        order[cursor[bucket[i]]], moved[cursor[bucket[i]]] = i, ids[i]
+        cursor[bucket[i]] += 1
+    return order, moved, bounds

@@ -16,7 +16,8 @@ from graphshard.partition.store import Part
 ALL = -1  # as a fan-out
 _FLOYD_UP_TO = 64  # Floyd's algorithm is quadratic in the fan-out
 _AHEAD = 16
-_NO_WEIGHTS = np.frombuffer(b"", np.float32)  # read-only like a stored array, so one kernel serves both
+# In place of arrays that a query does not read. Read-only like stored ones, so that one kernel serves both.
+_NO_WEIGHTS, _NO_BYTES = np.frombuffer(b"", np.float32), np.frombuffer(b"", np.uint8)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,12 @@ def sample_part(part: Part, nodes: np.ndarray, query: Query) -> Neighbours:
     hides_edges = manifest.view_edges[query.view] < manifest.num_edges
     most = query.most_edges(types)
     counts, positions = _sample(
-        (part["indptr"], part["node_key"], part["edge_type"], part["edge_flags"]),
+        (
+            part["indptr"],
+            part["node_key"],
+            part["edge_type"] if types > 1 else _NO_BYTES,
+            part["edge_flags"] if hides_edges or query.weighted else _NO_BYTES,
+        ),
         part["edge_weight"] if query.weighted else _NO_WEIGHTS,
         nodes - part.start,
         np.resize(np.array(query.fanout, np.int64), max(types, 1)),
@@ -77,7 +83,7 @@ def concatenated_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 def merge(nodes: int, pieces: list[tuple[np.ndarray, Neighbours]], query: Query) -> Neighbours:
     """Join the samples of several owners. Each comes with its nodes' positions in the whole."""
-    if len(pieces) == 1:
+    if len(pieces) == 1 and np.array_equal(pieces[0][0], np.arange(nodes)):
         return pieces[0][1]
     counts = np.zeros(nodes, np.int64)
     for positions, piece in pieces:

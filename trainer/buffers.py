@@ -45,6 +45,8 @@ class BufferPool:
             yield np.empty(shape, dtype)
             return
         with self._turn if size >= _LARGE else nullcontext():
+            if size >= _LARGE and len(self._lent) < 2 < len(self._lent) + self._free.qsize():
+                self._take(0, 0)  # a third that was needed only once
             # No longer than a fresh buffer would take, since the user may be keeping every batch.
             patience = size / _FAULTED_BYTES_PER_SECOND if size >= _LARGE and len(self._lent) == 2 else 0
             buffer = self._take(size, patience)

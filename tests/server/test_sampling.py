@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 from graphshard.partition.hashing import Purpose, stream
 from graphshard.partition.manifest import View, read_manifest
 from graphshard.server.cache import IdSet
-from graphshard.server.gather import IN_ORDER, copy_rows
+from graphshard.server.gather import IN_ORDER, copy_rows, route, route_sorted
 from graphshard.server.host import HostParts
 from graphshard.server.relabel import relabel
 from graphshard.server.sampling import ALL, Query
@@ -114,8 +114,20 @@ def test_copying_rows_equals_indexing(rows, width):
     random = np.random.default_rng(0)
     source = random.random((100, width), np.float32)
     picks, slots = random.integers(100, size=rows), random.permutation(rows)
-    target = BufferPool(1).empty((rows, width), source.dtype)  # aligned, so that the large one is streamed
+    with BufferPool(1).filling((rows, width), source.dtype) as target:  # aligned, so that the large one is streamed
+        target[:] = 0
     copy_rows(source, picks, target, slots)
     assert np.array_equal(target[slots], source[picks])
     with pytest.raises(IndexError):
         copy_rows(source, np.array([100]), target, IN_ORDER)
+
+
+@given(st.lists(st.integers(0, 9000), min_size=1, max_size=6), st.integers(0, 400))
+def test_routing_gives_each_range_its_ids(sizes, count):
+    starts = np.cumsum([0, 1, *sizes])
+    ids = np.random.default_rng(count).integers(starts[-1], size=count)
+    owners = np.searchsorted(starts, ids, side="right") - 1
+    expected = {index: list(np.flatnonzero(owners == index)) for index in set(owners)}
+    assert {index: list(at) for index, at in route(ids, starts).items()} == expected
+    assert {index: sorted(at) for index, (at, _) in route_sorted(ids, starts).items()} == expected
+    assert all(np.array_equal(ids[at], own) for at, own in route_sorted(ids, starts).values())
