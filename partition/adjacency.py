@@ -111,7 +111,7 @@ def _scatter(
     rows: tuple, types: tuple, mirror: int, first_key: int, start: int, cursor: np.ndarray, out: np.ndarray
 ) -> None:
     pairs, relation, split = rows
-    forward, backward = types
+    (forward, backward), stop = types, start + len(cursor)
     # Three short loops for each block of rows, so that no branch waits on a random read.
     ends, slots = np.empty(2 * _BLOCK_ROWS + 1, np.int64), np.empty(2 * _BLOCK_ROWS, np.int64)
     for block in range(0, len(pairs), _BLOCK_ROWS):
@@ -119,9 +119,9 @@ def _scatter(
         for i in range(block, min(block + _BLOCK_ROWS, len(pairs))):
             is_own_mirror = pairs[i, 0] == pairs[i, 1] and forward[relation[i]] == backward[relation[i]]
             ends[count] = 2 * i
-            count += np.uint64(pairs[i, 1] - start) < np.uint64(len(cursor))
+            count += (pairs[i, 1] >= start) & (pairs[i, 1] < stop)
             ends[count] = 2 * i + 1
-            count += (np.uint64(pairs[i, 0] - start) < np.uint64(len(cursor))) & (not is_own_mirror)
+            count += (pairs[i, 0] >= start) & (pairs[i, 0] < stop) & (not is_own_mirror)
         for j in range(count):
             node = pairs[ends[j] >> 1, ~ends[j] & 1] - start
             slots[j] = cursor[node]

@@ -111,7 +111,8 @@ class GraphClient:
                 local.append((part, routed))
             else:
                 remote[self._peer_of[part]].append(routed)
-        return local, [(peer, tuple(map(np.concatenate, zip(*shares, strict=True)))) for peer, shares in remote.items()]
+        joined = ((peer, np.concatenate(shares, axis=1)) for peer, shares in remote.items())
+        return local, [(peer, (at, own)) for peer, (at, own) in joined]
 
     def _sample_remote(self, peer: Peer, nodes: np.ndarray, query: Query) -> Neighbours:
         request = graph_pb2.SampleRequest(

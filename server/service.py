@@ -48,7 +48,7 @@ class GraphService:
             nodes = nodes[: max(1, np.searchsorted(bounds, request.max_edges, side="right"))]
         sample = self._host.sample(nodes[:1] if request.skip else nodes, query)
         page = slice(request.skip, request.skip + request.max_edges)
-        dtypes = (self._manifest.id_dtype, np.dtype(np.uint16), np.dtype(np.int64))
+        dtypes: list[np.dtype] = [self._manifest.id_dtype, np.dtype(np.uint16), np.dtype(np.int64)]
         columns = [column[page].astype(dtype) for column, dtype in zip(sample.columns, dtypes, strict=False)]
         return wire.pack_arrays([sample.counts.astype(np.min_scalar_type(sample.counts.max(initial=0))), *columns])
 
