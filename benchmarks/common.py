@@ -112,7 +112,7 @@ class MemoryMeter:
     def __init__(
         self,
         groups: Sequence[Callable[[], list[psutil.Process]]] = (descendants,),
-        every: float = 0.1,
+        every: float = 0.25,
         with_mapped: bool = False,
     ):
         self._groups, self._every, self._with_mapped = groups, every, with_mapped

@@ -6,6 +6,7 @@ that entry is a ghost: the cut needs it for symmetry, and it tells a node of hel
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numba import njit
@@ -70,30 +71,32 @@ def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: n
     }
     writers = [ArrayWriter(work.scratch / f"{name}.npy", dtype) for name, dtype in dtypes.items()]
     indptr, stored, tally = np.zeros(nodes + 1, np.int64), np.zeros(nodes, np.int32), np.zeros(2, np.int64)
-    work.watcher.stage("Sorting edges", int(raw_indptr[-1]))
-    for start, stop in windows(raw_indptr, min(_WINDOW_ENTRIES, work.spare // 48)):
+
+    def sort_window(start: int, stop: int) -> tuple[list[np.ndarray], np.ndarray]:
         bounds = raw_indptr[start : stop + 1] - raw_indptr[start]
-        entries = np.empty((bounds[-1], 2), np.int64)
-        cursor = bounds[:-1].copy()
+        entries, cursor, own_tally = np.empty((bounds[-1], 2), np.int64), bounds[:-1].copy(), np.zeros_like(tally)
         for index, table in enumerate(tables):
             mirror = _BACKWARD if table.spec.reverse or table.spec.undirected else _BACKWARD | GHOST
-            _scatter(
+            rows, both_types = (
                 (table.pairs, table.relation, table.split),
                 (numbering.forward[index], numbering.backward[index]),
-                mirror,
-                row_starts[index],
-                start,
-                cursor,
-                entries,
             )
-        counts = (indptr[start + 1 : stop + 1], stored[start:stop], tally)
+            _scatter(rows, both_types, mirror, row_starts[index], start, cursor, entries)
+        counts = (indptr[start + 1 : stop + 1], stored[start:stop], own_tally)
         kept = _settle(entries, bounds, relation, undirected, is_training, start, counts)
-        for at in range(0, kept, 1 << 20):
-            word, key = entries[at : min(at + (1 << 20), kept)].T
-            columns = (word & _NEIGHBOUR_MASK, word >> _TYPE_SHIFT & 0xFFFF, key, word >> _FLAGS_SHIFT)
-            for writer, column in zip(writers, columns, strict=True):
-                writer.append(column)
-        work.watcher.advance(len(entries))
+        columns = [np.empty(kept, dtype) for dtype in dtypes.values()]
+        _unpack(entries, *columns)
+        work.advance(len(entries))
+        return columns, own_tally
+
+    work.watcher.stage("Sorting edges", int(raw_indptr[-1]))
+    size = min(_WINDOW_ENTRIES, work.spare // 48, int(raw_indptr[-1]) * 11 // 10) // work.threads + 1
+    tasks = [partial(sort_window, *window) for window in windows(raw_indptr, size)]
+    for first in range(0, len(tasks), work.threads):
+        for columns, own_tally in work.side_by_side(tasks[first : first + work.threads]):
+            tally += own_tally
+            for writer in writers:
+                writer.append(columns.pop(0))
     neighbour, edge_type, key, flags = (writer.finish() for writer in writers)
     return Adjacency(np.cumsum(indptr, out=indptr), neighbour, edge_type, key, flags, stored, *tally.tolist())
 
@@ -195,6 +198,19 @@ def _settle(
         if not in_order:
             _sort_by_type(entries, begin, kept)
     return kept
+
+
+@njit(cache=True, nogil=True)
+def _unpack(
+    entries: np.ndarray, neighbour: np.ndarray, edge_type: np.ndarray, key: np.ndarray, flags: np.ndarray
+) -> None:
+    for i in range(len(neighbour)):
+        word, key[i] = entries[i, 0], entries[i, 1]
+        neighbour[i], edge_type[i], flags[i] = (
+            word & _NEIGHBOUR_MASK,
+            word >> _TYPE_SHIFT & 0xFFFF,
+            word >> _FLAGS_SHIFT,
+        )
 
 
 @njit(cache=True, nogil=True)

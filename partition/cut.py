@@ -40,13 +40,13 @@ def cut_graph(graph: Adjacency, is_seed: np.ndarray, options: PartitionOptions, 
     for column, load in enumerate((np.ones(nodes, np.bool_), graph.stored, is_seed)):
         loads[:, column] = load * (parts / max(load.sum(), 1))
     level, coarse_node = _shrink(unweighted(graph.indptr, graph.neighbour, loads.sum(1, np.float64)), options, work)
-    work.watcher.advance(1)
+    work.advance(1)
     # pymetis balances one weight only, so it gets the loads' sum, and `balance` evens out each of them.
     owners = [_initial_cut(level, level.node_weight, options, work)[coarse_node]]
     if is_seed.any() and np.bincount(owners[0], loads[:, 2]).max() > _LOPSIDED:
         # The training nodes sit together. Moving just them afterwards may cut less than weighting them did.
         owners.append(_initial_cut(level, np.bincount(coarse_node, loads[:, :2].sum(1)), options, work)[coarse_node])
-    work.watcher.advance(1)
+    work.advance(1)
     del level, coarse_node
     for owner in owners:
         balance(graph.indptr, graph.neighbour, loads, owner, parts)

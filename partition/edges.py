@@ -84,7 +84,7 @@ class EdgeReader:
             ends = zip(self._keys, self.ends, strict=True)
             keys = np.stack([_rows(chunks, key, nodes[end]) + key_starts[end] for key, end in ends], axis=1)
             pairs.append(keys)
-            work.watcher.advance(len(keys))
+            work.advance(len(keys))
             if options.edge_split and not self.has_own_split:
                 state = stream(Purpose.EDGE_SPLIT, options.seed)
                 split.append(draw_edge_split(keys, np.cumsum(options.edge_split), state))

@@ -100,7 +100,7 @@ class NodeReader:
                 graph_chunks.append(ids.id_column(chunk, spec.graph))
             untyped |= chunk.is_text
             spill.add(chunk)
-            work.watcher.advance(len(chunk))
+            work.advance(len(chunk))
         work.remark_unread(table)
 
         nodes = NodeSet(self._name, table.name, IdIndex(ids.concatenate(id_chunks)), np.concatenate(split_chunks))

@@ -1,10 +1,14 @@
-"""What every stage of the partitioner shares: its scratch folder, its memory budget and its progress."""
+"""What every stage of the partitioner shares: its scratch folder, memory budget, threads and progress."""
 
 import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from graphshard.errors import InputError
+from graphshard.partition.machine import usable_cores
 from graphshard.partition.settings import format_size
 from graphshard.partition.tables import Table
 
@@ -13,6 +17,7 @@ BASE_BYTES = 512 << 20  # Python, the libraries, and one chunk of each input
 BYTES_PER_NODE = 150
 METIS_BYTES_PER_ENTRY = 150
 _LEAST_SPARE = 128 << 20
+_MOST_THREADS = 3  # each holds a chunk, within BASE_BYTES
 
 
 class Watcher:
@@ -32,11 +37,31 @@ class Work:
     watcher: Watcher = field(default_factory=Watcher)
     held: int = BASE_BYTES  # what stays in memory throughout, nearly all of it for nodes
     remarks: list[str] = field(default_factory=list)
+    threads: int = field(default_factory=lambda: min(usable_cores(), _MOST_THREADS))
+    _is_abandoned: bool = False
 
     @property
     def spare(self) -> int:
         """What a stage may use for a window of edges."""
         return self.budget - self.held
+
+    def side_by_side(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Each task's result. After an error or Ctrl-C, the others end at their next `advance`."""
+        with ThreadPoolExecutor(self.threads) as pool:
+            futures = [pool.submit(task) for task in tasks]
+            try:
+                for finished in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    finished.result()
+            except BaseException:
+                self._is_abandoned = True
+                pool.shutdown(cancel_futures=True)
+                raise
+        return [future.result() for future in futures]
+
+    def advance(self, amount: int) -> None:
+        if self._is_abandoned:
+            raise CancelledError
+        self.watcher.advance(amount)
 
     def remark_unread(self, table: Table) -> None:
         if names := table.unread_columns():

@@ -4,6 +4,7 @@ Within a part, nodes keep their key order, so one pass over each input appends t
 """
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,7 @@ _AHEAD = 32
 
 class PartWriter:
     def __init__(self, root: Path, owner: np.ndarray, options: PartitionOptions, work: Work) -> None:
-        self._root, self._owner, self._scratch, self._watcher = root, owner, work.scratch, work.watcher
+        self._root, self._owner, self._work = root, owner, work
         self._dtype = options.feature_dtype
         self._folders = [root / f"part-{part:04d}" for part in range(options.parts)]
         for folder in self._folders:
@@ -60,16 +61,24 @@ class PartWriter:
         graph_of: np.ndarray | None,
     ) -> Manifest:
         """With many small graphs, `graph_of` gives each node's."""
-        self._watcher.stage("Writing nodes", sum(len(node_set) for node_set in nodes if node_set.features))
-        key_starts = np.cumsum([0] + [len(node_set) for node_set in nodes])
-        node_types = [self._write_node_type(i, node_set, key_starts[i]) for i, node_set in enumerate(nodes)]
-        self._write_edges(graph, len(edge_types))
-        edge_sets = self._write_edge_data(tables)
-        degrees, view_edges = _degrees(graph.indptr, graph.neighbour, graph.flags)
+        work, key_starts = self._work, np.cumsum([0] + [len(node_set) for node_set in nodes])
+        work.watcher.stage("Writing parts", len(self._owner) + sum(len(kind) for kind in nodes if kind.features))
+
+        def write_edges() -> list[EdgeSet]:
+            self._write_edges(graph, len(edge_types))
+            return self._write_edge_data(tables)
+
+        node_types, edge_sets, (degrees, view_edges) = work.side_by_side(
+            [
+                lambda: [self._write_node_type(i, node_set, key_starts[i]) for i, node_set in enumerate(nodes)],
+                write_edges,
+                partial(_degrees, graph.indptr, graph.neighbour, graph.flags),
+            ]
+        )
         split = np.concatenate([node_set.split for node_set in nodes])
-        parts = []
-        self._watcher.stage("Finishing parts", len(self._folders))
-        for part, (folder, keys) in enumerate(zip(self._folders, self._keys, strict=True)):
+
+        def finish(part: int) -> PartInfo:
+            folder, keys = self._folders[part], self._keys[part]
             indptr = np.concatenate([[0], np.cumsum(graph.stored[keys])])
             np.save(folder / "indptr.npy", indptr.astype(index_dtype(indptr[-1])))
             np.save(folder / "node_key.npy", keys)
@@ -79,9 +88,12 @@ class PartWriter:
                 np.save(folder / f"degree-{view.value}.npy", degrees[keys, view])
             if graph_of is not None:
                 self._write_members(part, graph_of)
-            by_type = np.split(split[keys], np.searchsorted(keys, key_starts[1:-1]))
-            parts.append(self._describe_part(folder, by_type))
-            self._watcher.advance(1)
+            info = self._describe_part(folder, np.split(split[keys], np.searchsorted(keys, key_starts[1:-1])))
+            work.advance(1)
+            return info
+
+        work.watcher.stage("Finishing parts", len(self._folders))
+        parts = work.side_by_side([partial(finish, part) for part in range(len(self._folders))])
         manifest = Manifest(
             node_types=node_types,
             edge_sets=edge_sets,
@@ -114,7 +126,7 @@ class PartWriter:
                 key = first_key + start
                 for writer, rows in zip(writers, self._by_part(key, key + len(values)), strict=True):
                     writer.append(values.take(rows, axis=0))
-                self._watcher.advance(len(values))
+                self._work.advance(len(values))
             for writer in writers:
                 writer.finish()
         return NodeType(
@@ -132,9 +144,8 @@ class PartWriter:
             self._writers("edge_key", graph.key.dtype),
             self._writers("edge_flags", np.uint8),
         ]
-        self._watcher.stage("Writing edges", len(self._owner))
         for start, stop in windows(graph.indptr, _WINDOW_ENTRIES):
-            self._watcher.advance(stop - start)
+            self._work.advance(stop - start)
             for part, nodes in enumerate(self._by_part(start, stop)):
                 at = _stored_entries(graph.indptr, graph.flags, nodes + start, graph.stored[nodes + start].sum())
                 values = (self._id_of_key[graph.neighbour[at]], graph.edge_type[at], graph.key[at], graph.flags[at])
@@ -195,7 +206,7 @@ class PartWriter:
         ]
 
     def _checked_copy(self, matrix: Matrix, index: int) -> np.ndarray:
-        writer = ArrayWriter(self._scratch / f"edge-features-{index}.npy", self._dtype, (matrix.width,))
+        writer = ArrayWriter(self._work.scratch / f"edge-features-{index}.npy", self._dtype, (matrix.width,))
         for _, rows in matrix.chunks(self._dtype):
             writer.append(rows)
         return writer.finish()
@@ -207,7 +218,7 @@ class PartWriter:
         src = map_array(folder / "src.npy")
         edges_from = np.zeros(len(self._folders), np.int64)
         for chunk in _slices(src, _WINDOW_ENTRIES):
-            edges_from += np.bincount(np.searchsorted(self._starts[1:], chunk, "right"), minlength=len(edges_from))
+            edges_from += np.diff(np.searchsorted(np.sort(chunk), self._starts.astype(chunk.dtype)))
         files = {}
         for path in sorted(folder.iterdir()):
             files[path.name] = StoredFile(size=path.stat().st_size, sha256=checksum(path))
