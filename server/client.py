@@ -111,8 +111,8 @@ class GraphClient:
                 local.append((part, routed))
             else:
                 remote[self._peer_of[part]].append(routed)
-        joined = ((peer, np.concatenate(shares, axis=1)) for peer, shares in remote.items())
-        return local, [(peer, (at, own)) for peer, (at, own) in joined]
+        joined: dict[Peer, np.ndarray] = {peer: np.concatenate(shares, axis=1) for peer, shares in remote.items()}
+        return local, [(peer, (rows[0], rows[1])) for peer, rows in joined.items()]
 
     def _sample_remote(self, peer: Peer, nodes: np.ndarray, query: Query) -> Neighbours:
         request = graph_pb2.SampleRequest(

@@ -48,7 +48,7 @@ def install_and_try(folder, python, source):
 def test_an_install_works(tmp_path, source):
     here = install_and_try(tmp_path, sys.executable, source)
     example = shutil.copy(ROOT / "examples/dgl_sage.py", tmp_path)
-    printed = here("graphshard launch demo/parts --local-hosts 2 --out run --device cpu --", [example], "--epochs 2")
+    printed = here("graphshard launch demo/parts --local-hosts 2 --out run --device cpu --", [example])
     assert float(printed.split()[-1]) > 0.8
 
 
