@@ -145,7 +145,7 @@ CASES = {
     ),
     "fb15k237-rgcn": Case(
         partial(knowledge_graph, "fb15k237"),
-        f"{LINK} --fanout 4 --hidden 128 --blocks 16 --negatives 48 --batch-size 5000 --epochs 40 --eval-every 5",
+        f"{LINK} --fanout 4 --hidden 128 --blocks 16 --negatives 48 --batch-size 5000 --epochs 30 --eval-every 5",
         1,
         "mrr",
     ),
