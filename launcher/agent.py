@@ -29,6 +29,7 @@ from graphshard.partition.lifetime import adopt_orphans
 from graphshard.partition.manifest import read_manifest
 from graphshard.partition.output import locked_folder
 from graphshard.partition.store import check_part
+from graphshard.server.mailbox import Mailbox
 from graphshard.server.peer import Endpoint, Peer
 from graphshard.server.wire import Credentials
 
@@ -38,7 +39,7 @@ _TICK_SECONDS = 0.05
 class Agent:
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._inbox: Mailbox[Message] = Mailbox()
         self._name, self._timeout = socket.gethostname(), 60.0
         self._staged: StagedFolder | None = None
         self._server: ServerKeeper | None = None

@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphshard.server.mailbox import Mailbox
+
 _MARK = b"\x1egraphshard "
 _HEARTBEAT_SECONDS = 0.5
 _READ_BYTES = 1 << 20
@@ -38,7 +40,7 @@ class Channel:
         """The channel takes over both file descriptors, which must differ."""
         self._reader, self._writer, self._receive = reader, writer, receive
         self._idle_seconds = _HEARTBEAT_SECONDS if heartbeats else None
-        self._outbox: queue.SimpleQueue[tuple[bytes, threading.Event] | None] = queue.SimpleQueue()
+        self._outbox: Mailbox[tuple[bytes, threading.Event] | None] = Mailbox()
         self._buffer = bytearray()
         self._waiting_since: float | None = None
         self._writing = threading.Thread(target=self._write_all, daemon=True)

@@ -16,6 +16,7 @@ from graphshard.launcher.channel import CLOSED, NOISE, PATIENCE, Channel, Messag
 from graphshard.launcher.cluster import Host, HostsConfig
 from graphshard.launcher.failures import Crash, Failure
 from graphshard.launcher.spawn import Child, spawn
+from graphshard.server.mailbox import Mailbox
 from graphshard.server.peer import describe_parts
 
 _START_SECONDS = 120  # at least; a cold network disk makes the first import slow
@@ -30,7 +31,7 @@ class Fleet:
         self, hosts: list[Host], parts: list[tuple[int, ...]], config: HostsConfig, listener: Listener
     ) -> None:
         self.hosts, self.parts, self._config, self._listener = hosts, parts, config, listener
-        self._inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+        self._inbox: Mailbox[tuple[int, Message]] = Mailbox()
         self._children: list[Child] = []
         self._last_output: list[deque[bytes]] = [deque(maxlen=20) for _ in hosts]
         self._has_spoken: set[int] = set()
@@ -56,7 +57,7 @@ class Fleet:
                 child.process.kill()
             child.process.wait(_LEAVE_SECONDS)
             child.errors.join(0.5)
-        while not self._inbox.empty():
+        while self._inbox:
             index, message = self._inbox.get()
             if message.kind == "output":
                 self._listener(index, message)

@@ -1,7 +1,6 @@
 """The graph server's process. Its settings, token included, come from the agent on standard input."""
 
 import os
-import queue
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from graphshard.launcher.channel import Message
 from graphshard.launcher.failures import failure_fields
 from graphshard.launcher.spawn import parent_channel
 from graphshard.partition.lifetime import die_with_parent
+from graphshard.server.mailbox import Mailbox
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     from graphshard.server.wire import Credentials
 
     keep_freed_memory()
-    inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    inbox: Mailbox[Message] = Mailbox()
     agent = parent_channel(inbox.put)
     order = inbox.get()
     try:

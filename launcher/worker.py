@@ -2,7 +2,6 @@
 
 import gc
 import os
-import queue
 import runpy
 import socket
 import sys
@@ -18,6 +17,7 @@ from graphshard.launcher.channel import CLOSED, Channel, Message
 from graphshard.launcher.failures import failure_fields
 from graphshard.launcher.trainer_keeper import socket_path
 from graphshard.partition.lifetime import die_with_parent
+from graphshard.server.mailbox import Mailbox
 
 if TYPE_CHECKING:
     from graphshard.trainer.runtime import Runtime
@@ -30,7 +30,7 @@ _REPLY_SECONDS = 3600
 class AgentLine:
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank
-        self._replies: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._replies: Mailbox[Message] = Mailbox()
         self._one_request = threading.Lock()
         self.stop_requested = threading.Event()
         for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):

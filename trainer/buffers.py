@@ -9,6 +9,8 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
+from graphshard.server.mailbox import Mailbox
+
 _SMALLEST = 1 << 20
 _LARGE = 32 << 20
 _FAULTED_BYTES_PER_SECOND = 1 << 30
@@ -33,7 +35,7 @@ class BufferPool:
 
     def __init__(self, keep: int) -> None:
         self._keep = keep
-        self._free: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()  # safe in a finaliser, which may run anywhere
+        self._free: Mailbox[np.ndarray] = Mailbox()  # safe in a finaliser, which may run anywhere
         self._lent: weakref.WeakSet[_Lease] = weakref.WeakSet()
         self._turn = threading.Lock()
 
@@ -45,7 +47,7 @@ class BufferPool:
             yield np.empty(shape, dtype)
             return
         with self._turn if size >= _LARGE else nullcontext():
-            if size >= _LARGE and len(self._lent) < 2 < len(self._lent) + self._free.qsize():
+            if size >= _LARGE and len(self._lent) < 2 < len(self._lent) + len(self._free):
                 self._take(0, 0)  # a third that was needed only once
             # No longer than a fresh buffer would take, since the user may be keeping every batch.
             patience = size / _FAULTED_BYTES_PER_SECOND if size >= _LARGE and len(self._lent) == 2 else 0
@@ -65,5 +67,5 @@ class BufferPool:
             patience = 0
 
     def _give_back(self, buffer: np.ndarray) -> None:
-        if self._free.qsize() < self._keep:
+        if len(self._free) < self._keep:
             self._free.put(buffer)

@@ -1,7 +1,6 @@
 """From flags and files to hosts, addresses and devices."""
 
 import os
-import queue
 import shlex
 
 import pytest
@@ -15,6 +14,7 @@ from graphshard.launcher.cluster import ClusterConfig, find_hosts, share_parts
 from graphshard.launcher.devices import plan_devices
 from graphshard.launcher.flags import settings_from
 from graphshard.launcher.hosts_file import Entry, read_hosts
+from graphshard.server.mailbox import Mailbox
 from tests.support import ROOT
 
 LOOPBACK, DOCKER = Address("lo", "127.0.0.1", "8"), Address("docker0", "172.17.0.1", "16")
@@ -119,7 +119,7 @@ def test_flags_override_the_file(tmp_path):
 
 @given(st.lists(st.tuples(st.text(), st.binary() | st.just(b"\n\x1egraphshard [")), max_size=5))
 def test_messages_survive_a_login_scripts_noise(sent):
-    (reader, writer), inbox = os.pipe(), queue.SimpleQueue()
+    (reader, writer), inbox = os.pipe(), Mailbox()
     os.write(writer, b"Welcome!\nno newline")
     channel = Channel(reader, writer, inbox.put)
     for text, data in sent:
