@@ -12,8 +12,12 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -25,10 +29,11 @@ from graphshard.launcher.server_keeper import HealthWatch, ServerKeeper, reserve
 from graphshard.launcher.spawn import parent_channel
 from graphshard.launcher.staging import StagedFolder
 from graphshard.launcher.trainer_keeper import TrainerKeeper
+from graphshard.partition.disk import needing_room
 from graphshard.partition.lifetime import adopt_orphans
 from graphshard.partition.manifest import read_manifest
 from graphshard.partition.output import locked_folder
-from graphshard.partition.store import check_part
+from graphshard.partition.verify import check_contents
 from graphshard.server.mailbox import Mailbox
 from graphshard.server.peer import Endpoint, Peer
 from graphshard.server.wire import Credentials
@@ -47,6 +52,7 @@ class Agent:
         self._peers: list[HealthWatch] = []
         self._owed: str | None = None  # the answer that the launcher is waiting for
         self._has_failed = False
+        self._slow_step: tuple[Future[Any], Callable[[Any], None]] | None = None
         self.launcher = parent_channel(self._receive, heartbeats=True)
 
     def run(self) -> None:
@@ -62,8 +68,9 @@ class Agent:
                 return
             try:
                 if not self._has_failed:
-                    getattr(self, f"_on_{message.kind}", lambda _: None)(message)
-                    self._check()
+                    with needing_room("in its --scratch folder"):
+                        getattr(self, f"_on_{message.kind}", lambda _: None)(message)
+                        self._check()
             except GraphshardError as error:
                 self._fail(error)
 
@@ -104,16 +111,29 @@ class Agent:
     def _on_diagnose(self, order: Message) -> None:
         self.launcher.send("diagnosed", **probe.libraries())
 
+    def _in_background(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        """Checksums can take minutes, and the agent must still notice if the launcher goes."""
+        self._slow_step = ThreadPoolExecutor(1).submit(work), then
+
     def _on_offer(self, order: Message) -> None:
-        self._staged = StagedFolder(Path(order["folder"]).expanduser().absolute(), order["files"])
-        self._cleanup.callback(self._staged.discard_partial)
-        self.launcher.send("wanted", names=list(self._staged.missing))
+        root = Path(order["folder"]).expanduser().absolute()
+        self._in_background(lambda: StagedFolder(root, order["files"]), self._ask_for_missing)
+
+    def _ask_for_missing(self, staged: StagedFolder) -> None:
+        self._staged = staged
+        self._cleanup.callback(staged.discard_partial)
+        self.launcher.send("wanted", names=list(staged.missing))
         self._owed = "staged"
 
     def _on_serve(self, order: Message) -> None:
         folder = self._staged.root if self._staged else order["parts_folder"] and Path(order["parts_folder"])
         if folder:
-            _check_parts(folder, order["fingerprint"], order["parts"])
+            check = partial(_check_parts, folder, order["fingerprint"], order["parts"])
+            self._in_background(check, lambda _: self._serve(order, folder))
+        else:
+            self._serve(order, None)
+
+    def _serve(self, order: Message, folder: Path | None) -> None:
         root = Path(order["scratch"] or tempfile.gettempdir()).expanduser().absolute()
         self._folder = self._cleanup.enter_context(locked_folder(root, f"graphshard-{socket.gethostname()}-"))
         credentials = Credentials(**order["credentials"])
@@ -135,6 +155,7 @@ class Agent:
             self._port = reserve_port(order["ip"], order["port"])
             self._facts["address"] = f"{order['ip']}:{self._port.getsockname()[1]}"
             settings = {**self._facts, "credentials": order["credentials"], "threads": max(2, min(16, order["cores"]))}
+            settings["fingerprint"] = order["fingerprint"]
             endpoint = Endpoint(self._name, settings.pop("address"), tuple(order["parts"]))
             self._server = ServerKeeper(self.launcher, endpoint, settings, self._watch, PATIENCE * self._timeout / 2)
         self._owed = "serving"
@@ -171,6 +192,9 @@ class Agent:
             self._trainers.request_stop()
 
     def _check(self) -> None:
+        if self._slow_step and self._slow_step[0].done():
+            (work, then), self._slow_step = self._slow_step, None
+            then(work.result())
         if self._server:
             self._server.check()
         if self._trainers:
@@ -197,11 +221,9 @@ class Agent:
 def _check_parts(folder: Path, fingerprint: str, parts: list[int]) -> None:
     if not folder.is_dir():
         raise InputError(f"{folder} is not there. Put it on a shared disk, or add --stage DIR to copy the parts.")
-    manifest = read_manifest(folder)
-    if manifest.fingerprint != fingerprint:
-        raise InputError(f"{folder} holds another graph than on the launching machine. Copy it again, or use --stage.")
+    manifest = read_manifest(folder, fingerprint)
     for part in parts:
-        check_part(folder, manifest, part)
+        check_contents(folder, manifest, part)
 
 
 def main() -> None:

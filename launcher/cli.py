@@ -8,6 +8,7 @@ import typer
 import graphshard
 from graphshard.errors import GraphshardError
 from graphshard.launcher.commands import demo, doctor, inspect, launch, partition, predict, serve, slurm, train
+from graphshard.partition.disk import needing_room
 
 _COMMANDS = (
     partition.partition,
@@ -54,7 +55,8 @@ def build_app() -> typer.Typer:
 
 def _run(app: typer.Typer, name: str) -> None:
     try:
-        app(prog_name=name)
+        with needing_room("a file"):  # writers name their own file; this is for those inside libraries
+            app(prog_name=name)
     except GraphshardError as error:
         print(f"{name}: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from graphshard.launcher.channel import Message
+from graphshard.partition.disk import needing_room
 from graphshard.partition.files import write_atomically
 
 JOB_FILE, LOG_FOLDER = "job.json", "logs"
@@ -91,7 +92,8 @@ class Display:
     def _log(self, source: str, text: str) -> None:
         if self._run:
             for name, content in ((source, text), ("all", _prefixed(source, text))):
-                with open(self._run / LOG_FOLDER / f"{name}.log", "a", encoding="utf-8") as file:
+                path = self._run / LOG_FOLDER / f"{name}.log"
+                with needing_room(path), open(path, "a", encoding="utf-8") as file:
                     file.write(content)
 
     def _report(self, event: dict[str, Any]) -> None:
@@ -108,6 +110,8 @@ class Display:
                 )
             case "epoch":
                 self.say("\n".join(epoch_lines(event)))
+            case "warning":
+                self.say(event["text"], is_warning=True)
             case "resumed":
                 self.say(f"Resuming from the checkpoint at step {event['step']}.")
             case "result":

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 
 from graphshard.errors import InputError
-from graphshard.partition.settings import Settings, flag, read_yaml, validate
+from graphshard.partition.settings import Settings, flag, validate
+from graphshard.partition.yaml_files import read_yaml
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=Settings)
@@ -37,7 +38,7 @@ def with_flags(**panels: type[Settings]) -> Callable[[F], F]:
                 has_default = not field.is_required() and default is not False and default not in (None, {})
                 kind: Any = bool if field.annotation is bool else list[str] if metavar == "NAME=VALUE" else str
                 option = typer.Option(
-                    flag(name),
+                    f"{flag(name)}/{flag(f'no_{name}')}" if kind is bool else flag(name),
                     help=(field.description or "") + (f" Default: {shown}." if has_default else ""),
                     metavar=None if kind is bool else metavar,
                     rich_help_panel=panel.capitalize(),
@@ -54,18 +55,26 @@ def with_flags(**panels: type[Settings]) -> Callable[[F], F]:
     return add
 
 
-def settings_from(model: type[S], flags: Mapping[str, Any], file: Path | None = None) -> S:
-    """Flags override the file. Paths in the file are relative to the working folder, as in flags."""
-    values = {name: value for name, value in (read_yaml(file) if file else {}).items() if value is not None}
+def settings_from(
+    model: type[S], flags: Mapping[str, Any], file: Path | None = None, saved: Mapping[str, Any] | None = None
+) -> S:
+    """Flags override the file, which overrides a run's `saved` settings. Paths are relative to the working folder."""
+    in_file = read_yaml(file) if file else {}
     if file:
-        validate(model, values, file)
+        validate(model, {name: value for name, value in in_file.items() if value is not None}, file)
+    values = {**(saved or {}), **in_file}
     for name, value in flags.items():
         if isinstance(value, list):
             if bad := [item for item in value if "=" not in item[1:]]:
                 raise InputError(f"{flag(name)} takes NAME=VALUE, not {bad[0]!r}.")
-            value = {**values.get(name, {}), **dict(item.split("=", 1) for item in value)} or None
-        if value is not None and value is not False:
-            values[name] = value
+            value = {**(values.get(name) or {}), **dict(item.split("=", 1) for item in value)} or None
+        if value is not None:
+            values[name] = None if _clears(model, name, value) else value
     if values.get("hosts") and values.get("local_hosts") and bool(flags.get("hosts")) != bool(flags.get("local_hosts")):
         del values["local_hosts" if flags.get("hosts") else "hosts"]
-    return validate(model, values)
+    return validate(model, {name: value for name, value in values.items() if value is not None})
+
+
+def _clears(model: type[Settings], name: str, value: Any) -> bool:
+    """Whether a flag's value asks for the default: an empty one does, and `none` for a number or a path."""
+    return value == "" or (value == "none" and _metavar(model.model_fields[name].annotation) in ("N", "X", "PATH"))

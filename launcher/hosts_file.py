@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphshard.errors import InputError
+from graphshard.partition.yaml_files import read_small_file
 
 # DGL's second column is its own server's port, not ssh's. Ours need none, so it is ignored.
 _LINE = re.compile(r"(?:(?P<user>\w[\w.@\\-]*)@)?(?P<host>\w[\w.-]*)(?::(?P<port>\d{1,5}))?(?:\s+\d+)*", re.ASCII)
@@ -26,7 +27,7 @@ class Entry:
 
 def read_hosts(path: Path) -> list[Entry]:
     try:
-        lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+        lines = read_small_file(path).decode("utf-8-sig", errors="replace").splitlines()
     except OSError as error:
         raise InputError(f"Cannot read the hosts file {path}: {error.strerror}.") from None
     entries = []

@@ -19,6 +19,7 @@ from graphshard.launcher.server_keeper import describe_status
 from graphshard.launcher.servers import Graph, Servers, bring_up
 from graphshard.launcher.signals import handling_signals
 from graphshard.launcher.staging import code_beside
+from graphshard.partition.output import in_use
 from graphshard.trainer.run_folder import RunFiles
 
 _CAUSE_SECONDS = 3  # how long an error that may be an effect waits for its cause to show
@@ -42,7 +43,8 @@ def run_job(graph: Graph, cluster: ClusterConfig, program: Program) -> None:
     hosts = find_hosts(cluster)
     parts = share_parts(len(graph.manifest.parts), len(hosts))
     names = [host.name for host in hosts]
-    with handling_signals() as stop, Display(names, program.run if program.keeps_logs else None) as display:
+    logs = program.run if program.keeps_logs else None
+    with in_use(graph.folder), handling_signals() as stop, Display(names, logs) as display:
         for restarts in range(cluster.max_restarts + 1):
             program.before_attempt()
             try:
@@ -72,7 +74,7 @@ class _Attempt:
         self._devices = plan_devices([host.name for host in fleet.hosts], descriptions, cluster)
         if self._devices.remark:
             self._display.say(self._devices.remark, is_warning=True)
-        self._start_trainers(bring_up(fleet, descriptions, graph, cluster, cluster.servers))
+        self._start_trainers(bring_up(fleet, descriptions, graph, cluster, cluster.servers), graph)
         try:
             self._watch()
         except Failure as failure:
@@ -82,7 +84,7 @@ class _Attempt:
         if STOPPED_EXIT_CODE in self._exit_codes.values():
             raise Failure("Stopped on request, at a checkpoint. Run the same command to go on.", STOPPED_EXIT_CODE)
 
-    def _start_trainers(self, servers: Servers) -> None:
+    def _start_trainers(self, servers: Servers, graph: Graph) -> None:
         cluster, devices, program = self._cluster, self._devices, self._program
         job = secrets.token_hex(8)
         code = code_beside(program.user_file) if cluster.stage and program.user_file else {}
@@ -97,6 +99,7 @@ class _Attempt:
             }
             placement = {
                 "job": job,
+                "fingerprint": graph.manifest.fingerprint,
                 "endpoints": [astuple(endpoint) for endpoint in servers.endpoints],
                 "host": index,
                 "trainers_per_host": devices.trainers_per_host,
@@ -151,7 +154,8 @@ class _Attempt:
             case "exit":
                 self._exit_codes[message["rank"]] = message["code"]
             case "gone" if message["rank"] not in self._exit_codes:
-                raise Crash(f"Rank {message['rank']} on {self._fleet.describe(host)} died: killed, or out of memory.")
+                place = f"Rank {message['rank']} on {self._fleet.describe(host)}"
+                raise Crash(f"{place} died: it was killed, ran out of memory, or crashed.")
             case "finished":
                 trainers = self._devices.trainers_per_host
                 if any(rank not in self._exit_codes for rank in range(host * trainers, (host + 1) * trainers)):

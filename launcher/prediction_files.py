@@ -1,6 +1,7 @@
-"""The launcher's side of `predict`: reads the user's queries, and joins the ranks' rows in one file."""
+"""The launcher's side of `predict`: joins the ranks' rows in one file."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -11,68 +12,44 @@ import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 
 from graphshard.errors import InputError
-from graphshard.partition import ids
+from graphshard.launcher.spreadsheets import SheetWriter, first_formula, require_sheet_rows
+from graphshard.partition.disk import write_error
 from graphshard.partition.files import atomic_writer
-from graphshard.partition.manifest import Manifest
-from graphshard.partition.tables import Table, first_true
-from graphshard.trainer.choices import choose_edge_types
-from graphshard.trainer.config import TrainConfig
-
-_RELATION_COLUMNS = ("relation", "rel")
 
 
-def check_target(out: Path, force: bool) -> None:
-    if out.suffix.lower() not in (".parquet", ".csv") or out.is_dir():
-        raise InputError(f"--out must be a .parquet or .csv file, not {out}.")
+def check_target(out: Path, force: bool, least_rows: int) -> None:
+    if out.suffix.lower() not in (".parquet", ".csv", ".xlsx") or out.is_dir():
+        raise InputError(f"--out must be a .parquet, .csv or .xlsx file, not {out}.")
     if out.exists() and not force:
         raise InputError(f"{out} already exists. Choose another --out, or add --force to replace it.")
+    if out.suffix.lower() == ".xlsx":
+        require_sheet_rows(least_rows)
 
 
-def write_queries(source: Path, are_pairs: bool, manifest: Manifest, config: TrainConfig, target: Path) -> None:
-    ends = {"src": "src", "dst": "dst"} if are_pairs else {"src": "id"}
-    table = Table(Path(), str(source), list(ends.values()), None)
-    types = np.array(choose_edge_types(manifest, config.target))
-    names = pa.array([manifest.edge_types[index].name for index in types], pa.large_string())
-    relation = next((name for name in _RELATION_COLUMNS if table.has(name)), None)
-    if relation is None and len(types) > 1:
-        raise InputError(f"The model predicts {len(types)} edge types, so {source} needs a `relation` column.")
-    chunks = list(table.chunks([*ends.values(), *filter(None, [relation])]))
-    if not chunks:
-        raise InputError(f"{source} has no rows.")
-    found = []
-    for chunk in chunks:
-        given = chunk.columns[relation].cast(pa.large_string()) if relation else pa.repeat(names[0], len(chunk))
-        found.append(pc.index_in(given, value_set=names))
-        if (row := first_true(found[-1].is_null())) is not None:
-            raise InputError(
-                f"{chunk.place(row)}: the model was not trained to predict relation {given[row].as_py()!r}."
-            )
-    codes = pa.concat_arrays(found)
-    columns = {end: ids.concatenate([ids.id_column(chunk, name) for chunk in chunks]) for end, name in ends.items()}
-    if relation:
-        columns["relation"] = names.take(codes)
-    rows = np.concatenate([chunk.rows for chunk in chunks])
-    pq.write_table(pa.table({**columns, "type": types[codes.to_numpy()], "row": rows}), target)
-
-
-def merge(files: list[Path], out: Path, top_k: int | None) -> int:
+def merge(files: list[Path], out: Path, top_k: int | None, warn: Callable[[str], object] = print) -> int:
     """Returns the number of rows. One file is in memory at a time."""
     if not files:
         raise InputError("There is nothing to predict: the graph has no nodes of the target's type.")
     tables = _alike(files)
     if top_k:
         tables = iter([_best_rows(tables, top_k)])
-    is_csv, rows = out.suffix.lower() == ".csv", 0
-    tables = map(_lists_as_text, tables) if is_csv else tables
+    suffix, rows, formula = out.suffix.lower(), 0, None
+    flat = (lambda table: table) if suffix == ".parquet" else _lists_as_text
+    writers = {".csv": arrow_csv.CSVWriter, ".xlsx": partial(SheetWriter, scratch=str(files[0].parent))}
     first = next(tables)
-    open_writer = arrow_csv.CSVWriter if is_csv else pq.ParquetWriter
     try:
-        with atomic_writer(out) as file, open_writer(file, first.schema) as writer:
+        with atomic_writer(out) as file, writers.get(suffix, pq.ParquetWriter)(file, flat(first[:0]).schema) as writer:
             for table in chain([first], tables):
-                writer.write_table(table)
+                writer.write_table(flat(table))
                 rows += len(table)
+                formula = formula or (first_formula(table) if suffix == ".csv" else None)
     except OSError as error:
-        raise InputError(f"Cannot write {out}: {error}.") from None
+        raise write_error(error, out) from None
+    if formula:
+        warn(
+            f"{out} has cells such as {formula[:60]!r}, which a spreadsheet would run as a formula. To open the "
+            f"predictions in one, write --out {out.with_suffix('.xlsx')}."
+        )
     return rows
 
 

@@ -48,7 +48,12 @@ def _has_cuda_driver() -> bool:
 
 def libraries() -> dict[str, Any]:
     """Asked of a child process, so that the agent stays small."""
-    child = subprocess.run(module_command(__name__), capture_output=True, text=True, timeout=_IMPORT_SECONDS)
+    try:
+        child = subprocess.run(module_command(__name__), capture_output=True, text=True, timeout=_IMPORT_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise InputError(
+            f"torch did not load in {_IMPORT_SECONDS} seconds. Check the disk and the GPU driver."
+        ) from None
     if child.returncode:
         raise InputError(f"torch does not load in {sys.executable}: {child.stderr.strip()[-300:]}")
     return dict(json.loads(child.stdout.splitlines()[-1]))

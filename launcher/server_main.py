@@ -26,7 +26,10 @@ def main() -> None:
     order = inbox.get()
     try:
         folder = order["parts_folder"] and Path(order["parts_folder"])
-        host = HostParts(folder, read_manifest(folder), order["parts"], Path(order["scratch"])) if folder else None
+        host = None
+        if folder:
+            manifest = read_manifest(folder, order["fingerprint"])
+            host = HostParts(folder, manifest, order["parts"], Path(order["scratch"]))
         _server, port = start_server(host, order["address"], Credentials(**order["credentials"]), order["threads"])
     except GraphshardError as error:
         agent.send("failure", **failure_fields(error))

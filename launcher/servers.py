@@ -15,7 +15,7 @@ from graphshard.launcher.credentials import new_credentials
 from graphshard.launcher.fleet import Fleet
 from graphshard.partition.files import write_atomically
 from graphshard.partition.manifest import Manifest, read_manifest
-from graphshard.partition.store import check_part
+from graphshard.partition.verify import check_sizes
 from graphshard.server.peer import Endpoint
 from graphshard.server.wire import Credentials
 
@@ -41,10 +41,7 @@ class Servers:
         """The file holds the token, so only its owner may read it."""
         hosts = [{"host": e.host, **facts} for e, facts in zip(self.endpoints, self.facts, strict=True)]
         secrets = {"token": self.credentials.token, "certificate": self.credentials.certificate}
-        try:
-            write_atomically(path, json.dumps({"graph": graph.manifest.fingerprint, **secrets, "hosts": hosts}), 0o600)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        write_atomically(path, json.dumps({"graph": graph.manifest.fingerprint, **secrets, "hosts": hosts}), 0o600)
 
 
 def read_running(path: Path, graph: Graph, hosts: int) -> tuple[Credentials, list[dict[str, Any]]]:
@@ -109,7 +106,7 @@ def bring_up(
 def _stage(fleet: Fleet, graph: Graph, folder: Path, timeout: float) -> None:
     for index, parts in enumerate(fleet.parts):
         for part in parts:
-            check_part(graph.folder, graph.manifest, part)
+            check_sizes(graph.folder, graph.manifest, part)
         offer = staging.offer_of(graph.folder, graph.manifest, parts)
         fleet.send(index, "offer", folder=str(folder / graph.manifest.fingerprint[:16]), files=offer)
     errors: list[OSError] = []

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from graphshard.errors import InputError
 from graphshard.launcher.channel import Channel, Message
+from graphshard.partition.disk import write_error
 from graphshard.partition.files import partial_name, publish
-from graphshard.partition.manifest import MANIFEST_NAME, Manifest
+from graphshard.partition.manifest import MANIFEST_NAME, Manifest, StoredFile
 from graphshard.partition.settings import format_size
+from graphshard.partition.verify import is_intact
 
 _CHUNK_BYTES = 4 << 20
 MAX_CODE_BYTES = 16 << 20
@@ -46,7 +48,7 @@ class StagedFolder:
         self.root, self._offer = root, offer
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in offer):
             raise InputError("The manifest names a file outside its folder. Partition again.")
-        self.missing = [name for name, (size, _) in offer.items() if _size(root / name) != size]
+        self.missing = [name for name, entry in offer.items() if not _is_there(root / name, *entry)]
         self._digest, self._received = hashlib.sha256(), 0
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -72,12 +74,13 @@ class StagedFolder:
                 self._digest, self._received = hashlib.sha256(), 0
                 self.missing.remove(name)
         except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+            raise write_error(error, path) from None
 
     def discard_partial(self) -> None:
         for name in self.missing:
             partial_name(self.root / name).unlink(missing_ok=True)
 
 
-def _size(path: Path) -> int | None:
-    return path.stat().st_size if path.is_file() else None
+def _is_there(path: Path, size: int, sha256: str) -> bool:
+    """A damaged copy counts as missing, so it is sent again."""
+    return path.is_file() and path.stat().st_size == size and is_intact(path, StoredFile(size=size, sha256=sha256))

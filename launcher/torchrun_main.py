@@ -24,6 +24,7 @@ def main() -> None:
             ip, port, None, True, wait_for_workers=False, multi_tenant=True, master_listen_fd=int(listener)
         )
     worker = module_command("graphshard.launcher.worker", os.getpid(), agent_folder)
+    options.append(f"--log-dir={agent_folder}/torchrun")  # or it leaves a folder in /tmp when it is killed
     run.main([*options, "--rdzv-backend=static", "--max-restarts=0", "--monitor-interval=0.1", "--no-python", *worker])
     gc.freeze()  # spares a second of collecting torch's modules
 

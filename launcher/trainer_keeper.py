@@ -1,6 +1,7 @@
 """Starts a host's trainers under torchrun, and relays between them and the launcher."""
 
 import os
+import select
 import socket
 import subprocess
 import threading
@@ -17,6 +18,7 @@ from graphshard.partition.lifetime import module_command
 
 # Huge pages spare a CPU step most of its page faults.
 _TORCH_DEFAULTS = {"TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
+_GREETING_SECONDS = 60
 STREAMS = {b"c": "control", b"1": "stdout", b"2": "stderr"}  # a trainer's connections, by their first byte
 
 
@@ -93,6 +95,8 @@ class TrainerKeeper:
         while True:
             connection, _ = self._listener.accept()
             with connection:
+                if not select.select([connection], [], [], _GREETING_SECONDS)[0]:
+                    continue
                 greeting = connection.recv(9, socket.MSG_WAITALL)
                 if len(greeting) == 9:
                     self._attach(STREAMS[greeting[:1]], int(greeting[1:]), connection.fileno())

@@ -16,6 +16,7 @@ from graphshard.errors import STOPPED_EXIT_CODE, GraphshardError, InputError
 from graphshard.launcher.channel import CLOSED, Channel, Message
 from graphshard.launcher.failures import failure_fields
 from graphshard.launcher.trainer_keeper import socket_path
+from graphshard.partition.disk import is_out_of_room, write_error
 from graphshard.partition.lifetime import die_with_parent
 from graphshard.server.mailbox import Mailbox
 
@@ -102,7 +103,13 @@ def _join(line: AgentLine) -> "Runtime":
         dist.init_process_group("nccl", timeout=limit)
         host_group = dist.new_group(backend="gloo", timeout=limit)
     run, exchange = (RunFolder(partial(line.request, folder)) for folder in ("run", "exchange"))
-    supervisor = Supervisor(run, exchange, lambda event: line.channel.send("report", event=event), line.stop_requested)
+
+    def report(event: dict[str, Any]) -> None:
+        line.channel.send("report", event=event)
+
+    supervisor = Supervisor(
+        run, exchange, report, line.stop_requested, lambda text: report({"kind": "warning", "text": text})
+    )
     return Runtime(placement, supervisor, device, Ranks(placement.rank, placement.world_size, host_group))
 
 
@@ -130,7 +137,22 @@ def _run_program(runtime: "Runtime", program: dict[str, Any]) -> None:
         predict(Job(runtime), TrainConfig(**program["config"]), PredictConfig(**program["request"]))
 
 
-def _describe(error: BaseException, place: str) -> dict[str, Any]:
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(
+        words in str(error)
+        for words in ("can't allocate memory", "CUDA out of memory")
+        if isinstance(error, RuntimeError)
+    )
+
+
+def _describe(error: BaseException, place: str, is_script: bool) -> dict[str, Any]:
+    """A script's author gets a traceback for these two as well, since the cause may be in the script."""
+    if not is_script and isinstance(error, OSError) and is_out_of_room(error):
+        return failure_fields(write_error(error, error.filename or "in --scratch"), place)
+    if not is_script and _is_out_of_memory(error):
+        detail = str(error).rpartition("DefaultCPUAllocator: ")[2].partition(". ")[0]
+        remedy = "Lower --hidden, --batch-size, --fanout, --cache or --gpu-cache."
+        return failure_fields(InputError(f"{place} ran out of memory ({detail}). {remedy}"))
     if isinstance(error, GraphshardError):
         return failure_fields(error)
     if isinstance(error, SystemExit):
@@ -163,9 +185,8 @@ def main() -> None:
     except BaseException as error:
         sys.stdout.flush()
         placement = line.welcome["placement"]
-        line.channel.send(
-            "failure", **_describe(error, f"Rank {rank} on host {placement['endpoints'][placement['host']][0]}")
-        )
+        place = f"Rank {rank} on host {placement['endpoints'][placement['host']][0]}"
+        line.channel.send("failure", **_describe(error, place, line.welcome["program"]["kind"] == "script"))
         # Stay until the agent ends the job, so that the other ranks raise no errors of their own.
         threading.Event().wait(_REPLY_SECONDS)
         os._exit(1)

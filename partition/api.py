@@ -21,6 +21,9 @@ def partition_graph(graph: Any, *, parts: int, out: str | os.PathLike[str], **op
     `options` are that command's flags, such as `undirected=True` or `split=[0.6, 0.2, 0.2]`.
     Returns the figures of `inspect --json`.
     """
+    for switch in ("undirected", "reverse"):  # here, False leaves it to the graph's own files
+        if not options.get(switch, True):
+            del options[switch]
     settings = validate(_Options, {"parts": parts, **options}, "partition_graph")
     source = Path(graph) if isinstance(graph, str | os.PathLike) else graph
     outcome = pipeline.partition(source, Path(out), only(InputOptions, settings), only(PartitionOptions, settings))

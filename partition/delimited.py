@@ -1,8 +1,9 @@
 """Reads a text table with every cell as text, so that `007` and `NA` stay what they are."""
 
 import re
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from pathlib import Path
 
 import numpy as np
@@ -11,41 +12,139 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from graphshard.errors import InputError
-from graphshard.partition.dialect import SAMPLE_LINES, WHITESPACE, sniff
+from graphshard.partition.dialect import MARKED_ID, SAMPLE_LINES, WHITESPACE, cells_of, matching_columns, sniff
 from graphshard.partition.text import BLOCK_BYTES, TextFile
+from graphshard.partition.text_options import TextOptions
 
 Rows = tuple[np.ndarray, list[pa.Array]]  # line numbers, and columns
+Note = Callable[[str, np.ndarray | list[int]], None]  # counts lines under a key of `_REMARKS`
+_REMARKS = {
+    "title": "skipped {} line(s) above the header, from line {}.",
+    "comment": "skipped {} comment line(s), from line {}. If they are rows, give --comment none.",
+    "header": "skipped {} repeat(s) of the header, from line {}.",
+    "marked": "kept {} row(s) that start with # or %, from line {}. If they are comments, give --comment '#'.",
+}
+
+
+@dataclass
+class _Tally:
+    count: int
+    first: int
 
 
 class DelimitedFile:
-    def __init__(self, path: Path, keys: list[str], header: list[str] | None) -> None:
-        self.path = path
-        self._text = TextFile(path)
+    """Each choice about a cell is made for the whole file, so that the order of the rows cannot change it."""
+
+    def __init__(self, path: Path, keys: list[str], header: list[str] | None, options: TextOptions) -> None:
+        self.path, self._options = path, options
+        self._text = TextFile(path, options.encoding)
         sample = self._text.first_lines(SAMPLE_LINES)
-        self._dialect = sniff(path, sample, keys, header)
+        self._dialect = sniff(path, sample, keys, header, options)
         self.names, self.separator = self._dialect.names, self._dialect.separator
+        above = dict(enumerate(sample[: self._dialect.lines_above], 1))
+        self._marked_above = [number for number, line in above.items() if self._may_be_a_row(line)]
+        if self._marked_above and not self._has_integer_ids:
+            self._dialect = replace(self._dialect, lines_above=self._marked_above[0] - 1)
+        else:
+            self._marked_above = []
+        unmarked = (n for n, line in above.items() if not line.lstrip().startswith(("sep=", *options.comment_marks)))
+        self._titles = [number for number in unmarked if above[number].strip(" \t,;|")]
+        self._top = self._dialect.lines_above + self._dialect.has_header  # the last line before the rows
         self.rows = max(0, self._text.lines - self._dialect.lines_above - 1)
-        # Spaces around a cell are stray, unless the file takes care to quote some.
-        edge = re.escape(self.separator)
-        quotes_spaces = re.compile(rf'(^|{edge})"( [^"]*|[^"]* )"({edge}|$)')
-        self._trims = not any(map(quotes_spaces.search, sample[self._dialect.lines_above + self._dialect.has_header :]))
-        self._has_padded_quotes = any(re.search(rf'{edge} +"[^"]*"({edge}|$)', line) for line in sample)
+        self._tallies: dict[str, _Tally] = {}
+
+    def remarks(self) -> list[str]:
+        """What the last whole reading skipped or assumed."""
+        found = [f"{self.path}: " + _REMARKS[kind].format(f"{t.count:,}", t.first) for kind, t in self._tallies.items()]
+        if not (self._text.is_utf8 or self._options.encoding):
+            example = next(self._text.matching_lines(r"[^\x00-\x7f]"), None)
+            shown = f", so line {example[0][0]} is {example[1][0].as_py()[:60]!r}" if example else ""
+            found.append(
+                f"{self.path} is not UTF-8. It was read as {self._text.encoding.upper().replace('WINDOWS', 'Windows')}"
+                f"{shown}. If that is wrong, give --encoding."
+            )
+        return found
 
     def read(self, columns: list[int]) -> Iterator[Rows]:
-        for lines, cells in self._by_whitespace() if self.separator == WHITESPACE else self._by_separator():
-            if self._trims:
-                cells = [pc.utf8_trim_whitespace(column) for column in cells]
-            if self._has_padded_quotes:  # Arrow takes a quote after a space as text
-                cells = [pc.replace_substring_regex(column, r'^"(.*)"$', r"\1") for column in cells]
-            is_blank = reduce(pc.and_, (pc.equal(column, "") for column in cells))
+        tallies: dict[str, _Tally] = {}
+
+        def note(kind: str, lines: np.ndarray | list[int]) -> None:
+            if len(lines):
+                tally = tallies.setdefault(kind, _Tally(0, lines[0]))
+                tally.count, tally.first = tally.count + len(lines), min(tally.first, lines[0])
+
+        note("title", self._titles)
+        for lines, cells in self._by_whitespace(note) if self.separator == WHITESPACE else self._by_separator(note):
+            cells = list(map(self._trimmed, cells))
+            keep = (lines > self._top) & ~np.asarray(reduce(pc.and_, (pc.equal(column, "") for column in cells)))
             # The header comes again where files were joined.
             is_header = reduce(pc.and_, (pc.equal(c, name.strip()) for c, name in zip(cells, self.names, strict=True)))
-            keep = ~np.asarray(pc.or_(pc.or_(is_blank, is_header), pc.starts_with(cells[0], "# ")))
-            keep &= lines > self._dialect.lines_above + self._dialect.has_header
+            for kind, skip in (("header", np.asarray(is_header)), ("comment", self._are_comments(cells[0]))):
+                note(kind, lines[keep & skip])
+                keep &= ~skip
             if keep.all():
                 yield lines, [cells[index] for index in columns]
             elif keep.any():
                 yield lines[keep], [cells[index].filter(keep) for index in columns]
+        self._tallies = tallies
+
+    def _may_be_a_row(self, line: str) -> bool:
+        """For a line above the first unmarked row of a file with no header."""
+        if self._dialect.has_header or self._options.comment or not re.match(MARKED_ID, line):
+            return False
+        cells = cells_of(line, self.separator)
+        return len(cells) == len(self.names) and not all(matching_columns(cells, name) for name in self.names)
+
+    @cached_property
+    def _has_integer_ids(self) -> bool:
+        """Whether every row without a comment mark starts with an integer. Then `#1 2` is no row."""
+        top = self._dialect.lines_above + self._dialect.has_header
+        integer = rf'^\s*"?-?\d+(\.0+)?"?\s*({re.escape(self.separator)}|\s|$)'
+        unmarked = (lines.filter(numbers > top) for numbers, lines in self._text.matching_lines(r"^\s*[^\s#%]"))
+        verdicts = [pc.all(pc.match_substring_regex(lines, integer)).as_py() for lines in unmarked if len(lines)]
+        return bool(verdicts) and all(verdicts)
+
+    def _has_line(self, pattern: str, top: int = 0) -> bool:
+        return self._text.has_quotes and any(numbers[-1] > top for numbers, _ in self._text.matching_lines(pattern))
+
+    @cached_property
+    def _quotes_spaces(self) -> bool:
+        edge = re.escape(self.separator)
+        return self._has_line(rf'(^|{edge})"( [^"]*|[^"]* )"({edge}|$)', self._top)
+
+    @cached_property
+    def _has_padded_quotes(self) -> bool:
+        edge = re.escape(self.separator)
+        return self._has_line(rf'{edge} +"[^"]*"({edge}|$)')
+
+    def _trimmed(self, column: pa.Array) -> pa.Array:
+        """Spaces around a cell are stray, unless the file takes care to quote some."""
+        trimmed = pc.utf8_trim_whitespace(column)
+        if not self._text.has_quotes or trimmed.equals(column):
+            return trimmed
+        if self._has_padded_quotes:  # Arrow takes a quote after a space as text
+            is_quoted = pc.match_substring_regex(column, r'^ +".*"\s*$')
+            unquoted = pc.replace_substring_regex(trimmed, r'^"(.*)"$', r"\1")
+            column = pc.if_else(is_quoted, unquoted, column)
+            trimmed = pc.if_else(is_quoted, unquoted, trimmed)
+        return column if self._quotes_spaces else trimmed
+
+    def _are_comments(self, first: pa.Array) -> np.ndarray:
+        """Which rows are comments that happen to have a row's number of cells. A quoted cell is never one."""
+        if self.separator == WHITESPACE or self._options.comment == "none":
+            return np.zeros(len(first), np.bool_)
+        marked = pc.starts_with(first, self._options.comment or "# ")
+        if self._text.has_quotes and pc.any(marked).as_py():
+            is_quoted = pc.is_in(pc.utf8_trim_whitespace(first), self._quoted_marked_cells)
+            marked = pc.and_not(marked, pc.or_(is_quoted, pc.match_substring(first, "\n")))
+        return np.asarray(marked)
+
+    @cached_property
+    def _quoted_marked_cells(self) -> pa.Array:
+        pattern = rf'^\s*"(?P<cell>\s*{re.escape(self._options.comment or "# ")}(?:[^"]|"")*)"'
+        found = [pc.extract_regex(lines, pattern).field("cell") for _, lines in self._text.matching_lines(pattern)]
+        cells = pc.unique(pa.chunked_array(found, pa.large_string()))
+        return pc.utf8_trim_whitespace(pc.replace_substring(cells, '""', '"'))
 
     def _ragged(self, line: int, cells: int, text: str) -> InputError:
         return InputError(
@@ -53,23 +152,36 @@ class DelimitedFile:
             "the row, and put quotes around a value that holds the separator."
         )
 
-    def _by_whitespace(self) -> Iterator[Rows]:
-        for lines, words in self._text.word_chunks():
-            first = int(np.searchsorted(lines, self._dialect.lines_above, side="right"))
+    def _by_whitespace(self, note: Note) -> Iterator[Rows]:
+        for lines, words in self._text.word_chunks(keep_comments=True):
+            first = int(np.searchsorted(lines, self._top, side="right"))
             lines, words = lines[first:], words[first:]
-            counts = np.asarray(pc.list_value_length(words))
+            counts, leading = np.asarray(pc.list_value_length(words)), pc.list_element(words, 0)
+            skip = np.zeros(len(lines), np.bool_)
+            for mark in self._options.comment_marks:
+                skip |= np.asarray(pc.starts_with(leading, mark))
+            if skip.any():
+                is_row = np.asarray(pc.match_substring_regex(leading, MARKED_ID)) & (counts == len(self.names))
+                if self._options.comment is None and is_row.any() and not self._has_integer_ids:
+                    note("marked", lines[is_row])
+                    skip &= ~is_row
+                note("comment", lines[skip])
+                lines, words, counts = lines[~skip], words.filter(~skip), counts[~skip]
             for row in np.flatnonzero(counts != len(self.names))[:1]:
                 raise self._ragged(lines[row], counts[row], " ".join(words[row].as_py()))
             cells = [pc.list_element(words, index) for index in range(len(self.names))]
             if len(lines):
                 yield lines, [pc.utf8_trim(column, '"') for column in cells]
 
-    def _by_separator(self) -> Iterator[Rows]:
+    def _by_separator(self, note: Note) -> Iterator[Rows]:
+        note("marked", self._marked_above)
         skipped: list[int] = []
         refused: list[arrow_csv.InvalidRow] = []
 
         def judge(row: arrow_csv.InvalidRow) -> str:
-            if row.text.strip(" \t\x1a" + self.separator) and not row.text.lstrip().startswith(("#", "%")):
+            if row.text.lstrip().startswith(self._options.comment_marks):
+                note("comment", [row.number])
+            elif row.text.strip(" \t\x1a" + self.separator):
                 refused.append(row)
                 return "error"
             skipped.append(row.number)

@@ -38,4 +38,31 @@ def number_edge_types(tables: list[EdgeRows]) -> EdgeTypes:
     for name, count in Counter(edge_type.name for edge_type in types).items():
         if count > 1:
             raise InputError(f"{count} edge types are named {name!r}. Rename a relation or an entry of `edges`.")
-    return EdgeTypes(types, forward, backward)
+    return EdgeTypes(_with_given_reverses(types, tables), forward, backward)
+
+
+def _with_given_reverses(types: list[EdgeType], tables: list[EdgeRows]) -> list[EdgeType]:
+    """Apply `reverse_of`, so that a held-out edge takes the user's own reverse of it along."""
+    given: dict[str, str] = {}
+    for table in tables:
+        stated = table.spec.reverse_of or {}
+        given |= stated if isinstance(stated, dict) else {table.name: stated}
+    number = {kind.name: index for index, kind in enumerate(types) if kind.reverse_of is None}
+    for name, other in given.items():
+        problem = f"`reverse_of` makes {name!r} the reverse of {other!r}, but"
+        if unknown := [each for each in (name, other) if each not in number]:
+            raise InputError(
+                f"{problem} there is no edge type {unknown[0]!r}. There are {', '.join(list(number)[:12])}."
+            )
+        own, mirrored = types[number[name]], types[number[other]]
+        if other in given:
+            raise InputError(f"{problem} that is a reverse itself. Set `reverse_of` on only one of the two.")
+        if (own.src, own.dst) != (mirrored.dst, mirrored.src):
+            raise InputError(f"{problem} it does not join the same node types the other way. Check `from` and `to`.")
+        if any(tables[kind.edge_set].spec.undirected for kind in (own, mirrored)):
+            raise InputError(f"{problem} an undirected type has no reverse. Drop one of the two settings.")
+    origins = (given.get(types[index if k.reverse_of is None else k.reverse_of].name) for index, k in enumerate(types))
+    return [
+        kind if origin is None else kind.model_copy(update={"reverse_of": number[origin]})
+        for kind, origin in zip(types, origins, strict=True)
+    ]

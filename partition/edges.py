@@ -19,7 +19,7 @@ from graphshard.partition.nodes import NodeSet
 from graphshard.partition.options import PartitionOptions
 from graphshard.partition.spec import EdgeSpec
 from graphshard.partition.splits import SPLIT_NAMED, draw_edge_split, split_column
-from graphshard.partition.tables import Chunk, Table, first_true
+from graphshard.partition.tables import Chunk, Table, first_true, is_text
 from graphshard.partition.work import Work
 
 
@@ -43,11 +43,15 @@ class EdgeReader:
         self.name, self.spec, self.ends = name, spec, ends
         self._keys = [spec.src or "src", spec.dst or "dst"]
         files = spec.file.items() if isinstance(spec.file, dict) else [("train", spec.file)]
-        self._tables = [(SPLIT_NAMED[split], Table(base, file, self._keys, spec.columns)) for split, file in files]
+        self._tables = [
+            (SPLIT_NAMED[split], Table(base, file, self._keys, spec.columns, spec)) for split, file in files
+        ]
         self._origin = ", ".join(table.name for _, table in self._tables)
         has_default = not isinstance(spec.file, dict) and self._tables[0][1].has("split")
         self._split_name = spec.split or ("split" if has_default else None)
-        self.has_own_split = bool(self._split_name) or isinstance(spec.file, dict)
+        # A table of reverses follows the split of the edges that it mirrors.
+        self.has_own_split = bool(self._split_name) or isinstance(spec.file, dict) or isinstance(spec.reverse_of, str)
+        self.is_text = any(table.is_text for _, table in self._tables)
         self.about_rows = sum(table.about_rows for _, table in self._tables)
         self._matrix = open_features(base, spec.features)
         # A list column is wider than it counts for here.
@@ -82,7 +86,7 @@ class EdgeReader:
 
         for file_split, chunks in self._groups(group_size):
             ends = zip(self._keys, self.ends, strict=True)
-            keys = np.stack([_rows(chunks, key, nodes[end]) + key_starts[end] for key, end in ends], axis=1)
+            keys = np.stack([_rows(chunks, key, nodes[end], work) + key_starts[end] for key, end in ends], axis=1)
             pairs.append(keys)
             work.advance(len(keys))
             if options.edge_split and not self.has_own_split:
@@ -98,8 +102,8 @@ class EdgeReader:
                 if spec.weight:
                     weight.append(_weights(chunk, spec.weight))
 
-        for _, table in self._tables:
-            work.remark_unread(table)
+        work.tables += [table for _, table in self._tables]
+        work.remarks += columns.remarks.values()
         features = self._matrix or columns.finish()
         if features:
             features.require_rows(pairs.rows, f"edge rows in {self._origin}")
@@ -121,8 +125,12 @@ class EdgeReader:
                 yield split, group
 
 
-def _rows(chunks: list[Chunk], name: str, nodes: NodeSet) -> np.ndarray:
-    rows = nodes.index.rows_of(ids.concatenate([ids.id_column(chunk, name) for chunk in chunks]))
+def _rows(chunks: list[Chunk], name: str, nodes: NodeSet, work: Work) -> np.ndarray:
+    mentions = ids.concatenate([ids.id_column(chunk, name) for chunk in chunks])
+    if not is_text(nodes.index.ids) and (whole := ids.written_as_floats(mentions)) is not None:
+        mentions = whole
+        work.remarks.append(ids.FLOAT_IDS.format(nodes.name))
+    rows = nodes.index.rows_of(mentions)
     if len(rows) and rows.min() < 0:
         index = int(np.argmax(rows < 0))
         for chunk in chunks:

@@ -21,30 +21,9 @@ def feature_columns(features: str | list[str] | None) -> list[str]:
     return features or []
 
 
-def decimal_points(chunk: Chunk, name: str) -> pa.Array:
-    """The column with decimal commas made points, if it is a text file's and holds only numbers."""
-    column = chunk.columns[name]
-    if not (chunk.is_text and is_text(column)):
-        return column
-    has_comma = pc.match_substring(column, ",")
-    if (first := first_true(has_comma)) is None:
-        return column
-    pointed = pc.replace_substring(column, ",", ".")
-    if not pc.all(pc.or_(pc.match_substring_regex(pointed, NUMBER), pc.equal(column, ""))).as_py():
-        return column
-    # Semicolons are what spreadsheets write where the comma is decimal.
-    may_be_thousands = pc.all(pc.match_substring_regex(column.filter(has_comma), r"^[-+]?[1-9]\d{0,2},\d{3}$")).as_py()
-    if pc.any(pc.match_substring(column, ".")).as_py() or (may_be_thousands and chunk.separator != ";"):
-        raise InputError(
-            f"{chunk.place(first)}: in column {name!r}, the comma in {column[first].as_py()!r} could be decimal or "
-            "could group thousands. Save the numbers with decimal points and no grouping."
-        )
-    return pointed
-
-
 def numbers(chunk: Chunk, name: str) -> np.ndarray:
     """A column of numbers, or of equally long lists of them, as a (rows, width) array."""
-    column, width = decimal_points(chunk, name), 1
+    column, width = chunk.with_decimal_points(name), 1
     if isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         lengths = np.asarray(pc.list_value_length(column).fill_null(0))
         width = int(lengths[0])
@@ -74,6 +53,14 @@ def numbers(chunk: Chunk, name: str) -> np.ndarray:
     )
 
 
+def first_rounded(values: np.ndarray) -> float | None:
+    """A whole number among `values` that float32 cannot hold, such as a time in seconds."""
+    if max(values.max(), -values.min()) <= 2**24:
+        return None
+    rounded = values[(values == np.round(values)) & (values != values.astype(np.float32))]
+    return float(rounded[0]) if len(rounded) else None
+
+
 class ColumnSpill:
     """Collects a table's feature columns in a scratch file."""
 
@@ -82,24 +69,34 @@ class ColumnSpill:
         self._names = names
         self._origin = f"{origin} (columns {', '.join(names)})"
         self._writer: ArrayWriter | None = None
+        self._widths: list[int] = []
+        self.remarks: dict[str, str] = {}  # by column
 
     def add(self, chunk: Chunk) -> None:
         if not self._names:
             return
-        rows = np.hstack([numbers(chunk, name) for name in self._names])
-        self._writer = self._writer or ArrayWriter(self._path, np.float32, rows.shape[1:])
-        if rows.shape[1:] != self._writer.row_shape:
-            raise InputError(
-                f"{chunk.place(0)} has {rows.shape[1]} features, and earlier rows have "
-                f"{self._writer.row_shape[0]}. Pad the lists to one length."
-            )
-        self._writer.append(rows)
+        columns = [numbers(chunk, name) for name in self._names]
+        self._widths = self._widths or [values.shape[1] for values in columns]
+        for name, values, width in zip(self._names, columns, self._widths, strict=True):
+            if values.shape[1] != width:
+                raise InputError(
+                    f"{chunk.place(0)} has {values.shape[1]} features in column {name!r}, and earlier rows have "
+                    f"{width}. Pad the lists to one length."
+                )
+            if name not in self.remarks and (rounded := first_rounded(values)) is not None:
+                self.remarks[name] = (
+                    f"{chunk.path}: column {name!r} has whole numbers that float32 rounds, such as {rounded:.0f}. "
+                    "If their last digits matter, subtract an offset."
+                )
+        self._writer = self._writer or ArrayWriter(self._path, np.float32, (sum(self._widths),))
+        self._writer.append(np.hstack(columns))
 
     def finish(self) -> Matrix | None:
         if not self._names:
             return None
         values = self._writer.finish() if self._writer else np.empty((0, len(self._names)), np.float32)
-        return Matrix(values, self._origin)
+        widths = self._widths or [1] * len(self._names)
+        return Matrix(values, self._origin, list(zip(self._names, widths, strict=True)))
 
 
 def open_features(base: Path, setting: str | list[str] | None) -> Matrix | None:

@@ -2,15 +2,18 @@
 
 import hashlib
 import io
+import json
 import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
+
+from graphshard.partition.disk import write_error
 
 
 def sync(path: Path) -> None:
@@ -44,13 +47,22 @@ def atomic_writer(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
-    with atomic_writer(path, mode) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+    try:
+        with atomic_writer(path, mode) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+    except OSError as error:
+        raise write_error(error, path) from None
 
 
 def checksum(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint_of(manifest: dict[str, Any]) -> str:
+    """SHA-256 of a manifest's JSON as it is stored, without its own `fingerprint` key."""
+    content = {key: value for key, value in manifest.items() if key != "fingerprint"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def map_array(path: Path) -> np.ndarray:
@@ -104,3 +116,10 @@ class ArrayWriter:
         with open(self.path, "r+b") as file:
             file.write(self._header())
         return map_array(self.path)
+
+
+def save_array(path: Path, array: np.ndarray) -> None:
+    """Write a .npy file. Unlike `np.save`, a failed write raises an OSError that has its errno."""
+    writer = ArrayWriter(path, array.dtype, array.shape[1:])
+    writer.append(array)
+    writer.finish()

@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     NEGATIVES = 7
     EMBEDDING = 8
     CANDIDATES = 9
+    EVALUATION = 10
 
 
 @njit(cache=True, nogil=True)

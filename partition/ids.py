@@ -13,7 +13,9 @@ from graphshard.errors import InputError
 from graphshard.partition.tables import Chunk, first_true, is_text
 
 MAX_NODES_PER_TYPE = 2**31 - 1  # Arrow's hash lookups return int32
+FLOAT_IDS = "Read the IDs of {} that are written like 2.0 as integers."
 _TEXT = pa.large_string()
+_ZERO_FRACTION = r"^(-?\d{1,15})\.0+$"  # longer ones may have lost digits as floats
 
 
 def id_column(chunk: Chunk, name: str) -> pa.Array:
@@ -48,11 +50,21 @@ def exact_integers(column: pa.Array) -> pa.Array | None:
     return integers
 
 
+def written_as_floats(column: pa.Array) -> pa.Array | None:
+    """The column as int64, if it is integers of which some are written like `2.0`, as pandas does."""
+    if not is_text(column) or not pc.any(pc.ends_with(column, "0")).as_py():
+        return None
+    if not pc.all(pc.match_substring_regex(column[:64], r"^-?[\d.]+$")).as_py():  # spares text IDs the rest
+        return None
+    whole = pc.replace_substring_regex(column, _ZERO_FRACTION, r"\1")
+    return None if whole.equals(column) else exact_integers(whole)
+
+
 def concatenate(columns: list[pa.Array]) -> pa.Array:
     """Join ID columns in the narrowest type that holds them all."""
     types = {column.type for column in columns} or {pa.int64()}
-    common = types.pop() if len(types) == 1 else _TEXT
-    if types == {pa.int64(), pa.uint64()}:
+    common = next(iter(types)) if len(types) == 1 else _TEXT
+    if types == {pa.int64(), pa.uint64()} and all((pc.min(column).as_py() or 0) >= 0 for column in columns):
         common = pa.uint64()
     return pa.chunked_array([column.cast(common) for column in columns], common).combine_chunks()
 
@@ -90,7 +102,10 @@ class IdIndex:
         return 0 if self._row_at is not None else len(self.ids)
 
     def rows_of(self, column: pa.Array) -> np.ndarray:
-        """The first row that has each ID, or -1."""
+        """The first row that has each ID, or -1. Among integer IDs, `2.0` is found as 2."""
+        if is_text(column) and not is_text(self.ids):
+            column = pc.replace_substring_regex(column, _ZERO_FRACTION, r"\1")
+            column = column if (whole := exact_integers(column)) is None else whole
         if self._row_at is not None and column.type == pa.int64():
             values = column.to_numpy()
             inside = np.clip(values, self._low, self._high)
@@ -124,6 +139,14 @@ class IdIndex:
             return len(self.ids) - 1
         is_other = pc.invert(pc.match_substring_regex(self.ids, r"^-?\d+$"))
         return first_true(is_other) if pc.mean(is_other).as_py() <= 0.2 else None
+
+    def twin(self) -> str | None:
+        """A text ID like `2.0`, if `2` is an ID too."""
+        if not is_text(self.ids):
+            return None
+        dotted = self.ids.filter(pc.ends_with(self.ids, ".0"))
+        rows = self.rows_of(pc.utf8_slice_codeunits(dotted, 0, -2)) if len(dotted) else np.empty(0)
+        return next((dotted[row].as_py() for row in np.flatnonzero(rows >= 0)[:1]), None)
 
     def digest(self) -> str:
         digest = hashlib.sha256()

@@ -1,41 +1,91 @@
 """Turns users' labels into class numbers or target rows, and keeps their names."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.errors import InputError
+from graphshard.partition.decimals import MISSING_NUMBERS
 from graphshard.partition.features import NUMBER
 from graphshard.partition.ids import exact_integers
-from graphshard.partition.manifest import LabelKind, Labels
+from graphshard.partition.manifest import UNKNOWN_MARK, LabelKind, Labels
+from graphshard.partition.matrices import CHUNK_BYTES, row_chunks
 from graphshard.partition.tables import first_true, is_text
 
-_MISSING_NUMBERS = pa.array(["nan", "na", "n/a", "#n/a", "null", "none"], pa.large_string())
+_MISSING_NUMBERS = pa.array(MISSING_NUMBERS, pa.large_string())
+_NO_LABEL_NUMBERS = (-1, -100)
+_NO_LABEL_WORDS = ("nan", "n/a", "#n/a", "null", "\\n", "-1")
 Place = Callable[[int], str]
+Chunks = Iterator[tuple[int, np.ndarray]]  # rows, with the number of the first
 
 
 @dataclass(frozen=True)
 class NodeLabels:
+    """One type's labels. Multi-label rows can be very wide, so they are only ever made in chunks."""
+
     kind: LabelKind
     names: list[int] | list[str]
-    values: np.ndarray  # class: int32, -1 if missing. multilabel: uint8 rows. regression: float32 rows.
+    values: np.ndarray | Callable[[], Chunks]  # class: int32, -1 if missing. regression: float32 rows.
     known: np.ndarray
+    gaps: int = 0  # missing cells in the rows of labelled nodes
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def layout(self) -> tuple[np.dtype, tuple[int, ...]]:
+        """The stored dtype, and the shape of a row."""
+        if callable(self.values):
+            return np.dtype(np.uint8), (len(self.names),)
+        return self.values.dtype, self.values.shape[1:]
+
+    def chunks(self) -> Chunks:
+        return self.values() if callable(self.values) else iter([(0, self.values)])
 
     def describe(self, is_training: np.ndarray) -> Labels:
-        if self.kind != "regression":
+        if callable(self.values) or self.kind == "class":
             return Labels(kind=self.kind, names=self.names)
         targets = self.values[is_training if is_training.any() else self.known].astype(np.float64)
-        spread = targets.std(axis=0)
+        targets[:, np.isnan(targets).all(axis=0)] = 0
+        mean, spread = np.nanmean(targets, axis=0), np.nanstd(targets, axis=0)
         spread[spread == 0] = 1
-        return Labels(kind=self.kind, names=self.names, mean=targets.mean(0).tolist(), spread=spread.tolist())
+        return Labels(kind=self.kind, names=self.names, mean=mean.tolist(), spread=spread.tolist())
+
+
+def reviewed(labels: NodeLabels, is_in_split: np.ndarray, kind: LabelKind | None) -> NodeLabels:
+    """Take -1 beside classes 0, 1, ... as no label, and remark on classes that look like a mistake."""
+    if callable(labels.values) or labels.kind != "class":
+        return labels
+    names: list[Any] = labels.names
+    remarks, codes = list(labels.remarks), labels.values
+    if len(names) > 2 and names[0] in _NO_LABEL_NUMBERS and names[1] >= 0 and kind is None:
+        if (is_in_split & (codes == 0)).any():
+            remarks.append(
+                f"kept {names[0]} as a class, since nodes in a split have it. If it is none, clear their split."
+            )
+        else:
+            remarks.append(
+                f"took {names[0]} as no label, for {np.count_nonzero(codes == 0):,} node(s). If it is a class, "
+                "set --label-kind class."
+            )
+            names, codes = names[1:], np.maximum(codes - 1, -1)
+    if kind is None and (odd := [n for n in names if isinstance(n, str) and n.lower() in _NO_LABEL_WORDS]):
+        remarks.append(f"kept {odd[0]!r} as a class. If it means no label, leave those cells empty.")
+    if len(names) > 4 and len(names) >= 0.7 * (labelled := np.count_nonzero(codes >= 0)):
+        remarks.append(
+            f"nearly every node is its own class: {len(names):,} classes for {labelled:,} nodes. If these are names, "
+            "choose another column with --labels; if they are quantities, set --label-kind regression."
+        )
+    return replace(labels, names=names, values=codes, known=codes >= 0, remarks=remarks)
 
 
 def from_column(column: pa.Array, kind: LabelKind | None, untyped: bool, place: Place) -> NodeLabels | None:
     """None if no node has a label. `untyped` says that text may stand for numbers, as in a CSV file."""
-    if isinstance(column.type, pa.ListType | pa.LargeListType):
+    if isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        if (rows := _as_vectors(column, kind)) is not None:
+            return from_array(rows, kind, place)
         if kind not in (None, "multilabel"):
             raise InputError(f"{place(0)}: a list of labels is multilabel, not {kind}.")
         return _multilabel(column, untyped)
@@ -64,7 +114,9 @@ def from_column(column: pa.Array, kind: LabelKind | None, untyped: bool, place: 
         if kind == "class" and untyped and is_text(column):
             _refuse_stray_text(column, place)
     if kind == "multilabel":
-        return _multilabel(pc.split_pattern(column.cast(pa.large_string()), "|"), untyped)
+        lists = pc.split_pattern(column.cast(pa.large_string()), "|")
+        rows = _as_vectors(lists, kind) if untyped else None
+        return _multilabel(lists, untyped) if rows is None else from_array(rows, kind, place)
     known = np.asarray(column.is_valid())
     if kind == "class":
         names, codes = _encode(column)
@@ -73,31 +125,89 @@ def from_column(column: pa.Array, kind: LabelKind | None, untyped: bool, place: 
         index = first_true(pc.invert(pc.match_substring_regex(column, NUMBER))) or 0
         raise InputError(f"{place(index)}: regression needs a number, not {column[index].as_py()!r}.")
     targets = np.asarray(column.cast(pa.float32(), safe=False).fill_null(np.nan))
+    for row in np.flatnonzero(np.isinf(targets))[:1]:
+        raise InputError(f"{place(row)}: the label is too large for float32. Rescale the labels.")
     return NodeLabels(kind, [0], targets[:, None], known)
 
 
-def from_array(values: np.ndarray, kind: LabelKind | None, origin: str) -> NodeLabels | None:
-    if values.ndim not in (1, 2) or values.dtype.kind not in ("biufU" if values.size == len(values) else "biuf"):
-        raise InputError(f"{origin} holds {values.dtype} of shape {values.shape}; give one label or row a node.")
-    if values.size == len(values):
-        column = pa.array(values.reshape(-1), pa.large_string() if values.dtype.kind == "U" else None)
-        return from_column(column, kind, False, lambda row: f"{origin}, row {row} (counted from 0)")
-    known = np.isfinite(values).all(axis=1)
-    if not known.any():
+def from_array(
+    values: Any, kind: LabelKind | None, place: Place, reserve: Callable[[int], object] = int
+) -> NodeLabels | None:
+    """`values` has a row of numbers for each node: an array or `SparseRows`. NaN marks a missing cell.
+
+    `reserve` is told the bytes that the labels will hold in memory, before they are taken.
+    """
+    known, seen = np.zeros(values.shape[0], np.bool_), set()
+    for start, rows in row_chunks(values):
+        for row in np.flatnonzero((np.abs(rows) > np.finfo(np.float32).max).any(axis=1))[:1]:
+            raise InputError(f"{place(start + row)}: a label is infinite, or too large for float32. Correct it.")
+        counts = {mark: np.count_nonzero(rows == mark) for mark in (-1, 0, 1)}
+        seen |= {mark for mark, count in counts.items() if count}
+        seen |= {2} if sum(counts.values()) + np.count_nonzero(np.isnan(rows)) < rows.size else set()
+    if not seen:
         return None
-    is_binary = bool(np.isin(values[known], (0, 1)).all())
+    is_binary = seen <= {0, 1} or seen == {-1, 0, 1}
     kind = kind or ("multilabel" if is_binary else "regression")
-    names = list(range(values.shape[1]))
-    if kind == "regression":
-        return NodeLabels(kind, names, values.astype(np.float32), known)
-    if not is_binary or (kind == "class" and (values[known].sum(axis=1) > 1).any()):
-        wanted = "at most one 1 in a row" if kind == "class" else "only 0 and 1"
-        raise InputError(f"{origin} must hold {wanted} to be read as {kind}. Change the label kind.")
-    marks = values == 1
+    if kind != "regression" and not is_binary:
+        raise InputError(
+            f"{place(0)} and the rows after it must hold only 0 and 1 to be {kind}. Change the label kind."
+        )
+
+    def with_gaps() -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        for start, rows in row_chunks(values):
+            yield start, rows, np.isnan(rows) if kind == "regression" else ~(rows >= 0)
+
+    def marks() -> Chunks:
+        for start, rows, is_gap in with_gaps():
+            cells = (rows == 1).astype(np.uint8)
+            cells[is_gap & known[start : start + len(rows), None]] = UNKNOWN_MARK
+            yield start, cells
+
+    gaps, names = 0, list(range(values.shape[1]))
+    for start, rows, is_gap in with_gaps():
+        known[start : start + len(rows)] = has_label = ~is_gap.all(axis=1)
+        gaps += int(np.count_nonzero(is_gap[has_label]))
+    remarks = []
+    if -1 in seen and kind != "regression":
+        remarks.append("took -1 among the 0s and 1s as a missing cell. If it is a value, set --label-kind regression.")
+    if kind == "class":
+        codes = np.concatenate([_one_hot_classes(rows == 1, start, place) for start, rows in row_chunks(values)])
+        return NodeLabels(kind, names, codes, codes >= 0, 0, remarks)
+    if gaps:
+        remarks.append(f"{gaps:,} cell(s) of labelled rows are missing. The loss and the metrics leave them out.")
     if kind == "multilabel":
-        return NodeLabels(kind, names, marks.astype(np.uint8), known)
-    known &= marks.any(axis=1)
-    return NodeLabels(kind, names, np.where(known, marks.argmax(axis=1), -1).astype(np.int32), known)
+        return NodeLabels(kind, names, marks, known, gaps, remarks)
+    reserve(32 * len(known) * len(names))  # with the float64 copies in `describe`
+    targets = np.concatenate([rows.astype(np.float32) for _, rows in row_chunks(values)])
+    return NodeLabels(kind, names, targets, known, gaps, remarks)
+
+
+def _one_hot_classes(marks: np.ndarray, start: int, place: Place) -> np.ndarray:
+    for row in np.flatnonzero(marks.sum(axis=1) > 1)[:1]:
+        raise InputError(f"{place(start + row)} must hold at most one 1 to be read as class. Change the label kind.")
+    return np.where(marks.any(axis=1), marks.argmax(axis=1), -1).astype(np.int32)
+
+
+def _as_vectors(lists: pa.Array, kind: LabelKind | None) -> np.ndarray | None:
+    """The lists as a matrix, if they are rows such as [0, 1, 0] or [0.5, 2.5], and not sets of label names."""
+    widths = pc.unique(pc.list_value_length(lists)).drop_null()
+    items = lists.flatten()
+    if len(widths) != 1 or (width := widths[0].as_py()) < 2:
+        return None
+    if is_typed := not is_text(items):
+        items = items.cast(pa.float64(), safe=False) if pa.types.is_primitive(items.type) else items
+    else:
+        items = _as_numbers(pc.if_else(pc.equal(items, ""), None, pc.utf8_trim_whitespace(items)))
+    if not (pa.types.is_integer(items.type) or pa.types.is_floating(items.type)):
+        return None
+    given = np.asarray(items.cast(pa.float64(), safe=False).fill_null(np.nan)).reshape(-1, width)
+    cells = given[~np.isnan(given)]
+    repeats_marks = np.isin(cells, (-1, 0, 1)).all() and (np.diff(np.sort(given, axis=1), axis=1) == 0).any()
+    if not (repeats_marks or kind == "regression" or (is_typed and kind is None and (cells % 1).any())):
+        return None
+    rows = np.full((len(lists), width), np.nan)
+    rows[np.asarray(lists.is_valid())] = given
+    return rows
 
 
 def _refuse_stray_text(column: pa.Array, place: Place) -> None:
@@ -140,6 +250,14 @@ def _multilabel(lists: pa.Array, untyped: bool) -> NodeLabels | None:
     names, codes = _encode(items)
     if not names:
         return None
-    values = np.zeros((len(lists), len(names)), np.uint8)
-    values[owners[codes >= 0], codes[codes >= 0]] = 1
-    return NodeLabels("multilabel", names, values, np.asarray(lists.is_valid()))
+    owners, codes, count = owners[codes >= 0], codes[codes >= 0], len(lists)
+
+    def marks() -> Chunks:
+        step = CHUNK_BYTES // len(names) + 1
+        for start in range(0, count, step):
+            cells = np.zeros((min(step, count - start), len(names)), np.uint8)
+            span = slice(*np.searchsorted(owners, [start, start + step]))
+            cells[owners[span] - start, codes[span]] = 1
+            yield start, cells
+
+    return NodeLabels("multilabel", names, marks, np.asarray(lists.is_valid()))

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import psutil
 
+from graphshard.errors import InputError
+from graphshard.partition.settings import format_size
+
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -30,6 +33,12 @@ def free_memory() -> int:
                 stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
                 free = min(free, int((group / limit).read_text()) - int(stats[used]))
     return free
+
+
+def require_memory(size: int, what: str, remedy: str, free: int | None = None) -> None:
+    """Refuse `size` bytes if they exceed `free`, which by default is this machine's free memory."""
+    if size > (free := free_memory() if free is None else free):
+        raise InputError(f"{what} would take {format_size(size)} of memory, and {format_size(free)} is free. {remedy}.")
 
 
 def _own_cgroups(controller: str) -> list[Path]:

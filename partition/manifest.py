@@ -1,18 +1,19 @@
 """manifest.json: all that a host must know about the parts it does not hold. See docs/format.md."""
 
-import hashlib
 import json
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pydantic
 
 from graphshard.errors import InputError
+from graphshard.partition.files import fingerprint_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read. Parts get the oldest version that can hold them.
+UNKNOWN_MARK = 255  # a cell of a multi-label row that has no value; needs version 2
 MANIFEST_NAME = "manifest.json"
 MAX_EDGE_TYPES = 65_535
 
@@ -46,6 +47,12 @@ class _Record(pydantic.BaseModel):
 class Features(_Record):
     width: int
     dtype: Literal["float32", "float16"]
+    columns: list[tuple[str, int]] = []  # each source column's name and width; empty for a matrix file
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_empty_columns(self, serialize: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Parts that need no later key keep the fingerprint that the first release gave them."""
+        return {key: value for key, value in serialize(self).items() if key != "columns" or value}
 
     @property
     def row_bytes(self) -> int:
@@ -100,7 +107,7 @@ class PartInfo(_Record):
 
 
 class Manifest(_Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int
     fingerprint: str = ""
     node_types: list[NodeType]
     edge_sets: list[EdgeSet]
@@ -109,9 +116,8 @@ class Manifest(_Record):
     view_edges: list[int]  # for each View
     parts: list[PartInfo]
 
-    def digest(self) -> str:
-        content = self.model_dump(exclude={"fingerprint"})
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    def with_fingerprint(self) -> "Manifest":
+        return self.model_copy(update={"fingerprint": fingerprint_of(json.loads(self.model_dump_json()))})
 
     @cached_property
     def range_starts(self) -> np.ndarray:
@@ -178,15 +184,22 @@ def index_dtype(largest: int) -> np.dtype:
     return np.dtype(np.int32 if largest < 2**31 else np.int64)
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, expected: str | None = None) -> Manifest:
+    """The checked manifest of the parts in `folder`. If `expected` is given, it must be their fingerprint."""
     path = folder / MANIFEST_NAME
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
         if version > FORMAT_VERSION:
             raise InputError(
-                f"{folder} has format version {version}, and this graphshard reads up to "
+                f"{path} has format version {version}, and this graphshard reads up to "
                 f"{FORMAT_VERSION}. Upgrade graphshard."
+            )
+        if fingerprint_of(content) != content["fingerprint"]:
+            raise InputError(f"{path} does not match its fingerprint. Copy it or partition again.")
+        if expected not in (None, content["fingerprint"]):
+            raise InputError(
+                f"{folder} holds another graph than the job was started on. Copy that one, or use --stage."
             )
         return Manifest.model_validate(content)
     except (FileNotFoundError, NotADirectoryError):
@@ -195,5 +208,5 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{path} is damaged or is not graphshard's. Copy it or partition again.") from None

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +51,6 @@ class SparseRows:
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
             raise InputError(f"{self._path} is damaged. Save it again with scipy.sparse.save_npz.") from None
 
-    def toarray(self) -> np.ndarray:
-        return np.concatenate(list(self.pieces(1 << 16)))
-
 
 def load_matrix(path: Path) -> Any:
     """A mapped .npy array, or the SciPy sparse matrix in a .npz file."""
@@ -73,17 +70,26 @@ def load_matrix(path: Path) -> Any:
         raise InputError(f"{path} is truncated or is not an array of numbers. Save it again with numpy.save.") from None
 
 
+def row_chunks(values: Any) -> Iterator[tuple[int, np.ndarray]]:
+    """Dense pieces of bounded size from a 2-D array or `SparseRows`, each with its first row's number."""
+    step = max(1, CHUNK_BYTES // (4 * values.shape[1]))
+    starts = range(0, values.shape[0], step)
+    pieces = values.pieces(step) if isinstance(values, SparseRows) else (values[at : at + step] for at in starts)
+    return zip(starts, pieces, strict=True)
+
+
 class Matrix:
     """One row of numbers for each node or edge, read a bounded number of rows at a time."""
 
-    def __init__(self, values: Any, origin: str) -> None:
+    def __init__(self, values: Any, origin: str, columns: Sequence[tuple[str, int]] = ()) -> None:
+        """`columns` has the name and width of each table column that the rows were made from."""
         if values.ndim not in (1, 2) or values.dtype.kind not in "biuf" or 0 in values.shape[1:]:
             raise InputError(
                 f"{origin} holds {values.dtype} values of shape {values.shape}. "
                 "Features must be numbers, of shape (rows, width)."
             )
         self._values = values[:, None] if values.ndim == 1 else values
-        self.origin = origin
+        self.origin, self.columns = origin, list(columns)
         self.width = int(self._values.shape[1])
 
     def require_rows(self, count: int, of_what: str) -> None:
@@ -94,10 +100,7 @@ class Matrix:
             )
 
     def chunks(self, dtype: str) -> Iterator[tuple[int, np.ndarray]]:
-        step = max(1, CHUNK_BYTES // (4 * self.width))
-        values, starts = self._values, range(0, self._values.shape[0], step)
-        pieces = values.pieces(step) if isinstance(values, SparseRows) else (values[at : at + step] for at in starts)
-        for start, given in zip(starts, pieces, strict=True):
+        for start, given in row_chunks(self._values):
             with np.errstate(over="ignore"):
                 rows = given.astype(dtype, copy=False)
             if not np.isfinite(rows).all():

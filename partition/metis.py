@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from graphshard.errors import GraphshardError
+from graphshard.partition.files import save_array
 from graphshard.partition.lifetime import die_with_parent, module_command
 
 _ARRAYS = ("indptr", "neighbour", "edge_weight", "node_weight")
@@ -22,7 +23,8 @@ _BASE_SECONDS, _SECONDS_PER_ENTRY = 600, 1e-4
 def run_metis(arrays: tuple[np.ndarray, ...], parts: int, seed: int, folder: Path) -> np.ndarray:
     """Cut a symmetric graph without loops or repeats. `arrays` are those named in `_ARRAYS`."""
     for name, array in zip(_ARRAYS, arrays, strict=True):
-        np.save(folder / f"metis-{name}.npy", array.astype(np.int64, copy=False))
+        save_array(folder / f"metis-{name}.npy", array.astype(np.int64, copy=False))
+    save_array(folder / "metis-owner.npy", np.full(len(arrays[3]), -1, np.int32))  # so that a full disk shows here
     command = module_command(__name__, os.getpid(), folder, parts, seed)
     deadline = _BASE_SECONDS + _SECONDS_PER_ENTRY * len(arrays[1])
     try:
@@ -56,7 +58,7 @@ def _child(folder: Path, parts: int, seed: int) -> None:
         recursive=False,
         options=pymetis.Options(seed=seed),
     )
-    np.save(folder / "metis-owner.npy", np.asarray(result.vertex_part, np.int32))
+    np.load(folder / "metis-owner.npy", mmap_mode="r+")[:] = result.vertex_part
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Reads each node type's IDs, labels and split into memory, and opens its features."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +10,12 @@ import pyarrow as pa
 
 from graphshard.errors import InputError
 from graphshard.partition import ids, labels
-from graphshard.partition.features import ColumnSpill, decimal_points, feature_columns, open_features
+from graphshard.partition.features import ColumnSpill, feature_columns, open_features
 from graphshard.partition.hashing import Purpose, stream
 from graphshard.partition.ids import IdIndex
 from graphshard.partition.labels import NodeLabels
 from graphshard.partition.manifest import Split
-from graphshard.partition.matrices import Matrix, is_matrix_file, load_matrix
+from graphshard.partition.matrices import Matrix, is_matrix_file, load_matrix, row_chunks
 from graphshard.partition.options import PartitionOptions
 from graphshard.partition.spec import NodeSpec
 from graphshard.partition.splits import draw_node_split, split_column
@@ -41,7 +42,14 @@ class NodeSet:
     def extra_bytes(self) -> int:
         """Memory beyond what every node needs: hashed IDs with a chunk of edges as large, and wide labels."""
         hashed = 4 * self.index.ids.nbytes + 64 * len(self) if self.index.cheap_lookup_size else 0
-        return int(hashed + (2 * self.labels.values.nbytes if self.labels and self.labels.values.ndim > 1 else 0))
+        is_wide = self.labels and self.labels.kind == "regression" and len(self.labels.names) > 1
+        return int(hashed + (32 * len(self) * len(self.labels.names) if self.labels and is_wide else 0))
+
+    def row_bytes(self, feature_dtype: str) -> int:
+        """Of one node's stored features and label."""
+        dtype, shape = self.labels.layout if self.labels else (np.dtype(np.uint8), (0,))
+        features = self.features.width * np.dtype(feature_dtype).itemsize if self.features else 0
+        return features + dtype.itemsize * math.prod(shape)
 
 
 class NodeReader:
@@ -49,20 +57,26 @@ class NodeReader:
         self._name, self._spec, self._base = name, spec, base
         self._id = spec.id or "id"
         self._label_file = base / spec.label if spec.label and is_matrix_file(spec.label) else None
-        self._table = None if spec.file is None else Table(base, spec.file, [self._id], spec.columns)
+        self._table = None if spec.file is None else Table(base, spec.file, [self._id], spec.columns, spec)
         self.about_rows = self._table.about_rows if self._table else 0
+        self.is_text = bool(self._table and self._table.is_text)
         columns = [spec.split, spec.id, spec.graph, spec.columns, spec.label and not self._label_file]
         if not self._table and any([*columns, feature_columns(spec.features)]):
             raise InputError(f"Columns are named for type {name!r}, but no table that holds them (`file`, or --nodes).")
 
-    def read(self, mentions: Iterable[pa.Array], options: PartitionOptions, work: Work, spill_path: Path) -> NodeSet:
-        """`mentions` are read only if the type has no table of its own."""
+    def read(
+        self, mentions: Iterable[pa.Array], untyped: bool, options: PartitionOptions, work: Work, spill_path: Path
+    ) -> NodeSet:
+        """`mentions` are read only if the type has no table of its own. `untyped`: they are from text files."""
         spec, table = self._spec, self._table
         spill = ColumnSpill(spill_path, feature_columns(spec.features), table.name if table else "")
         if table:
             nodes = self._read_table(table, spill, work)
         else:
             distinct = ids.sorted_distinct(mentions, work.require_memory)
+            if untyped and (whole := ids.written_as_floats(distinct)) is not None:
+                distinct = ids.sorted_distinct([whole])
+                work.remarks.append(ids.FLOAT_IDS.format(self._name))
             split = np.zeros(len(distinct), np.uint8)
             nodes = NodeSet(self._name, "the edges, in sorted order", IdIndex(distinct), split)
 
@@ -71,11 +85,20 @@ class NodeReader:
                 f"{table.place(row, self._id) if table else 'The edges'}: ID {nodes.index.ids[row].as_py()!r} is "
                 "unlike the others, and is kept as a node, with all IDs as text. If it is a total or a note, drop it."
             )
+        if (twin := nodes.index.twin()) is not None:
+            work.remarks.append(
+                f"{table.name if table else 'The edges'}: {twin!r} and "
+                f"{twin[:-2]!r} are kept as two nodes, since the IDs are text. If they are one, write them alike."
+            )
+        work.remarks += spill.remarks.values()
         nodes.features = open_features(self._base, spec.features) or spill.finish()
         if nodes.features:
             nodes.features.require_rows(len(nodes), f"nodes in {nodes.origin}")
         if self._label_file:
-            nodes.labels = self._read_label_file(self._label_file, nodes)
+            nodes.labels = self._read_label_file(self._label_file, nodes, work)
+        if nodes.labels:
+            nodes.labels = labels.reviewed(nodes.labels, nodes.split != Split.NONE, spec.label_kind)
+            work.remarks += [f"Labels in {self._label_file or nodes.origin}: {text}" for text in nodes.labels.remarks]
         if options.split and nodes.labels:
             if nodes.split.any():
                 raise InputError(f"{nodes.origin} has a split already. Drop --split, or drop that split.")
@@ -95,15 +118,20 @@ class NodeReader:
             id_chunks.append(ids.id_column(chunk, self._id))
             split_chunks.append(split_column(chunk, split) if split else np.zeros(len(chunk), np.uint8))
             if label:
-                label_chunks.append(pa.table({"label": decimal_points(chunk, label)}))
+                label_chunks.append(pa.table({"label": chunk.with_decimal_points(label)}))
             if spec.graph:
                 graph_chunks.append(ids.id_column(chunk, spec.graph))
             untyped |= chunk.is_text
             spill.add(chunk)
             work.advance(len(chunk))
-        work.remark_unread(table)
+        work.tables.append(table)
 
-        nodes = NodeSet(self._name, table.name, IdIndex(ids.concatenate(id_chunks)), np.concatenate(split_chunks))
+        own = ids.concatenate(id_chunks)
+        # A table that lists both 2 and 2.0 means two nodes.
+        if untyped and (whole := ids.written_as_floats(own)) is not None and len(whole.unique()) == len(own.unique()):
+            own = whole
+            work.remarks.append(ids.FLOAT_IDS.format(self._name))
+        nodes = NodeSet(self._name, table.name, IdIndex(own), np.concatenate(split_chunks))
         nodes.graph_ids = ids.concatenate(graph_chunks) if spec.graph else None
         if repeat := nodes.index.first_repeat():
             first, second = (table.place(row, self._id) for row in repeat)
@@ -114,12 +142,23 @@ class NodeReader:
             nodes.labels = labels.from_column(column, spec.label_kind, untyped, lambda row: table.place(row, self._id))
         return nodes
 
-    def _read_label_file(self, path: Path, nodes: NodeSet) -> NodeLabels | None:
-        values = load_matrix(path)
-        values = values if isinstance(values, np.ndarray) else values.toarray()
+    def _read_label_file(self, path: Path, nodes: NodeSet, work: Work) -> NodeLabels | None:
+        values, kind = load_matrix(path), self._spec.label_kind
         if values.shape[:1] != (len(nodes),):
             raise InputError(f"{path} has shape {values.shape}, but there are {len(nodes):,} nodes in {nodes.origin}.")
-        return labels.from_array(values, self._spec.label_kind, str(path))
+        width = math.prod(values.shape[1:])
+        if values.ndim > 2 or not width or values.dtype.kind not in ("biufU" if width == 1 else "biuf"):
+            raise InputError(f"{path} holds {values.dtype} of shape {values.shape}; give one label or row a node.")
+
+        def place(row: int) -> str:
+            return f"{path}, row {row} (counted from 0)"
+
+        if width > 1:
+            return labels.from_array(values, kind, place, lambda size: work.require_memory(len(nodes), size))
+        if not isinstance(values, np.ndarray):
+            values = np.concatenate([np.empty((0, 1)), *(rows for _, rows in row_chunks(values))])
+        column = pa.array(values.reshape(-1), pa.large_string() if values.dtype.kind == "U" else None)
+        return labels.from_column(column, kind, False, place)
 
     def _require_labels(self, nodes: NodeSet, table: Table) -> None:
         unlabelled = nodes.split != Split.NONE

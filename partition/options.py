@@ -8,12 +8,13 @@ from pydantic import BeforeValidator, Field, model_validator
 from graphshard.partition.manifest import LabelKind
 from graphshard.partition.settings import Settings, parse_size
 from graphshard.partition.spec import Shares
+from graphshard.partition.text_options import TextOptions
 
 MAX_PARTS = 4096
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
 
 
-class InputOptions(Settings):
+class InputOptions(TextOptions):
     """These describe a plain graph by themselves, or override what a graph's own files say."""
 
     edges: str | None = Field(None, description="A table with `src` and `dst`: a file, a folder or a glob.")
@@ -23,6 +24,9 @@ class InputOptions(Settings):
     label_kind: LabelKind | None = Field(None, description="By default, what the labels look like.")
     undirected: bool = Field(False, description="Store each distinct pair once in both directions.")
     reverse: bool = Field(False, description="Add a reverse edge type for each edge type.")
+    reverse_of: dict[str, str] = Field(
+        {}, description="NAME=OTHER: edge type NAME holds the reverses of OTHER's edges."
+    )
 
 
 class PartitionOptions(Settings):

@@ -1,17 +1,18 @@
 """The output folder: built under a hidden name, and given its own only when it is whole."""
 
+import errno
 import fcntl
 import glob
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from graphshard.errors import InputError
 from graphshard.partition.files import sync
-from graphshard.partition.manifest import MANIFEST_NAME, read_manifest
+from graphshard.partition.manifest import MANIFEST_NAME
 
 
 def check_target(out: Path, force: bool) -> None:
@@ -19,12 +20,37 @@ def check_target(out: Path, force: bool) -> None:
         return
     if not force:
         raise InputError(f"{out} already exists. Choose another --out, or add --force to replace it.")
-    try:
-        ours = {MANIFEST_NAME, *(part.folder for part in read_manifest(out).parts)}
-    except InputError:
-        raise InputError(f"{out} is not a folder of parts, so --force leaves it. Choose another --out.") from None
+    # By its layout, not its manifest, since damaged parts must be replaceable.
+    ours = {MANIFEST_NAME, *(path.parent.name for path in out.glob("part-[0-9][0-9][0-9][0-9]/node_key.npy"))}
+    if len(ours) == 1 or not (out / MANIFEST_NAME).is_file():
+        raise InputError(f"{out} is not a folder of parts, so --force leaves it. Choose another --out.")
+    ours |= {path.name for path in out.glob("part-[0-9][0-9][0-9][0-9]")}
     if others := sorted({entry.name for entry in out.iterdir()} - ours):
         raise InputError(f"{out} also holds {others[0]}, which --force would erase. Move it first.")
+    with _manifest_lock(out, fcntl.LOCK_EX) as is_free:
+        if not is_free:
+            raise InputError(f"A running job is using {out}, so --force leaves it. Wait, or choose another --out.")
+
+
+@contextmanager
+def in_use(parts: Path) -> Iterator[None]:
+    """Keep `partition --force` from replacing these parts during the context."""
+    with _manifest_lock(parts, fcntl.LOCK_SH):
+        yield
+
+
+@contextmanager
+def _manifest_lock(parts: Path, kind: int) -> Iterator[bool]:
+    """Yields False if another process holds a conflicting lock. A file system without locks never does."""
+    with ExitStack() as stack:
+        try:
+            # NFS wants a writable file for an exclusive lock.
+            file = stack.enter_context(open(parts / MANIFEST_NAME, "r+b" if kind == fcntl.LOCK_EX else "rb"))
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            is_free = True
+        except OSError as error:
+            is_free = error.errno != errno.EAGAIN
+        yield is_free
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The partitioner's stages, in order: describe, read, sort, cut, write."""
 
-import errno
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
@@ -15,11 +14,14 @@ from graphshard.partition import small_graphs
 from graphshard.partition.adjacency import build_adjacency
 from graphshard.partition.assignment import read_assignment
 from graphshard.partition.cut import cut_graph
+from graphshard.partition.disk import needing_room
 from graphshard.partition.edge_types import number_edge_types
 from graphshard.partition.edges import EdgeReader
+from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
 from graphshard.partition.machine import free_memory
 from graphshard.partition.manifest import Manifest, Split
+from graphshard.partition.mirrors import mirror_remarks
 from graphshard.partition.nodes import NodeReader, NodeSet
 from graphshard.partition.options import InputOptions, PartitionOptions
 from graphshard.partition.output import locked_folder, new_output
@@ -38,28 +40,26 @@ def partition(
     source: Any, out: Path, given: InputOptions, options: PartitionOptions, watcher: Watcher | None = None
 ) -> Outcome:
     """`source` is a path, a DGL graph, or None if `given` names the files."""
-    try:
-        with ExitStack() as stack:
-            folder, scratch = stack.enter_context(new_output(out, options.force))
-            if options.scratch:
-                scratch = stack.enter_context(locked_folder(options.scratch, f".{out.name}.scratch-")) / "work"
-                scratch.mkdir()
-            work = Work(scratch, options.memory or free_memory(), watcher or Watcher())
-            work.require_memory(0)
-            work.watcher.stage("Opening the input", 1)
-            description = describe(source, given, work)
-            with description.naming_originals():
-                manifest = _run(description.spec, description.base, folder, options, work)
-            return Outcome(manifest, work.remarks)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise InputError(f"The disk of {out} or of --scratch is full. Free some space, or choose another.") from None
+    with needing_room(f"{out} or its --scratch files"), ExitStack() as stack:
+        folder, scratch = stack.enter_context(new_output(out, options.force))
+        if options.scratch:
+            scratch = stack.enter_context(locked_folder(options.scratch, f".{out.name}.scratch-")) / "work"
+            scratch.mkdir()
+        work = Work(scratch, options.memory or free_memory(), watcher or Watcher())
+        work.require_memory(0)
+        work.watcher.stage("Opening the input", 1)
+        description = describe(source, given, work)
+        with description.naming_originals():
+            manifest = _run(description, folder, options, work)
+        return Outcome(manifest, list(map(description.with_original_names, work.all_remarks())))
 
 
-def _run(spec: GraphSpec, base: Path, folder: Path, options: PartitionOptions, work: Work) -> Manifest:
+def _run(description: Description, folder: Path, options: PartitionOptions, work: Work) -> Manifest:
+    spec, base = description.spec, description.base
     readers = [EdgeReader(name, edges, base, spec.ends(edges)) for name, edges in spec.edges.items()]
     nodes = _read_nodes(spec, base, readers, options, work)
+    for features in filter(None, (node_set.features for node_set in nodes)):
+        features.columns = description.columns.get(features.origin, features.columns)
     _check_options(options, nodes, readers, spec.has_graphs)
     _require_disk(nodes, readers, folder, options, work)
     owner = read_assignment(options.assignment, nodes, options.parts) if options.assignment else None
@@ -67,6 +67,7 @@ def _run(spec: GraphSpec, base: Path, folder: Path, options: PartitionOptions, w
     work.watcher.stage("Reading edges", sum(reader.about_rows for reader in readers))
     tables = [reader.spill(nodes, options, work, work.scratch / f"edges-{i}") for i, reader in enumerate(readers)]
     numbering = number_edge_types(tables)
+    work.remarks += mirror_remarks(tables, numbering)
     graph_of = small_graphs.graph_of_nodes(nodes) if spec.has_graphs else None
     if graph_of is not None:
         for reader, table in zip(readers, tables, strict=True):
@@ -79,7 +80,9 @@ def _run(spec: GraphSpec, base: Path, folder: Path, options: PartitionOptions, w
     has_no_split = np.concatenate([np.full(len(node_set), not node_set.split.any()) for node_set in nodes])
     graph = build_adjacency(tables, numbering, is_seed | has_no_split, work)
     if graph.merged or any(table.spec.undirected for table in tables):
-        work.remarks.append(f"Merged {graph.merged:,} rows that repeated an undirected pair.")
+        has_values = graph.merged and any(t.spec.undirected and (t.features or t.spec.weight) for t in tables)
+        kept = " Each pair has the features and weight of its first row." if has_values else ""
+        work.remarks.append(f"Merged {graph.merged:,} rows that repeated an undirected pair.{kept}")
     if graph.withheld:
         work.remarks.append(f"Kept {graph.withheld:,} rows out of training, as reverses or repeats of held-out edges.")
 
@@ -97,9 +100,11 @@ def _read_nodes(
     nodes: list[NodeSet] = []
     for index, reader in enumerate(readers):
         mentions = chain.from_iterable([edges.end_ids(index) for edges in edge_readers])
+        untyped = any(edges.is_text for edges in edge_readers if index in edges.ends)
         if spec.has_graphs and index == len(readers) - 1:
             mentions = chain(node_set.graph_ids for node_set in nodes)
-        nodes.append(reader.read(mentions, options, work, work.scratch / f"nodes-{index}.npy"))
+            untyped = any(other.is_text for other in readers)
+        nodes.append(reader.read(mentions, untyped, options, work, work.scratch / f"nodes-{index}.npy"))
     work.require_memory(sum(map(len, nodes)), sum(node_set.extra_bytes for node_set in nodes))
     return nodes
 
@@ -124,7 +129,7 @@ def _require_disk(
 ) -> None:
     """Bytes for each node and input row, from the arrays in docs/format.md and the scratch files."""
     value = np.dtype(options.feature_dtype).itemsize
-    out = sum(len(kind) * (48 + (kind.features.width * value if kind.features else 0)) for kind in nodes)
+    out = sum(len(kind) * (48 + kind.row_bytes(options.feature_dtype)) for kind in nodes)
     scratch = 0
     for reader in readers:
         index = 4 if reader.about_rows < 2**31 else 8

@@ -2,16 +2,16 @@
 
 import difflib
 import re
+import reprlib
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
-import yaml
 
 from graphshard.errors import InputError
 
-MAX_YAML_BYTES = 1 << 20
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
@@ -22,40 +22,6 @@ class Settings(pydantic.BaseModel):
 
 
 S = TypeVar("S", bound=Settings)
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Leaves scalars as text for pydantic to type, so a column named `no` or `007` keeps its name."""
-
-    def construct_scalar(self, node: Any) -> Any:
-        is_null = node.style is None and node.value in ("", "~", "null")
-        return None if is_null else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_YAML_BYTES:
-            raise InputError(f"{path} is over 1 MiB, too large for a settings file. Is it the right file?")
-        content = yaml.load(path.read_bytes(), _TextLoader)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise InputError(f"{path} is not valid YAML: {detail}") from None
-    if content is None:
-        return {}
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold `name: value` lines.")
-    return content
 
 
 def validate(model: type[S], values: Mapping[str, Any], origin: str | Path | None = None) -> S:
@@ -69,10 +35,13 @@ def validate(model: type[S], values: Mapping[str, Any], origin: str | Path | Non
     location = [str(step) for step in error["loc"] if re.fullmatch(r"[^\[]+", str(step))]
     problem = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(location[-1], _field_names(model), n=1)
-        problem = "no such setting" + (f"; did you mean `{close[0]}`?" if close else "")
+        known = _keys_at(model, location[:-1])
+        close = difflib.get_close_matches(location[-1], known, n=1, cutoff=0.7)
+        problem = "no such setting" + (
+            f"; did you mean `{close[0]}`?" if close else f". Here there are {', '.join(known)}"
+        )
     elif error["type"] not in ("missing", "value_error"):
-        problem += f", not {error['input']!r}"
+        problem += f", not {reprlib.repr(error['input'])}"
     if origin is None:
         place = flag(location[0]) + ": " if location else ""
     else:
@@ -85,9 +54,14 @@ def only(model: type[S], settings: Settings) -> S:
     return model(**settings.model_dump(include=set(model.model_fields), exclude_unset=True))
 
 
-def _field_names(model: type[Settings]) -> list[str]:
-    schema = model.model_json_schema()
-    return [name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())]
+def _keys_at(annotation: Any, location: list[str]) -> list[str]:
+    """The keys that are allowed in the group of settings at `location`."""
+    if typing.get_origin(annotation) is dict:
+        return _keys_at(typing.get_args(annotation)[1], location[1:])
+    if arguments := typing.get_args(annotation):  # optional or annotated
+        return _keys_at(arguments[0], location)
+    fields = {field.alias or name: field for name, field in annotation.model_fields.items()}
+    return _keys_at(fields[location[0]].annotation, location[1:]) if location else list(fields)
 
 
 def flag(setting: str) -> str:

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from graphshard.partition.manifest import LabelKind
 from graphshard.partition.settings import Settings, split_commas
+from graphshard.partition.text_options import TextOptions
 
 
 def _check_shares(shares: list[float]) -> list[float]:
@@ -19,7 +20,7 @@ Files = str | list[str]
 GRAPH_TYPE = "graph"
 
 
-class TableSpec(Settings):
+class TableSpec(TextOptions):
     columns: list[str] | None = None  # names for a file that has no header
     features: str | list[str] | None = None  # a .npy or .npz file, or columns
     split: str | None = None
@@ -43,11 +44,14 @@ class EdgeSpec(TableSpec):
     weight: str | None = None
     reverse: bool = False
     undirected: bool = False
+    reverse_of: str | dict[str, str] | None = None  # an edge type; with `relation`, one for each relation named
 
     @model_validator(mode="after")
     def _check(self) -> "EdgeSpec":
         if self.undirected and self.reverse:
             raise ValueError("set `undirected` or `reverse`, not both")
+        if self.reverse_of and isinstance(self.reverse_of, dict) != bool(self.relation):
+            raise ValueError("`reverse_of` is one name or, with a `relation` column, a map like {bought_by: buys}")
         if self.split and isinstance(self.file, dict):
             raise ValueError("give the split as a column or as one file each, not both")
         return self

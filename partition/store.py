@@ -1,62 +1,79 @@
 """Opens stored parts as read-only memory maps."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.files import checksum, map_array
+from graphshard.partition.files import map_array
 from graphshard.partition.manifest import Manifest
+from graphshard.partition.verify import REMEDY, check_sizes, identity, is_intact
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_REMEDY = "Copy the part again, or partition again."
-
 
 class Part:
-    """One part: its nodes, the edges that end at them, and their tables."""
+    """One part: its nodes, the edges that end at them, and their tables.
+
+    Files are opened on first use. One that has changed since the part was opened is refused.
+    """
 
     def __init__(self, root: Path, manifest: Manifest, index: int) -> None:
-        check_part(root, manifest, index)
+        check_sizes(root, manifest, index)
         self.manifest = manifest
         self.index = index
         self.folder = root / manifest.parts[index].folder
         self.start, self.stop = (int(bound) for bound in manifest.part_starts[index : index + 2])
         self.edge_start = int(manifest.edge_starts[index])
+        self._files = manifest.parts[index].files
+        self._identities = {name: identity(self.folder / name) for name in self._files}
         self._arrays: dict[str, np.ndarray] = {}
 
     def has(self, name: str) -> bool:
-        return f"{name}.npy" in self.manifest.parts[self.index].files
+        return f"{name}.npy" in self._files
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._arrays:
-            path = self.folder / f"{name}.npy"
-            try:
-                self._arrays[name] = map_array(path)
-            except ValueError:
-                raise InputError(f"{path} is damaged. {_REMEDY}") from None
+            with self._opening(f"{name}.npy") as path:
+                array = map_array(path)
+            self._arrays[name] = array
         return self._arrays[name]
 
     def user_ids(self, node_type: int) -> "pa.Array":
         import pyarrow.parquet as pq  # servers never need Arrow
 
-        with pq.ParquetFile(self.folder / f"ids-{node_type}.parquet") as file:
+        with self._opening(f"ids-{node_type}.parquet") as path, pq.ParquetFile(path) as file:
             return file.read()["id"].combine_chunks()
 
+    def require_not_overwritten(self) -> None:
+        """Raise if a file was written in place, which changes what its map shows. Replacing one does not."""
+        for name, (inode, *_) in self._identities.items():
+            with suppress(OSError):
+                if identity(self.folder / name)[0] == inode:
+                    self._require_unchanged(name)
 
-def check_part(root: Path, manifest: Manifest, index: int, *, checksums: bool = False) -> None:
-    info = manifest.parts[index]
-    for name, stored in info.files.items():
-        path = root / info.folder / name
-        if not path.is_file():
-            raise InputError(f"Part {index} lacks {path}. {_REMEDY}")
-        size = path.stat().st_size
-        if size != stored.size:
-            raise InputError(
-                f"{path} has {size:,} bytes, not {stored.size:,}: it is truncated, or belongs to "
-                f"another graph. {_REMEDY}"
-            )
-        if checksums and checksum(path) != stored.sha256:
-            raise InputError(f"{path} does not match its checksum. {_REMEDY}")
+    @contextmanager
+    def _opening(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.folder / name
+            self._require_unchanged(name)
+        except FileNotFoundError:
+            raise self._changed(name) from None
+        except ValueError:
+            raise InputError(f"{self.folder / name} is damaged. {REMEDY}") from None
+
+    def _require_unchanged(self, name: str) -> None:
+        if (now := identity(self.folder / name)) != self._identities[name]:
+            if not is_intact(self.folder / name, self._files[name]):
+                raise self._changed(name)
+            self._identities[name] = now  # it was only touched, or copied again
+
+    def _changed(self, name: str) -> InputError:
+        return InputError(
+            f"{self.folder / name} changed while the job was using it. Put the parts back, or start a new run. "
+            "Write a new graph to a new folder."
+        )

@@ -1,7 +1,7 @@
 """Tables in text and Parquet files, read in chunks that know which file and row they came from."""
 
-import glob
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from graphshard.errors import InputError
+from graphshard.partition.decimals import Decimals
 from graphshard.partition.delimited import DelimitedFile, Rows
 from graphshard.partition.dialect import matching_columns
+from graphshard.partition.disk import is_out_of_room
+from graphshard.partition.file_lists import find_files
+from graphshard.partition.text_options import TextOptions
 
 _PARQUET_CHUNK_BYTES = 16 << 20
+NumberReader = Callable[[str, pa.Array], pa.Array]
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Chunk:
     rows: np.ndarray  # each row's number in the file, from 1; in a text file, its line
     columns: dict[str, pa.Array]
     separator: str  # empty for Parquet
+    number_reader: NumberReader | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -32,6 +38,10 @@ class Chunk:
     def is_text(self) -> bool:
         """The file has no types, so "7" may be a number."""
         return bool(self.separator)
+
+    def with_decimal_points(self, name: str) -> pa.Array:
+        """A column, with its numbers rewritten if a text file has them with decimal commas."""
+        return self.number_reader(name, self.columns[name]) if self.number_reader else self.columns[name]
 
     def place(self, index: int) -> str:
         return f"{self.path}, {'line' if self.is_text else 'row'} {self.rows[index]}"
@@ -69,36 +79,60 @@ def _plain(column: pa.Array) -> pa.Array:
 class Table:
     """One table, spread over one or more files."""
 
-    def __init__(self, base: Path, patterns: str | list[str], keys: list[str], header: list[str] | None):
+    def __init__(
+        self,
+        base: Path,
+        patterns: str | list[str],
+        keys: list[str],
+        header: list[str] | None,
+        options: TextOptions | None = None,
+    ) -> None:
         """`keys` are the columns that every file must have; `header` names those of a headerless file."""
         patterns = [patterns] if isinstance(patterns, str) else patterns
-        paths = [path for pattern in patterns for path in find_files(base, pattern)]
+        self._remarks: list[str] = []
+        paths = [path for pattern in patterns for path in find_files(base, pattern, self._remarks)]
         self.name = ", ".join(str(base / pattern) for pattern in patterns)
-        self.files = [_open(path, keys, header) for path in paths if path.stat().st_size]
+        if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+            self._remarks.append(f"{repeated[0]} is listed more than once, so its rows are read more than once.")
+        self.files = [_open(path, keys, header, options or TextOptions()) for path in paths if path.stat().st_size]
         if not self.files and not header:
             raise InputError(f"{self.name} is empty. A table with no rows still needs its header line.")
-        for file in self.files:
-            for key in keys:
-                _find_column(file, key)
+        self._keys = {file: [_find_column(file, key) for key in keys] for file in self.files}
         self.about_rows = sum(file.rows for file in self.files)
-        self._read: set[str] = set()
+        self.is_text = any(file.separator for file in self.files)
+        self.columns_read: set[tuple[Path, str]] = set()
+        self._decimals: dict[tuple[Path, tuple[int, ...]], Decimals] = {}
 
     def has(self, name: str) -> bool:
         return any(matching_columns(file.names, name) for file in self.files)
 
-    def unread_columns(self) -> list[str]:
-        names = (name for file in self.files for name in file.names)
-        return [name for name in dict.fromkeys(names) if name not in self._read and name.strip()]
+    def columns(self) -> list[tuple[Path, str]]:
+        """Every named column of every file, as in `columns_read`."""
+        return [(file.path.resolve(), name) for file in self.files for name in file.names if name.strip()]
+
+    def remarks(self) -> list[str]:
+        """What reading the table skipped or assumed."""
+        of_text = (remark for file in self.files if isinstance(file, DelimitedFile) for remark in file.remarks())
+        of_numbers = (remark for decimals in self._decimals.values() for remark in decimals.remarks.values())
+        return [*self._remarks, *of_text, *of_numbers]
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         names = list(dict.fromkeys(names))
         for file in self.files:
             if file.rows or all(matching_columns(file.names, name) for name in names):
-                columns = [_find_column(file, name) for name in names]
-                self._read.update(file.names[index] for index in columns)
+                columns = {name: _find_column(file, name) for name in names}
+                self.columns_read.update((file.path.resolve(), file.names[index]) for index in columns.values())
+                with_points = self._number_reader(file, columns) if isinstance(file, DelimitedFile) else None
                 with reading(file.path):
-                    for rows, values in file.read(columns):
-                        yield Chunk(file.path, rows, dict(zip(names, values, strict=True)), file.separator)
+                    for rows, values in file.read(list(columns.values())):
+                        yield Chunk(file.path, rows, dict(zip(names, values, strict=True)), file.separator, with_points)
+
+    def _number_reader(self, file: DelimitedFile, columns: dict[str, int]) -> NumberReader:
+        # With semicolons, a decimal comma in any column shows where the file is from.
+        others = set(range(len(file.names))) - set(self._keys[file]) if file.separator == ";" else set()
+        consulted = tuple(sorted({*columns.values(), *others}))
+        decimals = self._decimals.setdefault((file.path, consulted), Decimals(file, consulted))
+        return lambda name, cells: decimals.with_points(columns[name], cells)
 
     def place(self, row: int, key: str) -> str:
         """Where row number `row` of the whole table is. Reads it again, so only for errors."""
@@ -109,38 +143,22 @@ class Table:
         raise IndexError(row)
 
 
-def find_files(base: Path, pattern: str) -> list[Path]:
-    path = base / Path(pattern).expanduser()
-    if path.is_dir():
-        paths = sorted(path.iterdir())
-    elif path.exists():
-        paths = [path]
-    else:
-        paths = [base / name for name in sorted(glob.glob(pattern, root_dir=base, recursive=True))]
-    # Spark and Hadoop leave _SUCCESS and .crc files beside the data.
-    paths = [found for found in paths if found == path or not found.name.startswith((".", "_"))]
-    if not paths:
-        raise InputError(f"No file matches {path}. Paths in graph.yaml are relative to it.")
-    for found in paths:
-        if not found.is_file():
-            raise InputError(f"{found} is not a plain file. Name the table's files, with a glob if need be.")
-    return paths
-
-
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:
+        if is_out_of_room(error):  # while a converted copy was written
+            raise
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise InputError(f"Cannot read {path}: {reason}. Check that it is there and whole.") from None
 
 
-def _open(path: Path, keys: list[str], header: list[str] | None) -> ParquetFile | DelimitedFile:
+def _open(path: Path, keys: list[str], header: list[str] | None, options: TextOptions) -> ParquetFile | DelimitedFile:
     with reading(path):
         with open(path, "rb") as file:
             is_parquet = file.read(4) == b"PAR1"
-        return ParquetFile(path) if is_parquet else DelimitedFile(path, keys, header)
+        return ParquetFile(path) if is_parquet else DelimitedFile(path, keys, header, options)
 
 
 def _find_column(file: ParquetFile | DelimitedFile, name: str) -> int:

@@ -1,10 +1,12 @@
-"""Opens text files however they were saved: gzipped or not, in UTF-8, UTF-16 or Windows-1252."""
+"""Opens text files, compressed or not, as UTF-8 streams and lines."""
 
 import codecs
-import re
+import io
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,57 +15,64 @@ from graphshard.errors import InputError
 
 MAX_LINE_BYTES = 16 << 20
 BLOCK_BYTES = 4 << 20
+_SAMPLE_BYTES = 64 << 10
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _COMPRESSION = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"\x93NUMPY": "a NumPy array. Save it as a CSV or Parquet table",
 }
-_UTF8_LETTER = re.compile(rb"[\xc3-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
 class TextFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._encoding, self.lines = self._survey()
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self.lines, self.has_quotes = path, 1, False
+        sample = self._survey()
+        self.encoding = encoding or chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        self.is_utf8 = codecs.lookup(self.encoding).name in ("ascii", "utf-8", "utf-8-sig")
 
-    def _survey(self) -> tuple[str, int]:
-        """The encoding and about how many lines there are. One byte at the very end can decide, so read it all."""
-        decoder, lines, since_break = codecs.getincrementaldecoder("utf-8")(), 0, 0
-        encoding, bad_line, has_utf8 = "", 0, False
+    def _survey(self) -> bytes:
+        """Count the lines, and return the bytes around the first that is not ASCII, wherever that is."""
+        sample, since_break = b"", 0
         with _decompressed(self.path) as stream:
             while block := stream.read(BLOCK_BYTES):
-                encoding = encoding or self._encoding_from_start(block)
+                for magic, what in _NOT_TEXT.items() if not sample else ():
+                    if block.startswith(magic):
+                        raise InputError(f"{self.path} is {what}.")
+                if sample.isascii() and not (sample and block.isascii()):
+                    start = max(int(np.argmax(np.frombuffer(block, np.uint8) > 127)) - 1024, 0) & ~1
+                    sample = block[start : start + _SAMPLE_BYTES]
                 breaks = block.count(b"\n") or block.count(b"\r")
-                if encoding == "utf-8" and (not block.isascii() or decoder.getstate()[0]):
-                    has_utf8 = has_utf8 or bool(_UTF8_LETTER.search(block))
-                    try:
-                        decoder.decode(block)
-                    except UnicodeDecodeError as error:
-                        bad_line = bad_line or lines + block.count(b"\n", 0, error.start) + 1
-                        decoder.reset()
-                lines, since_break = lines + breaks, 0 if breaks else since_break + len(block)
+                self.lines, since_break = self.lines + breaks, 0 if breaks else since_break + len(block)
+                self.has_quotes = self.has_quotes or b'"' in block
                 if since_break >= MAX_LINE_BYTES:
-                    raise InputError(f"{self.path}, line {lines + 1} is over 16 MiB, the limit. Is this a table?")
-        if bad_line and has_utf8:
-            raise InputError(f"{self.path}, line {bad_line} is not UTF-8, though other lines are. Save it as UTF-8.")
-        return "cp1252" if bad_line or decoder.getstate()[0] else encoding or "utf-8", lines + 1
+                    raise InputError(f"{self.path}, line {self.lines} is over 16 MiB, the limit. Is this a table?")
+        return sample
 
-    def _encoding_from_start(self, start: bytes) -> str:
-        for magic, what in _NOT_TEXT.items():
-            if start.startswith(magic):
-                raise InputError(f"{self.path} is {what}.")
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if b"\0" not in start[:4096]:
-            return "utf-8"
-        for encoding, high_bytes in (("utf-16-le", start[1:4096:2]), ("utf-16-be", start[:4096:2])):
-            if high_bytes.count(0) > 0.7 * len(high_bytes):
-                return encoding
-        raise InputError(f"{self.path} is neither text nor Parquet. Save it as CSV.")
+    @contextmanager
+    def utf8(self) -> Iterator[pa.NativeFile]:
+        try:
+            encoding = "utf-8" if self.is_utf8 else self.encoding
+            with pa.transcoding_input_stream(_decompressed(self.path), encoding, "utf-8") as stream:
+                yield stream
+        except (UnicodeError, pa.ArrowInvalid) as error:
+            if not isinstance(error, UnicodeError) and "UTF8" not in str(error):
+                raise
+            raise InputError(
+                f"{self.path}{self._first_bad_line()} is not {self.encoding} text. Give the file's encoding with "
+                "--encoding, or save it as UTF-8."
+            ) from None
 
-    def utf8(self) -> pa.NativeFile:
-        return pa.transcoding_input_stream(_decompressed(self.path), self._encoding, "utf-8")
+    def _first_bad_line(self) -> str:
+        with io.TextIOWrapper(_decompressed(self.path), self.encoding, "replace") as lines:
+            return next((f", line {number}" for number, line in enumerate(lines, 1) if "\ufffd" in line), "")
+
+    def matching_lines(self, pattern: str) -> Iterator[tuple[np.ndarray, pa.Array]]:
+        """Line numbers and lines that match a regular expression, in chunks that are not empty."""
+        for numbers, lines in self.line_chunks():
+            if (matches := np.asarray(pc.match_substring_regex(lines, pattern))).any():
+                yield numbers[matches], lines.filter(matches)
 
     def line_chunks(self) -> Iterator[tuple[np.ndarray, pa.Array]]:
         """Line numbers and lines, blank ones too."""
@@ -88,16 +97,19 @@ class TextFile:
                 break
         return found
 
-    def word_chunks(self, keep_blank: bool = False) -> Iterator[tuple[np.ndarray, pa.Array]]:
-        """Line numbers and each line's words, without the lines that start with # or %."""
+    def word_chunks(
+        self, keep_blank: bool = False, keep_comments: bool = False
+    ) -> Iterator[tuple[np.ndarray, pa.Array]]:
+        """Line numbers and each line's words. A comment is a line that starts with # or %."""
         for numbers, lines in self.line_chunks():
             lines = pc.utf8_trim_whitespace(lines)
             is_blank = pc.equal(lines, "")
-            skip = pc.or_(pc.starts_with(lines, "#"), pc.starts_with(lines, "%"))
-            keep = pc.invert(skip if keep_blank else pc.or_(skip, is_blank))
+            keep = np.ones(len(lines), np.bool_) if keep_blank else ~np.asarray(is_blank)
+            if not keep_comments:
+                keep &= ~np.asarray(pc.or_(pc.starts_with(lines, "#"), pc.starts_with(lines, "%")))
             words = pc.utf8_split_whitespace(pc.if_else(is_blank, None, lines).filter(keep))
             if len(words):
-                yield numbers[np.asarray(keep)], words
+                yield numbers[keep], words
 
 
 def first_line(path: Path) -> str:

@@ -17,6 +17,7 @@ BASE_BYTES = 512 << 20  # Python, the libraries, and one chunk of each input
 BYTES_PER_NODE = 150
 METIS_BYTES_PER_ENTRY = 150
 _LEAST_SPARE = 128 << 20
+_REMARKS_PER_TABLE = 20
 _MOST_THREADS = 3  # each holds a chunk, within BASE_BYTES
 
 
@@ -37,6 +38,7 @@ class Work:
     watcher: Watcher = field(default_factory=Watcher)
     held: int = BASE_BYTES  # what stays in memory throughout, nearly all of it for nodes
     remarks: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)  # those that have been read
     threads: int = field(default_factory=lambda: min(usable_cores(), _MOST_THREADS))
     _is_abandoned: bool = False
 
@@ -63,10 +65,18 @@ class Work:
             raise CancelledError
         self.watcher.advance(amount)
 
-    def remark_unread(self, table: Table) -> None:
-        if names := table.unread_columns():
-            listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
-            self.remarks.append(f"Not stored from {table.name}: {listed}. To use a column, name it in graph.yaml.")
+    def all_remarks(self) -> list[str]:
+        """What was skipped, merged or assumed, each once. Call it when all tables have been read."""
+        found, read = [], set().union(*(table.columns_read for table in self.tables))
+        for table in self.tables:
+            own = table.remarks()
+            found += own[:_REMARKS_PER_TABLE]
+            if len(own) > _REMARKS_PER_TABLE:
+                found.append(f"{table.name}: and {len(own) - _REMARKS_PER_TABLE:,} more such remarks.")
+            if names := list(dict.fromkeys(column[1] for column in table.columns() if column not in read)):
+                listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+                found.append(f"Not stored from {table.name}: {listed}. To use a column, name it in graph.yaml.")
+        return list(dict.fromkeys([*found, *self.remarks]))
 
     def require_memory(self, nodes: int, other_bytes: int = 0) -> None:
         self.held = BASE_BYTES + nodes * BYTES_PER_NODE + other_bytes

@@ -15,7 +15,7 @@ from numba import njit
 
 from graphshard.partition.adjacency import GHOST, Adjacency, windows
 from graphshard.partition.edges import EdgeRows
-from graphshard.partition.files import ArrayWriter, checksum, map_array, sync, write_atomically
+from graphshard.partition.files import ArrayWriter, checksum, map_array, save_array, sync, write_atomically
 from graphshard.partition.intrinsics import prefetch_row
 from graphshard.partition.manifest import (
     MANIFEST_NAME,
@@ -62,7 +62,8 @@ class PartWriter:
     ) -> Manifest:
         """With many small graphs, `graph_of` gives each node's."""
         work, key_starts = self._work, np.cumsum([0] + [len(node_set) for node_set in nodes])
-        work.watcher.stage("Writing parts", len(self._owner) + sum(len(kind) for kind in nodes if kind.features))
+        rows = sum(len(kind) * (1 + bool(kind.features) + bool(kind.labels)) for kind in nodes)
+        work.watcher.stage("Writing parts", rows)
 
         def write_edges() -> list[EdgeSet]:
             self._write_edges(graph, len(edge_types))
@@ -80,12 +81,12 @@ class PartWriter:
         def finish(part: int) -> PartInfo:
             folder, keys = self._folders[part], self._keys[part]
             indptr = np.concatenate([[0], np.cumsum(graph.stored[keys])])
-            np.save(folder / "indptr.npy", indptr.astype(index_dtype(indptr[-1])))
-            np.save(folder / "node_key.npy", keys)
-            np.save(folder / "id_of_key.npy", self._id_of_key[self._starts[part] : self._starts[part + 1]])
-            np.save(folder / "split.npy", split[keys])
+            save_array(folder / "indptr.npy", indptr.astype(index_dtype(indptr[-1])))
+            save_array(folder / "node_key.npy", keys)
+            save_array(folder / "id_of_key.npy", self._id_of_key[self._starts[part] : self._starts[part + 1]])
+            save_array(folder / "split.npy", split[keys])
             for view in View:
-                np.save(folder / f"degree-{view.value}.npy", degrees[keys, view])
+                save_array(folder / f"degree-{view.value}.npy", degrees[keys, view])
             if graph_of is not None:
                 self._write_members(part, graph_of)
             info = self._describe_part(folder, np.split(split[keys], np.searchsorted(keys, key_starts[1:-1])))
@@ -95,14 +96,14 @@ class PartWriter:
         work.watcher.stage("Finishing parts", len(self._folders))
         parts = work.side_by_side([partial(finish, part) for part in range(len(self._folders))])
         manifest = Manifest(
+            format_version=2 if any(kind.labels and kind.labels.gaps for kind in nodes) else 1,
             node_types=node_types,
             edge_sets=edge_sets,
             edge_types=edge_types,
             graph_type=None if graph_of is None else len(nodes) - 1,
             view_edges=view_edges.tolist(),
             parts=parts,
-        )
-        manifest = manifest.model_copy(update={"fingerprint": manifest.digest()})
+        ).with_fingerprint()
         write_atomically(self._root / MANIFEST_NAME, manifest.model_dump_json(indent=1))
         return manifest
 
@@ -118,17 +119,11 @@ class PartWriter:
     def _write_node_type(self, index: int, nodes: NodeSet, first_key: int) -> NodeType:
         for folder, rows in zip(self._folders, self._by_part(first_key, first_key + len(nodes)), strict=True):
             pq.write_table(pa.table({"id": nodes.index.ids.take(rows)}), folder / f"ids-{index}.parquet")
-            if nodes.labels:
-                np.save(folder / f"labels-{index}.npy", nodes.labels.values[rows])
+        if nodes.labels:
+            self._deal_rows(self._writers(f"labels-{index}", *nodes.labels.layout), nodes.labels.chunks(), first_key)
         if nodes.features:
             writers = self._writers(f"features-{index}", self._dtype, (nodes.features.width,))
-            for start, values in nodes.features.chunks(self._dtype):
-                key = first_key + start
-                for writer, rows in zip(writers, self._by_part(key, key + len(values)), strict=True):
-                    writer.append(values.take(rows, axis=0))
-                self._work.advance(len(values))
-            for writer in writers:
-                writer.finish()
+            self._deal_rows(writers, nodes.features.chunks(self._dtype), first_key)
         return NodeType(
             name=nodes.name,
             count=len(nodes),
@@ -136,6 +131,16 @@ class PartWriter:
             features=self._describe_features(nodes.features),
             labels=nodes.labels.describe(nodes.split == Split.TRAIN) if nodes.labels else None,
         )
+
+    def _deal_rows(self, writers: list[ArrayWriter], chunks: Iterator[tuple[int, np.ndarray]], first_key: int) -> None:
+        """Append each node's row to its part's file."""
+        for start, values in chunks:
+            key = first_key + start
+            for writer, rows in zip(writers, self._by_part(key, key + len(values)), strict=True):
+                writer.append(values.take(rows, axis=0))
+            self._work.advance(len(values))
+        for writer in writers:
+            writer.finish()
 
     def _write_edges(self, graph: Adjacency, edge_types: int) -> None:
         columns = [
@@ -161,8 +166,8 @@ class PartWriter:
         rows = self._id_of_key[len(graph_of) + graph_of[keys[keys < len(graph_of)]]] - self._starts[part]
         indptr = np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=len(keys)))])
         members = np.argsort(rows, kind="stable") + self._starts[part]
-        np.save(self._folders[part] / "member_indptr.npy", indptr.astype(self._id_dtype))
-        np.save(self._folders[part] / "members.npy", members.astype(self._id_dtype))
+        save_array(self._folders[part] / "member_indptr.npy", indptr.astype(self._id_dtype))
+        save_array(self._folders[part] / "members.npy", members.astype(self._id_dtype))
 
     def _write_edge_data(self, tables: list[EdgeRows]) -> list[EdgeSet]:
         """Each part gets the feature rows and weights of its own edges, in its edge order."""
@@ -212,7 +217,7 @@ class PartWriter:
         return writer.finish()
 
     def _describe_features(self, matrix: Matrix | None) -> Features | None:
-        return Features(width=matrix.width, dtype=self._dtype) if matrix else None
+        return Features(width=matrix.width, dtype=self._dtype, columns=matrix.columns) if matrix else None
 
     def _describe_part(self, folder: Path, split_by_type: list[np.ndarray]) -> PartInfo:
         src = map_array(folder / "src.npy")

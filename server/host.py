@@ -42,6 +42,10 @@ class HostParts:
         self._published: dict[Path, np.ndarray] = {}
         self._seed_lists: dict[tuple[int, Selection], np.ndarray] = {}
 
+    def require_not_overwritten(self) -> None:
+        for part in self.parts.values():
+            part.require_not_overwritten()
+
     def sample(self, nodes: np.ndarray, query: Query) -> Neighbours:
         if query.weighted and not any(edge_set.weighted for edge_set in self.manifest.edge_sets):
             raise BadRequest("this graph has no edge weights")

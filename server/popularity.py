@@ -6,15 +6,19 @@ graphs and to blocks, in which every node reached so far is sampled again at the
 
 import fcntl
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numba import njit
 
-from graphshard.partition.files import ArrayWriter, partial_name
+from graphshard.errors import ClusterError
+from graphshard.partition.disk import needing_room
+from graphshard.partition.files import ArrayWriter, partial_name, save_array
 from graphshard.partition.manifest import Manifest
 from graphshard.server.cache import FeatureCache, IdSet, cache_paths, open_cache
 from graphshard.server.client import GraphClient
@@ -97,18 +101,34 @@ def fill_cache(client: GraphClient, hazard: np.ndarray, budget: int, folder: Pat
     for node_type, ids in likeliest(manifest, hazard, budget).items():
         table = features_table(manifest, node_type)
         index_path, rows_path = cache_paths(folder, node_type)
-        np.save(index_path, IdSet.of(ids, manifest.num_nodes).words)
+        save_array(index_path, IdSet.of(ids, manifest.num_nodes).words)
         rows = ArrayWriter(rows_path, table.dtype, table.row_shape)
         for some in np.array_split(ids, len(ids) * table.row_bytes // _FILL_BYTES + 1):
             rows.append(client.fetch(table, some))
         rows.finish()
 
 
-def shared_cache(client: GraphClient, hazard: Callable[[], np.ndarray], budget: int, folder: Path) -> FeatureCache:
+def _wait_for_lock(lock: IO[str], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.05)
+        except OSError:  # without locks each trainer fills a cache, and the first to finish wins
+            return None
+    raise ClusterError(
+        f"Another trainer of this host did not fill the cache within {seconds:g} seconds. Lower --cache, or raise "
+        "--timeout."
+    )
+
+
+def shared_cache(
+    client: GraphClient, hazard: Callable[[], np.ndarray], budget: int, folder: Path, wait_seconds: float
+) -> FeatureCache:
     """Open the host's cache in `folder`. The first trainer to get here fills it, and the others wait."""
-    with open(folder.with_suffix(".lock"), "w") as lock:
-        with suppress(OSError):  # without locks each trainer fills one, and the first to finish wins
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with needing_room(f"the --cache in {folder}"), open(folder.with_suffix(".lock"), "w") as lock:
+        _wait_for_lock(lock, wait_seconds)
         if not folder.exists():
             partial = partial_name(folder)
             partial.mkdir()

@@ -90,6 +90,8 @@ class GraphService:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is truncated or malformed")
             except BadRequest as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            except InputError as error:  # a stored file is damaged, or has changed
+                context.abort(grpc.StatusCode.DATA_LOSS, str(error).rstrip("."))
 
         return grpc.unary_unary_rpc_method_handler(call)
 

@@ -1,14 +1,15 @@
 """Fetches what a neighbourhood's nodes and edges carry, and puts it all on the device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.manifest import View
-from graphshard.server.tables import Table, degree_table, edge_features_table, features_table, labels_table
+from graphshard.partition.manifest import UNKNOWN_MARK
+from graphshard.server.tables import Table, edge_features_table, features_table, labels_table
+from graphshard.trainer.alignment import Alignment
 from graphshard.trainer.device import Mover
 from graphshard.trainer.neighbourhood import Hop, Neighbourhood
 from graphshard.trainer.runtime import Runtime
@@ -18,48 +19,85 @@ from graphshard.trainer.timing import BatchCost
 
 @dataclass(frozen=True)
 class Needs:
-    """What a model reads besides node features. Only that is fetched."""
+    """What a model reads besides node features, and in what form. Only that is fetched."""
 
     degrees: bool = False
     edge_types: bool | None = None  # by default, if there are several
     edge_features: bool = True
     dtype: torch.dtype = torch.float32
     normalize_features: bool = False
+    degree_inputs: int = 0  # if not 0: nodes without features get their in-degree, in a code of this width
+    least_seeds: int = 1  # a smaller share is filled up with seeds of no weight
+    alignment: Alignment | None = None  # by default, the model was made for this very graph
+
+    @property
+    def degree_tables(self) -> bool:
+        return self.degrees or bool(self.degree_inputs)
 
 
 class Assembler:
     """Safe to use from several threads, each inside `mover.side_stream()`."""
 
-    def __init__(self, runtime: Runtime, needs: Needs, view: View) -> None:
-        self._runtime, self._client, self._needs, self._view = runtime, runtime.client, needs, view
+    def __init__(self, runtime: Runtime, needs: Needs, degrees: Sequence[Table] = ()) -> None:
+        """`degrees` has a table for each hop from the seeds, if `needs` asks for them."""
+        self._runtime, self._client, self._needs, self._degrees = runtime, runtime.client, needs, degrees
         self._manifest = manifest = runtime.manifest
+        self._alignment = needs.alignment or Alignment.identity(manifest)
+        self._model = model = self._alignment.model
         self.mover = Mover(runtime.device, runtime.loader_threads + 1)
-        sets = enumerate(manifest.edge_sets)
+        sets = enumerate(model.edge_sets)
         self._featured_sets = [index for index, edge_set in sets if edge_set.features and needs.edge_features]
-        wants_types = len(manifest.edge_types) > 1 if needs.edge_types is None else needs.edge_types
+        wants_types = len(model.edge_types) > 1 if needs.edge_types is None else needs.edge_types
         self.wants_details = wants_types or bool(self._featured_sets)
         self.stored_features = {
             index: features_table(manifest, index) for index, kind in enumerate(manifest.vertex_types) if kind.features
         }
 
-    def subgraph(self, sample: Neighbourhood, cost: BatchCost, tables: Mapping[int, Table] | None = None) -> Subgraph:
-        """`tables` gives the input rows of each node type; by default its stored features."""
+    def subgraph(
+        self, sample: Neighbourhood, cost: BatchCost, tables: Mapping[int, Table] | None = None, first_hop: int = 0
+    ) -> Subgraph:
+        """The sample with its inputs. `tables` has those by stored node type; by default the stored features.
+
+        `first_hop` says how far from the seeds the sample's first hop is.
+        """
         tables = self.stored_features if tables is None else tables
-        nodes, kinds = sample.nodes, self._manifest.vertex_types
-        if len(kinds) == 1:
-            rows, ids = [np.arange(len(nodes))], [nodes]
-        else:
-            types = self._manifest.types_of(nodes)
-            rows = [np.flatnonzero(types == index) for index in range(len(kinds))]
-            ids = [nodes[at] for at in rows]
-        features = {kinds[index].name: self.rows(table, ids[index], cost) for index, table in tables.items()}
+        features, by_type = {}, self._by_type(sample.nodes)
+        for kind, stored, at in by_type:
+            ids = sample.nodes if len(at) == len(sample.nodes) else sample.nodes[at]
+            if stored in tables:
+                features[kind] = self.rows(tables[stored], ids, cost)
+            elif self._needs.degree_inputs:
+                features[kind] = self._degree_code(ids)
+        blocks = self.blocks(sample, cost, first_hop)
+        return Subgraph(
+            self._model, sample.nodes, blocks, {kind: self.mover.move(at) for kind, _, at in by_type}, features
+        )
+
+    def without_inputs(self, sample: Neighbourhood, cost: BatchCost, first_hop: int) -> Subgraph:
+        rows_of_type = {kind: self.mover.move(at) for kind, _, at in self._by_type(sample.nodes)}
+        return Subgraph(self._model, sample.nodes, self.blocks(sample, cost, first_hop), rows_of_type, {})
+
+    def blocks(self, sample: Neighbourhood, cost: BatchCost, first_hop: int) -> list[Block]:
+        tables = self._degrees[first_hop : first_hop + len(sample.hops)] if self._needs.degrees else ()
         with cost.timing("fetch"):
-            wanted = nodes if self._needs.degrees else nodes[:0]
-            degree = self._client.fetch(degree_table(self._view), wanted)
-        degrees = self.mover.move(degree).to(self._needs.dtype)
-        blocks = [self._block(hop, degrees, cost) for hop in reversed(sample.hops)]
-        rows_of_type = {kind.name: self.mover.move(at) for kind, at in zip(kinds, rows, strict=True)}
-        return Subgraph(self._manifest, nodes, blocks, rows_of_type, features)
+            fetched = {table: self._client.fetch(table, sample.nodes) for table in set(tables)}
+        degrees = {table: self.mover.move(rows).to(self._needs.dtype) for table, rows in fetched.items()}
+        none = torch.empty((0, 2), dtype=self._needs.dtype, device=self.mover.device)
+        blocks = [self._block(hop, degrees[tables[i]] if tables else none, cost) for i, hop in enumerate(sample.hops)]
+        return blocks[::-1]
+
+    def _by_type(self, nodes: np.ndarray) -> list[tuple[str, int, np.ndarray]]:
+        """Each node type in the model's order: its name, its stored number, and its positions among `nodes`."""
+        kinds = list(zip(self._model.vertex_types, self._alignment.stored_node_type, strict=False))
+        if len(kinds) == 1:
+            return [(kinds[0][0].name, kinds[0][1], np.arange(len(nodes)))]
+        types = self._manifest.types_of(nodes)
+        return [(kind.name, stored, np.flatnonzero(types == stored)) for kind, stored in kinds]
+
+    def _degree_code(self, ids: np.ndarray) -> Tensor:
+        """Entry j is 1 if the in-degree is at least j, so a degree that training never met is near those it did."""
+        degree = self.mover.move(self._client.fetch(self._degrees[-1], ids))[:, :1]
+        return (degree >= torch.arange(self._needs.degree_inputs, device=degree.device)).to(self._needs.dtype)
 
     def rows(self, table: Table, ids: np.ndarray, cost: BatchCost) -> Tensor:
         """A table of floats, on the device and in the model's precision."""
@@ -79,26 +117,39 @@ class Assembler:
             if resident:
                 rows, fetched = resident.rows.index_select(0, self.mover.move(np.maximum(slots, 0))), rows
                 rows.index_copy_(0, self.mover.move(missing), fetched)
+            if (columns := self._columns_of(table)) is not None:
+                rows = rows.index_select(1, self.mover.move(columns))
             rows = rows.to(self._needs.dtype)
             if is_features and self._needs.normalize_features:
                 rows /= torch.linalg.vector_norm(rows, 1, dim=1, keepdim=True).clamp_(min=1e-12)
         return rows
 
+    def _columns_of(self, table: Table) -> np.ndarray | None:
+        name, alignment = table.name, self._alignment
+        by_index = alignment.edge_columns if name.is_by_edge else {} if name.job else alignment.node_columns
+        return by_index.get(name.index or 0)
+
     def labels(self, node_type: int, ids: np.ndarray) -> Tensor:
-        """Class numbers as int64, -1 where unknown; other labels as rows of floats."""
+        """Class numbers as int64, -1 where unknown; other labels as rows of floats, NaN in a missing cell."""
         labels = self._manifest.node_types[node_type].labels
         if labels is None:
             return self.mover.move(np.empty((len(ids), 0), np.float32))
         values = self.mover.move(self._client.fetch(labels_table(self._manifest, node_type), ids))
+        if labels.kind == "multilabel":
+            return values.to(self._needs.dtype).masked_fill_(values == UNKNOWN_MARK, torch.nan)
         return values.to(torch.int64 if labels.kind == "class" else self._needs.dtype)
 
+    def _edge_features(self, edge_set: int, ids: np.ndarray, cost: BatchCost) -> Tensor:
+        if (stored := self._alignment.stored_edge_set.get(edge_set)) is not None:
+            return self.rows(edge_features_table(self._manifest, stored), ids, cost)
+        shape = (0, *edge_features_table(self._model, edge_set).row_shape)  # this graph has no such edges
+        return torch.empty(shape, dtype=self._needs.dtype, device=self.mover.device)
+
     def _block(self, hop: Hop, degree: Tensor, cost: BatchCost) -> Block:
-        sets = self._manifest.set_of_type[hop.edge_type]
-        edge_features = {
-            index: self.rows(edge_features_table(self._manifest, index), hop.edge_id[sets == index], cost)
-            for index in self._featured_sets
-        }
+        edge_type = self._alignment.model_edge_type[hop.edge_type]
+        sets = self._model.set_of_type[edge_type]
+        edge_features = {i: self._edge_features(i, hop.edge_id[sets == i], cost) for i in self._featured_sets}
         with cost.timing("copy"):
-            indptr, src, types, share = map(self.mover.move, (hop.indptr, hop.src, hop.edge_type, hop.type_share))
+            indptr, src, types, share = map(self.mover.move, (hop.indptr, hop.src, edge_type, hop.type_share))
         share = share.to(self._needs.dtype)
         return Block(indptr, src, hop.num_src, types, share, degree[: hop.num_src], edge_features)

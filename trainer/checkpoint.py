@@ -93,6 +93,7 @@ def save(runtime: Runtime, state: Mapping[str, Any], notes: Mapping[str, Any] | 
         for name, value in group.items():
             _require_plain(value, name)
 
+    runtime.client.local.require_not_overwritten()
     older = index.numbers(run) if ranks.rank == 0 else []
     number = int(ranks.max(np.array([max(older, default=0) + 1]))[0])
     folder = index.folder_of(number)
@@ -103,17 +104,31 @@ def save(runtime: Runtime, state: Mapping[str, Any], notes: Mapping[str, Any] | 
         ranks.barrier()
     if ranks.rank == 0:
         write_tensors(run, f"{folder}/{_STATE}", content)
-        manifest = {"format_version": index.FORMAT_VERSION, "graph": runtime.manifest.fingerprint, **(notes or {})}
-        run.write_json(f"{folder}/{index.MANIFEST}", {**manifest, "files": run.sizes(folder)})
-        finished = [old for old in older if index.MANIFEST in run.sizes(index.folder_of(old))]
+        index.finish(run, number, {"graph": runtime.manifest.fingerprint, **(notes or {})})
+        whole = (old for old in older if old not in runtime.damaged_checkpoints)
+        finished = [old for old in whole if index.MANIFEST in run.sizes(index.folder_of(old))]
         for old in set(older) - set(finished[: _KEPT - 1]):
             run.remove(f"{index.folder_of(old)}/{index.MANIFEST}")  # first, so that no half is ever taken as whole
             run.remove(index.folder_of(old))
     ranks.barrier()
 
 
-def restore(runtime: Runtime, objects: Mapping[str, Any], *, any_graph: bool = False) -> dict[str, Any]:
-    saved = index.latest(runtime.run)
+def choose(runtime: Runtime, *, for_prediction: bool = False) -> index.Saved | None:
+    """A collective: the newest checkpoint that is not damaged. Rank 0 decides, so that all ranks load the same."""
+    saved = index.latest(runtime.run) if runtime.ranks.rank == 0 else None
+    if saved and saved.passed_over:
+        if for_prediction:
+            index.require_same_best(runtime.run, saved)
+        runtime.damaged_checkpoints |= set(saved.passed_over)
+        runtime.supervisor.warn(saved.warning)
+    number = int(runtime.ranks.max(np.array([saved.number if saved else 0]))[0])
+    return saved or (index.opened(runtime.run, number) if number else None)
+
+
+def restore(
+    runtime: Runtime, saved: index.Saved | None, objects: Mapping[str, Any], *, any_graph: bool = False
+) -> dict[str, Any]:
+    """Load `saved` into `objects`, and return its plain values."""
     if saved is None:
         return {}
     same_parts = saved.manifest["graph"] == runtime.manifest.fingerprint

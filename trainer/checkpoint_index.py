@@ -1,13 +1,14 @@
 """Finds a run's checkpoints. One exists once its manifest, which is written last, does."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphshard.errors import InputError
+from graphshard.partition.files import fingerprint_of
 from graphshard.trainer.run_folder import RunFolder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "checkpoints"
 MANIFEST = "manifest.json"
 
@@ -16,10 +17,16 @@ MANIFEST = "manifest.json"
 class Saved:
     number: int
     manifest: dict[str, Any]
+    passed_over: dict[int, str] = field(default_factory=dict)  # newer checkpoints, each with its damaged file
 
     @property
     def folder(self) -> str:
         return folder_of(self.number)
+
+    @property
+    def warning(self) -> str:
+        damaged = " and ".join(self.passed_over.values())
+        return f"{damaged} in the run folder is missing or damaged, so {self.folder}, from before it, is used."
 
 
 def folder_of(number: int) -> str:
@@ -31,24 +38,67 @@ def numbers(run: RunFolder) -> list[int]:
     return sorted((int(name) for name in run.sizes(FOLDER) if name.isdecimal()), reverse=True)
 
 
-def latest(run: RunFolder) -> Saved | None:
+def finish(run: RunFolder, number: int, notes: dict[str, Any]) -> None:
+    """Write the manifest of the files that are in the checkpoint's folder."""
+    folder = folder_of(number)
+    sizes = run.sizes(folder)
+    checksums = {name: run.checksum(f"{folder}/{name}") for name in sizes}
+    manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **notes, "files": sizes, "sha256": checksums}))
+    run.write_json(f"{folder}/{MANIFEST}", {**manifest, "fingerprint": fingerprint_of(manifest)})
+
+
+def opened(run: RunFolder, number: int) -> Saved | None:
+    """A finished checkpoint, or None if its manifest is damaged."""
+    name = f"{folder_of(number)}/{MANIFEST}"
+    try:
+        manifest = json.loads(run.read(name))
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{name} has format version {version}, and this graphshard reads up to {FORMAT_VERSION}. "
+                "Upgrade graphshard."
+            )
+        is_whole = version == 1 or manifest["fingerprint"] == fingerprint_of(manifest)
+        return Saved(number, manifest) if is_whole and manifest["graph"] and manifest["files"].keys() else None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def latest(run: RunFolder, *, verify: bool = True) -> Saved | None:
+    """The newest checkpoint that is not damaged; None if the run has none at all. `verify` reads all its files."""
+    passed_over: dict[int, str] = {}
     for number in numbers(run):
-        folder = folder_of(number)
-        sizes = run.sizes(folder)
-        if MANIFEST not in sizes:
+        if MANIFEST not in (sizes := run.sizes(folder_of(number))):
             continue
-        remedy = f"Delete {folder} from the run folder to go on from the checkpoint before it."
-        try:
-            manifest = json.loads(run.read(f"{folder}/{MANIFEST}"))
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{folder} has format version {manifest['format_version']}, and this graphshard reads up to "
-                    f"{FORMAT_VERSION}. Upgrade graphshard."
-                )
-            damaged = [name for name, size in manifest["files"].items() if sizes.get(name) != size]
-        except (ValueError, KeyError, TypeError):
-            damaged = [MANIFEST]
-        if damaged:
-            raise InputError(f"{folder}/{damaged[0]} is missing or damaged. {remedy}")
-        return Saved(number, manifest)
+        saved = opened(run, number)
+        damaged = MANIFEST if saved is None else _first_damaged(run, saved, sizes) if verify else None
+        if saved and not damaged:
+            return replace(saved, passed_over=passed_over)
+        passed_over[number] = f"{folder_of(number)}/{damaged}"
+    if passed_over:
+        raise InputError(
+            f"{' and '.join(passed_over.values())} in the run folder is missing or damaged, and there is no earlier "
+            "checkpoint. Copy the run again, or train anew with another --out."
+        )
     return None
+
+
+def _first_damaged(run: RunFolder, saved: Saved, sizes: dict[str, int]) -> str | None:
+    checksums = saved.manifest.get("sha256")
+    for name, size in saved.manifest["files"].items():
+        path = f"{saved.folder}/{name}"
+        # Version 1 has no checksums of its own, but torch's files are zip archives, which do.
+        if sizes.get(name) != size or not (run.checksum(path) == checksums[name] if checksums else run.unzips(path)):
+            return str(name)
+    return None
+
+
+def require_same_best(run: RunFolder, saved: Saved) -> None:
+    """Predictions may come from an earlier checkpoint only if it has the best weights of the damaged one."""
+    if saved.passed_over:
+        newest, best = opened(run, max(saved.passed_over)), saved.manifest.get("best_epoch")
+        if not (newest and best and newest.manifest.get("best_epoch") == best):
+            raise InputError(
+                f"{' and '.join(saved.passed_over.values())} in the run folder is missing or damaged, and "
+                f"{saved.folder} may hold older weights. Run the `train` command again to redo what was lost, or "
+                "delete the damaged checkpoint's folder to predict with the older one."
+            )

@@ -55,8 +55,8 @@ def choose_edge_types(manifest: Manifest, names: Sequence[str] | None) -> tuple[
     return tuple(sorted(chosen))
 
 
-def choose_fanouts(manifest: Manifest, fanout: Any) -> list[tuple[int, ...]]:
-    """For each hop: one count for all edge types, or one each."""
+def choose_fanouts(manifest: Manifest, fanout: Any, trained_on: Manifest | None = None) -> list[tuple[int, ...]]:
+    """For each hop: one count for all edge types, or one each. It may name types that only `trained_on` has."""
     try:
         hops = parse_fanout(fanout)
     except ValueError as error:
@@ -64,7 +64,7 @@ def choose_fanouts(manifest: Manifest, fanout: Any) -> list[tuple[int, ...]]:
     names = [edge_type.name for edge_type in manifest.edge_types]
     for hop in hops:
         if isinstance(hop, dict):
-            if unknown := sorted(set(hop) - {*names, "*"}):
+            if unknown := sorted(set(hop) - {"*", *(kind.name for kind in (trained_on or manifest).edge_types)}):
                 raise InputError(f"fanout names edge type {unknown[0]!r}, but the graph has {_listed(names)}.")
             if "*" not in hop and (missing := [name for name in names if name not in hop]):
                 raise InputError(f"fanout lacks {_listed(missing)}. Add them, or '*' for all the rest.")
@@ -111,7 +111,26 @@ def resolve(config: TrainConfig, manifest: Manifest) -> TrainConfig:
     if config.weighted:
         require_weights(manifest)
     defaults = _link_defaults(config, manifest) if task == "link" else _label_defaults(config, manifest, given)
+    # A held-out small graph shares no node with the training graphs, so its learned vectors would stay random.
+    defaults["featureless"] = "degree" if task == "graph" else "learned"
     return config.model_copy(update={name: value for name, value in defaults.items() if not getattr(config, name)})
+
+
+def cautions(config: TrainConfig, manifest: Manifest) -> list[str]:
+    """Warnings about resolved settings that run, but may not do what the user expects."""
+    found = []
+    bare = [kind.name for kind in manifest.vertex_types if not kind.features]
+    if config.task == "node" and config.featureless == "learned" and bare:
+        target = manifest.node_types[labelled_type(manifest, config)].name
+        if manifest.graph_type is not None or (config.inductive and target in bare):
+            found.append(
+                f"Type {bare[0]!r} has no features, so each node learns a vector, and nodes that training never "
+                "reaches keep random ones. If held-out nodes are apart from the training nodes, add "
+                "--featureless degree."
+            )
+    if config.task == "graph" and any(0 in counts for counts in choose_fanouts(manifest, config.fanout)):
+        found.append("--task graph takes each graph whole, so a 0 in --fanout leaves no edge out.")
+    return found
 
 
 def _check_model(config: TrainConfig, given: set[str]) -> None:
@@ -175,28 +194,3 @@ def _label_defaults(config: TrainConfig, manifest: Manifest, given: set[str]) ->
     metrics = label_metrics(manifest, index)
     _check_metric(config, metrics)
     return {"metric": metrics[0]}
-
-
-def require_same_columns(trained_on: Manifest, graph: Manifest, config: TrainConfig) -> None:
-    """A model can predict on another graph if that has the same types and feature widths."""
-
-    def columns(manifest: Manifest) -> dict[str, list[str]]:
-        def described(name: str, features: Any) -> str:
-            return f"{name} ({features.width if features else 'no'} features)"
-
-        found = {"node types": [described(kind.name, kind.features) for kind in manifest.node_types]}
-        if config.task == "link" or config.model == "rgcn" or config.model not in BUILT_IN_MODELS:
-            sets = manifest.edge_sets
-            found["edge types"] = [described(kind.name, sets[kind.edge_set].features) for kind in manifest.edge_types]
-        return found
-
-    given = columns(graph)
-    for what, expected in columns(trained_on).items():
-        if given[what] != expected:
-            first = next(
-                (i for i, pair in enumerate(zip(expected, given[what], strict=False)) if pair[0] != pair[1]), 0
-            )
-            raise InputError(
-                f"The model was trained on the {what} {_listed(expected[first:])}, and this graph has "
-                f"{_listed(given[what][first:])}. Partition it with the same types and columns, in the same order."
-            )

@@ -8,6 +8,8 @@ from graphshard.partition.settings import Settings, split_commas
 
 BUILT_IN_MODELS = ("sage", "gcn", "gat", "gin", "cheb", "rgcn", "vgae")
 ALL = -1
+MAX_WIDTH = MAX_NEGATIVES = 1 << 20
+MAX_HOPS = 1024
 QUERIES_FILE = "queries.parquet"
 
 Shuffle = Literal["local", "global"]
@@ -25,6 +27,8 @@ def parse_fanout(value: Any) -> list[int | dict[str, int]]:
     hops = split_commas(value)
     if not isinstance(hops, list | tuple):
         raise ValueError("give a list with an entry for each hop, from the seeds outward")
+    if len(hops) > MAX_HOPS:
+        raise ValueError(f"give at most {MAX_HOPS:,} hops")
     return [{name: _count(n) for name, n in hop.items()} if isinstance(hop, dict) else _count(hop) for hop in hops]
 
 
@@ -39,13 +43,16 @@ class TrainConfig(Settings):
     )
     target: Names | None = Field(None, description="The node type to label, or the edge types to predict.")
     fanout: Fanout = Field([15, 10], description="Neighbours a hop, from the seeds outward; `all` takes all.")
-    hidden: int = Field(256, ge=1, description="The width of hidden layers and learned embeddings.")
+    hidden: int = Field(256, ge=1, le=MAX_WIDTH, description="The width of hidden layers and learned embeddings.")
     batch_size: int = Field(1000, ge=1, description="Seeds a step, for each trainer.")
     epochs: int = Field(10, ge=1, description="Passes over the training seeds.")
     lr: float = Field(0.003, gt=0, description="Adam's learning rate.")
     weight_decay: float = Field(0, ge=0, description="Adam's L2 penalty.")
     dropout: float = Field(0.5, ge=0, lt=1, description="Between layers.")
     normalize_features: bool = Field(False, description="Scale each feature row to an L1 norm of 1.")
+    featureless: Literal["learned", "degree"] | None = Field(
+        None, description="The input of a node without features. By default degree for --task graph, else learned."
+    )
     patience: int | None = Field(None, ge=1, description="Stop after this many epochs with no better metric.")
     metric: str | None = Field(None, description="The validation metric that picks the best epoch.")
     eval_every: int = Field(1, ge=1, description="Epochs between validations.")
@@ -62,7 +69,7 @@ class TrainConfig(Settings):
     decoder: Literal["dot", "distmult"] | None = Field(
         None, description="link: by default distmult for several edge types, else dot."
     )
-    negatives: int = Field(5, ge=1, description="link: negatives for each training edge.")
+    negatives: int = Field(5, ge=1, le=MAX_NEGATIVES, description="link: negatives for each training edge.")
     exclude_targets: Exclusion | None = Field(
         None, description="link: keep a batch's edges out of its sample. By default batch; none for vgae."
     )
@@ -77,7 +84,13 @@ class TrainConfig(Settings):
 CHANGEABLE_ON_RESUME = ("epochs", "patience", "batch_size", "checkpoint_every", "eval_every", "tensorboard")
 
 
+def saved_config(stored: dict[str, Any]) -> TrainConfig:
+    """The settings in a checkpoint's manifest. Runs from before `featureless` always learned their inputs."""
+    return TrainConfig(**{"featureless": "learned", **stored})
+
+
 class PredictConfig(Settings):
+    known: Literal["train", "all"] = "all"  # the edges whose ends `top_k` leaves out
     embeddings: bool = False
     top_k: int | None = Field(None, ge=1, le=10_000)
     queries: str | None = None  # the user's file of pairs or nodes, which the launcher has sent ahead

@@ -1,6 +1,7 @@
 """Converts subgraphs to DGL's and PyG's types, at the edge of the system."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def _edge_sets(subgraph: Subgraph, block: Block) -> Tensor:
     return torch.as_tensor(subgraph.manifest.set_of_type, device=block.src.device)[block.edge_type]
 
 
-def _typed_edges(subgraph: Subgraph, block: Block) -> Iterator[TypedEdges]:
+def typed_edges(subgraph: Subgraph, block: Block) -> Iterator[TypedEdges]:
     """For every edge type, present or not: its ends as ranks within their node types, and its features."""
     device = block.src.device
     rank = torch.empty(len(subgraph.nodes), dtype=torch.int64, device=device)
@@ -69,20 +70,48 @@ def dgl_block(subgraph: Subgraph, block: Block, homogeneous: bool) -> Any:
         # DGL accepts an empty list of edge IDs here, and then crashes in its kernels.
         edge_ids = torch.arange(len(block.src), device=block.src.device)
         plain = dgl.create_block(("csc", (block.indptr, block.src, edge_ids)), block.num_src, block.num_dst)
-        return _with_plain_features(dgl, plain, subgraph, block)
-    edges = list(_typed_edges(subgraph, block))
+        return _with_out_degrees(_with_plain_features(dgl, plain, subgraph, block), subgraph, block)
+    edges = list(typed_edges(subgraph, block))
     counts = (_type_counts(subgraph, leading) for leading in (block.num_src, block.num_dst))
-    return _with_typed_features(dgl.create_block({name: (u, v) for name, u, v, _ in edges}, *counts), edges)
+    typed = dgl.create_block({name: (u, v) for name, u, v, _ in edges}, *counts)
+    return _with_out_degrees(_with_typed_features(typed, edges), subgraph, block)
 
 
-def _one_block(subgraph: Subgraph) -> Block:
+def _with_out_degrees(graph: Any, subgraph: Subgraph, block: Block) -> Any:
+    """Make `graph.out_degrees()` count the edges that lead out of the batch, as it would on the whole graph."""
+    if block.out_degree is None:
+        return graph
+    names = schema_of(subgraph.manifest).edge_types
+    for name in graph.canonical_etypes:
+        if name in names and _is_typed(subgraph):
+            whole = subgraph.by_type(block.out_degree[:, names.index(name)])[name[0]]
+        else:
+            whole = block.out_degree.sum(1)
+        # Kept as node data, so that it follows the graph through slices and `add_self_loop`.
+        graph.srcnodes[name[0]].data[f"_edges_out_{name[1]}"] = whole - graph.out_degrees(etype=name)
+    graph.__class__ = _counting_edges_out(graph.__class__)
+    return graph
+
+
+@cache
+def _counting_edges_out(base: Any) -> Any:
+    def out_degrees(graph: Any, u: Any = "__ALL__", etype: Any = None) -> Any:
+        source, name, _ = graph.to_canonical_etype(etype)
+        outside, inside = graph.srcnodes[source].data.get(f"_edges_out_{name}"), base.out_degrees(graph, u, etype)
+        return inside if outside is None else inside + (outside if isinstance(u, str) else outside[u])
+
+    return type(base.__name__, (base,), {"out_degrees": out_degrees})
+
+
+def one_block(subgraph: Subgraph) -> Block:
     """Each node's edges from the first hop that sampled it, so that no edge is there twice."""
     device = next(iter(subgraph.rows_of_type.values())).device
     nothing = torch.empty(0, dtype=torch.int64, device=device)
     counts, src, types = [nothing], [nothing], [nothing]
     features: dict[int, list[Tensor]] = {}
     done = 0
-    for block in reversed(subgraph.blocks):
+    outward = [*reversed(subgraph.blocks), *filter(None, [subgraph.rim])]
+    for block in outward:
         first = int(block.indptr[done])
         counts.append(block.indptr[done:].diff())
         src.append(block.src[first:])
@@ -95,17 +124,27 @@ def _one_block(subgraph: Subgraph) -> Block:
     size = len(subgraph.nodes)
     indptr = torch.cat([nothing.new_zeros(1), *counts, nothing.new_zeros(size - done)]).cumsum(0)
     joined = {edge_set: torch.cat(rows) for edge_set, rows in features.items()}
-    return Block(indptr, torch.cat(src), size, torch.cat(types), nothing, nothing, joined)
+    return Block(
+        indptr,
+        torch.cat(src),
+        size,
+        torch.cat(types),
+        nothing,
+        nothing,
+        joined,
+        outward[-1].out_degree if outward else None,
+    )
 
 
 def dgl_graph(subgraph: Subgraph, homogeneous: bool) -> Any:
-    block = _one_block(subgraph)
+    block = one_block(subgraph)
     dgl = dgl_for(block.src.device)
     if homogeneous or not _is_typed(subgraph):
-        return _with_plain_features(dgl, dgl.graph((block.src, block.dst), num_nodes=block.num_src), subgraph, block)
-    edges = list(_typed_edges(subgraph, block))
+        graph = dgl.graph((block.src, block.dst), num_nodes=block.num_src)
+        return _with_out_degrees(_with_plain_features(dgl, graph, subgraph, block), subgraph, block)
+    edges = list(typed_edges(subgraph, block))
     graph = dgl.heterograph({name: (u, v) for name, u, v, _ in edges}, _type_counts(subgraph, block.num_src))
-    return _with_typed_features(graph, edges)
+    return _with_out_degrees(_with_typed_features(graph, edges), subgraph, block)
 
 
 def mark_batch(graph: Any, subgraph: Subgraph, graph_of_node: Tensor, graphs: int) -> None:
@@ -126,7 +165,7 @@ def pyg_data(subgraph: Subgraph) -> Any:
         from torch_geometric.data import Data, HeteroData
     except ImportError:
         raise InputError("batch.to_pyg() needs PyG. Install it with `pip install torch_geometric`.") from None
-    block = _one_block(subgraph)
+    block = one_block(subgraph)
     if not _is_typed(subgraph):
         x = next(iter(subgraph.features.values()), None)
         return Data(x, torch.stack([block.src, block.dst]), block.edge_features.get(0), num_nodes=block.num_src)
@@ -134,7 +173,7 @@ def pyg_data(subgraph: Subgraph) -> Any:
     for name, rows in subgraph.rows_of_type.items():
         data[name].num_nodes = len(rows)
         data[name].x = subgraph.features.get(name)
-    for edge_name, src, dst, features in _typed_edges(subgraph, block):
+    for edge_name, src, dst, features in typed_edges(subgraph, block):
         data[edge_name].edge_index = torch.stack([src, dst])
         data[edge_name].edge_attr = features
     return data

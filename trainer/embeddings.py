@@ -11,9 +11,11 @@ from torch import Tensor
 
 from graphshard.errors import InputError
 from graphshard.partition.hashing import Purpose, mix, stream, unit
+from graphshard.partition.machine import require_memory
 from graphshard.server.tables import key_table
 from graphshard.trainer.batch import Batch
 from graphshard.trainer.checkpoint import Sharded
+from graphshard.trainer.config import MAX_WIDTH
 from graphshard.trainer.loader import require_count
 
 if TYPE_CHECKING:
@@ -39,12 +41,19 @@ class Embeddings(Sharded):
     """
 
     def __init__(
-        self, job: "Job", width: int, *, lr: float = 0.01, seed: int = 0, _dtype: torch.dtype = torch.float32
+        self,
+        job: "Job",
+        width: int,
+        *,
+        lr: float = 0.01,
+        seed: int = 0,
+        _dtype: torch.dtype = torch.float32,
+        _learns: bool = True,
     ) -> None:
         self._runtime = runtime = job._runtime
-        self._width, self._lr = require_count("width", width, 1), lr
+        self._width, self._lr = require_count("width", width, 1, MAX_WIDTH), lr
         manifest, placement = runtime.manifest, runtime.placement
-        self._types = [index for index, kind in enumerate(manifest.vertex_types) if not kind.features]
+        self._types = [index for index, kind in enumerate(manifest.vertex_types) if _learns and not kind.features]
         # Slots number just these nodes, in ID order. A host's slots are split evenly among its trainers.
         is_learned = np.isin(np.arange(len(manifest.range_starts) - 1) % len(manifest.node_types), self._types)
         self._slot_starts = np.cumsum([0, *np.diff(manifest.range_starts) * is_learned])
@@ -58,9 +67,12 @@ class Embeddings(Sharded):
         self._nodes = manifest.range_starts[ranges] + slots - self._slot_starts[ranges]
         self._keys = runtime.client.fetch(key_table(manifest), self._nodes).astype(np.int64)
 
+        size = 3 * len(slots) * self._width * _dtype.itemsize  # with Adam's two moments
+        require_memory(size, f"Learned embeddings of width {self._width}", "Lower --hidden, or use more hosts")
         weight = torch.empty((len(slots), self._width), dtype=_dtype)
         _initialise(weight.numpy(), self._keys, stream(Purpose.EMBEDDING, seed))
         self._tables = {"weight": weight, "mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
+        self._saved_keys = self._keys  # they differ if the node types come in another order
         self._steps = 0
         self._lookups: list[_Lookup] = []
 
@@ -124,11 +136,15 @@ class Embeddings(Sharded):
     def _load_header(self, header: dict[str, Any]) -> None:
         if header["width"] != self._width:
             raise InputError(f"The saved embeddings have width {header['width']}, and these have {self._width}.")
-        if header["nodes"] != self._header()["nodes"]:
+        saved, own = header["nodes"], self._header()["nodes"]
+        if {name: ids for name, (ids, _) in saved.items()} != {name: ids for name, (ids, _) in own.items()}:
             raise InputError(
                 f"The model learned an embedding for each {' and '.join(header['nodes'])} node, and this graph "
                 "has other nodes. Give those types features, or train on this graph."
             )
+        manifest = self._runtime.manifest
+        shifts = np.array([saved[k.name][1] - own[k.name][1] if k.name in own else 0 for k in manifest.node_types])
+        self._saved_keys = self._keys + shifts[manifest.types_of(self._nodes)]
         self._steps = header["steps"]
 
     def _own_slots(self) -> range:
@@ -142,7 +158,7 @@ class Embeddings(Sharded):
             yield self._own_slots()[span], {"keys": torch.from_numpy(self._keys[span].copy()), **shard}
 
     def _load_shard(self, shard: dict[str, Tensor]) -> None:
-        _, mine, theirs = np.intersect1d(self._keys, shard.pop("keys").numpy(), True, return_indices=True)
+        _, mine, theirs = np.intersect1d(self._saved_keys, shard.pop("keys").numpy(), True, return_indices=True)
         for name, rows in shard.items():
             if name not in self._tables:
                 self._tables[name] = torch.zeros_like(self._tables["weight"])

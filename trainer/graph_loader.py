@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from graphshard.partition.manifest import View
 from graphshard.server.host import Selection
 from graphshard.server.sampling import Query
 from graphshard.trainer.assembler import Assembler, Needs
@@ -14,6 +13,7 @@ from graphshard.trainer.loader import Loader, Share
 from graphshard.trainer.neighbourhood import sample_neighbourhood
 from graphshard.trainer.runtime import Runtime
 from graphshard.trainer.seeds import KEY, NODE
+from graphshard.trainer.seen_graph import SeenGraph
 from graphshard.trainer.timing import BatchCost
 
 
@@ -31,7 +31,7 @@ class GraphLoader(Loader[GraphBatch]):
         _needs: Needs | None = None,
     ) -> None:
         selection = Selection((require_graphs(job._runtime.manifest),), choose_split(split))
-        super().__init__(job, selection, View.ALL, batch_size, shuffle, seed, _needs or Needs())
+        super().__init__(job, selection, SeenGraph.for_small_graphs(), batch_size, shuffle, seed, _needs)
 
     def _make(self, share: Share) -> GraphBatch:
         return graph_batch(self._runtime, self._assembler, share.rows, share.size, share.scale, share.cost)

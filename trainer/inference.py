@@ -8,19 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.adjacency import windows
-from graphshard.partition.manifest import View
 from graphshard.server.sampling import Neighbours, Query
 from graphshard.server.tables import Table
+from graphshard.trainer.alignment import Alignment
 from graphshard.trainer.assembler import Assembler, Needs
 from graphshard.trainer.batch import Batch
+from graphshard.trainer.degrees import Degrees
 from graphshard.trainer.device import InFlight
 from graphshard.trainer.embeddings import Embeddings
+from graphshard.trainer.full_batches import full_batches, split_off_rim, try_degree_reads, with_out_degrees
 from graphshard.trainer.models.encoder import Encoder, Inputs, Stack
-from graphshard.trainer.neighbourhood import Hop, Neighbourhood, add_hop, type_shares
+from graphshard.trainer.neighbourhood import Neighbourhood, add_hop, type_shares
+from graphshard.trainer.own_nodes import in_windows, own_share
 from graphshard.trainer.prefetch import run_ahead
 from graphshard.trainer.runtime import Runtime
 from graphshard.trainer.scratch import ScratchTable
+from graphshard.trainer.seen_graph import SeenGraph
 from graphshard.trainer.subgraph import Subgraph
 from graphshard.trainer.timing import BatchCost
 
@@ -47,36 +50,36 @@ class Inference:
     """Every public method is a collective. The encoder must be in eval mode, with gradients off."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        encoder: Encoder,
-        embeddings: Embeddings,
-        needs: Needs,
-        view: View,
-        hops: int,
-        width: int,
+        self, runtime: Runtime, encoder: Encoder, embeddings: Embeddings, needs: Needs, seen: SeenGraph, width: int
     ) -> None:
         self._runtime, self._client, self._encoder, self._embeddings = (runtime, runtime.client, encoder, embeddings)
-        self._assembler = Assembler(runtime, needs, view)
-        self._query = Query(view=view, details=self._assembler.wants_details)
-        self._hops, self._width = hops, width
+        self._degrees, queries = Degrees(runtime), seen.evaluation_queries()
+        self._assembler = Assembler(runtime, needs, self._degrees.in_and_out(queries) if needs.degree_tables else ())
+        self._queries = [replace(query, details=self._assembler.wants_details) for query in queries]
+        self._alignment = needs.alignment or Alignment.identity(runtime.manifest)
+        self._hops, self._width = len(queries), width
         self._dtype = torch.empty(0, dtype=needs.dtype).numpy().dtype
+        # What a user's model must be given beyond its batch. It is found out anew in each pass.
+        self._with_rim = False
+        self._out_degrees: list[Table] = []
 
     def plan(self, wanted: np.ndarray) -> Plan:
         """Find the nodes within reach of those that any rank wants."""
         marks = np.zeros(self._runtime.manifest.num_nodes, np.uint8)
         marks[wanted] = 1
         plan: Plan = []
-        for _ in range(self._hops if self._encoder.has_hop_steps else 1):
-            for nodes in self._cut(plan[0], _REACH_EDGES) if plan else ():
-                marks[self._client.sample(nodes, Query(view=self._query.view)).src] = 1
+        for depth in range(self._hops if self._encoder.has_hop_steps else 1):
+            for nodes in in_windows(self._runtime, plan[0], _REACH_EDGES) if plan else ():
+                marks[self._client.sample(nodes, replace(self._queries[depth - 1], details=False)).src] = 1
             marks = self._runtime.ranks.max(marks)
-            plan.insert(0, self._own_share(marks))
+            plan.insert(0, own_share(self._runtime, marks))
         return plan
 
     def outputs(self, plan: Plan) -> Iterator[Outputs]:
         """The model's outputs for this rank's share of the wanted nodes. Consume all of it."""
         in_use, inputs = self._publish_inputs()
+        if not isinstance(self._encoder, Stack):
+            self._find_degree_reads(plan[-1], inputs)
         source: dict[int, Table] | Table = inputs
         for hop, nodes in enumerate(plan[:-1]):
             scratch = ScratchTable(self._runtime, "layer", self._dtype, len(nodes))
@@ -116,30 +119,29 @@ class Inference:
             tables[node_type] = replace(made[-1].publish(), row_shape=(embeddings._width,))
         return made, tables
 
-    def _own_share(self, marks: np.ndarray) -> np.ndarray:
-        """This host's marked nodes, split among its trainers so that each has as many edges."""
-        placement, parts = self._runtime.placement, self._client.local.parts.values()
-        nodes = np.concatenate(
-            [np.empty(0, np.int64), *(np.flatnonzero(marks[p.start : p.stop]) + p.start for p in parts)]
-        )
-        work = self._work_before(nodes)
-        return nodes[work[:-1] * placement.trainers_per_host // max(work[-1], 1) == placement.local_rank]
+    def _find_degree_reads(self, nodes: np.ndarray, inputs: dict[int, Table]) -> None:
+        def assemble(sample: Neighbourhood) -> Subgraph:
+            return self._assembler.subgraph(sample, BatchCost(), inputs)
 
-    def _work_before(self, nodes: np.ndarray) -> np.ndarray:
-        return np.concatenate([[0], np.cumsum(self._client.local.stored_degrees(nodes) + 1)])
-
-    def _cut(self, nodes: np.ndarray, edges: int) -> Iterator[np.ndarray]:
-        return (nodes[start:stop] for start, stop in windows(self._work_before(nodes), edges))
+        budget = self._edge_budget(list(inputs.values()))
+        reads = try_degree_reads(self._client, nodes, self._queries, budget, assemble, self._forward)
+        self._with_rim, self._out_degrees = reads.outermost_in and not self._encoder.has_hop_steps, []
+        if self._runtime.ranks.max(np.array([int(reads.out)]))[0]:
+            self._out_degrees = [self._degrees.out_by_type(q, self._encoder.splits_edge_types) for q in self._queries]
 
     def _edge_budget(self, tables: list[Table]) -> int:
-        return max(1, CHUNK_VALUES // max(self._width, *(table.row_shape[0] for table in tables)))
+        return max(1, CHUNK_VALUES // max([self._width, *(table.row_shape[0] for table in tables)]))
 
     def _one_hop(self, hop: int, nodes: np.ndarray, source: dict[int, Table] | Table) -> Iterator[Outputs]:
         budget = self._edge_budget([source] if isinstance(source, Table) else list(source.values()))
-        samples = (piece for some in self._cut(nodes, budget) for piece in self._pieces(some, budget))
+        depth = self._hops - 1 - hop
+        query = self._queries[depth]
+        samples = (p for some in in_windows(self._runtime, nodes, budget) for p in self._pieces(some, query, budget))
         encoder, collected = self._encoder, None
         hidden: Tensor | None
-        for in_flight in run_ahead(lambda piece: self._fetch(*piece, source), samples, self._runtime.loader_threads):
+        for in_flight in run_ahead(
+            lambda piece: self._fetch(*piece, source, depth), samples, self._runtime.loader_threads
+        ):
             chunk = in_flight.claim()
             subgraph, block = chunk.subgraph, chunk.subgraph.blocks[0]
             if isinstance(encoder, Stack):
@@ -157,9 +159,9 @@ class Inference:
                 subgraph.nodes[: block.num_dst], rows, None if hidden is None else encoder.last_hidden(hidden)
             )
 
-    def _pieces(self, nodes: np.ndarray, budget: int) -> Iterator[tuple[Neighbourhood, bool]]:
+    def _pieces(self, nodes: np.ndarray, query: Query, budget: int) -> Iterator[tuple[Neighbourhood, bool]]:
         """The nodes with all their edges; or a hub several times, each with a chunk of its edges."""
-        edges, num_nodes = self._client.sample(nodes, self._query), self._runtime.manifest.num_nodes
+        edges, num_nodes = self._client.sample(nodes, query), self._runtime.manifest.num_nodes
         if len(edges.src) <= budget or not isinstance(self._encoder, Stack):
             reached, hop = add_hop(nodes, edges, num_nodes)
             yield Neighbourhood(reached, [hop]), False
@@ -171,38 +173,41 @@ class Inference:
             hop = replace(hop, type_share=shares[start : start + budget])
             yield Neighbourhood(reached, [hop]), start + budget < len(edges.src)
 
-    def _fetch(self, sample: Neighbourhood, has_more: bool, source: dict[int, Table] | Table) -> InFlight[_Chunk]:
+    def _fetch(
+        self, sample: Neighbourhood, has_more: bool, source: dict[int, Table] | Table, depth: int
+    ) -> InFlight[_Chunk]:
+        """`depth` says how many hops from the seeds the sample starts."""
         assembler, cost = self._assembler, BatchCost()
+        h: Inputs | Tensor
         with assembler.mover.side_stream():
-            subgraph = assembler.subgraph(sample, cost, {} if isinstance(source, Table) else source)
-            h = assembler.rows(source, sample.nodes, cost) if isinstance(source, Table) else subgraph.features
+            if isinstance(source, Table):
+                subgraph, h = assembler.without_inputs(sample, cost, depth), assembler.rows(source, sample.nodes, cost)
+            else:
+                subgraph = assembler.subgraph(sample, cost, source, depth)
+                h = subgraph.features
+            subgraph = split_off_rim(subgraph) if self._with_rim else subgraph
+            if tables := self._out_degrees[depth : depth + len(subgraph.blocks)]:
+                rows = {table: self._fetch_out_degrees(table, sample.nodes) for table in set(tables)}
+                subgraph = with_out_degrees(subgraph, [rows[table] for table in tables])
             return assembler.mover.finish(_Chunk(subgraph, h, has_more))
+
+    def _fetch_out_degrees(self, table: Table, nodes: np.ndarray) -> Tensor:
+        stored = self._client.fetch(table, nodes).astype(np.int64)
+        if not self._encoder.splits_edge_types:
+            return self._assembler.mover.move(stored)
+        rows = np.zeros((len(nodes), len(self._alignment.model.edge_types)), np.int64)
+        rows[:, self._alignment.model_edge_type] = stored
+        return self._assembler.mover.move(rows)
+
+    def _forward(self, subgraph: Subgraph) -> Tensor:
+        seeds = subgraph.num_outputs
+        blank = torch.zeros(seeds, dtype=torch.int64, device=self._runtime.device)
+        return self._encoder(Batch(blank, blank, subgraph, seeds, 1 / seeds), subgraph.features)
 
     def _all_hops(self, nodes: np.ndarray, inputs: dict[int, Table]) -> Iterator[Outputs]:
         """For a model with no per-layer step: batches with every neighbour, kept under the edge budget."""
-        samples = self._full_batches(nodes, 4 * self._edge_budget(list(inputs.values())))
-        for in_flight in run_ahead(lambda sample: self._fetch(sample, False, inputs), samples, 2):
+        budget = 4 * self._edge_budget(list(inputs.values()))
+        samples = full_batches(self._client, nodes, self._queries, budget, self._with_rim)
+        for in_flight in run_ahead(lambda sample: self._fetch(sample, False, inputs, 0), samples, 2):
             subgraph = in_flight.claim().subgraph
-            seeds = subgraph.num_outputs
-            blank = torch.zeros(seeds, dtype=torch.int64, device=self._runtime.device)
-            rows = self._encoder(Batch(blank, blank, subgraph, seeds, 1 / seeds), subgraph.features)
-            yield Outputs(subgraph.nodes[:seeds], rows, None)
-
-    def _full_batches(self, nodes: np.ndarray, budget: int) -> Iterator[Neighbourhood]:
-        size = 1024
-        while len(nodes):
-            reached = nodes[:size]
-            hops: list[Hop] = []
-            size = len(reached)
-            while len(hops) < self._hops:
-                reached, hop = add_hop(
-                    reached, self._client.sample(reached, self._query), self._runtime.manifest.num_nodes
-                )
-                hops.append(hop)
-                if len(hop.src) > budget and size > 1:
-                    size //= 2
-                    break
-            else:
-                yield Neighbourhood(reached, hops)
-                nodes = nodes[size:]
-                size *= 2 if 3 * len(hops[-1].src) < budget else 1
+            yield Outputs(subgraph.nodes[: subgraph.num_outputs], self._forward(subgraph), None)

@@ -1,24 +1,28 @@
 """Batches of edge seeds, each with its negatives."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numba import njit
 
 from graphshard.errors import InputError
 from graphshard.partition.hashing import Purpose, mix, stream
-from graphshard.partition.manifest import View
+from graphshard.partition.machine import require_memory
 from graphshard.server.host import Selection
 from graphshard.server.relabel import relabel
 from graphshard.server.tables import id_table
 from graphshard.trainer.assembler import Needs
 from graphshard.trainer.batch import LinkBatch
 from graphshard.trainer.choices import choose_edge_types, choose_split
-from graphshard.trainer.config import Exclusion, Shuffle
+from graphshard.trainer.config import MAX_NEGATIVES, Exclusion, Shuffle
 from graphshard.trainer.job import Job
 from graphshard.trainer.loader import Loader, Share, UserFanout, require_count
 from graphshard.trainer.neighbourhood import Excluded, sample_neighbourhood
 from graphshard.trainer.seeds import DST, KEY, SRC, TYPE
+from graphshard.trainer.seen_graph import SeenGraph
+
+_BYTES_PER_PAIR = 64  # the index arrays alone
 
 
 class LinkLoader(Loader[LinkBatch]):
@@ -45,13 +49,18 @@ class LinkLoader(Loader[LinkBatch]):
         if exclude_targets not in ("batch", "none"):
             raise InputError(f"exclude_targets must be 'batch' or 'none', not {exclude_targets!r}.")
         manifest = job._runtime.manifest
-        self._negatives = require_count("negatives", negatives, 0)
+        self._negatives = require_count("negatives", negatives, 0, MAX_NEGATIVES)
         self._excludes = exclude_targets == "batch"
         self._end_types = np.array([(kind.src, kind.dst) for kind in manifest.edge_types], np.int64).reshape(-1, 2)
         self._first_keys = np.cumsum([0] + [edge_set.rows for edge_set in manifest.edge_sets])[manifest.set_of_type]
         selection = Selection(choose_edge_types(manifest, edge_types), choose_split(split), edges=True)
-        super().__init__(job, selection, View.TRAIN, batch_size, shuffle, seed, _needs or Needs())
-        self._set_hops(fanout, weighted, details=self._excludes)
+        super().__init__(
+            job, selection, SeenGraph.for_links(manifest, fanout, weighted), batch_size, shuffle, seed, _needs
+        )
+        self._hops = [replace(query, details=query.details or self._excludes) for query in self._hops]
+        pairs = min(self._batch_size, len(self._seeds)) * (1 + self._negatives)
+        require_memory(_BYTES_PER_PAIR * pairs, "A batch's negatives", "Lower --negatives or --batch-size")
+        self._warm_up()
 
     def _make(self, share: Share) -> LinkBatch:
         client, manifest, rows = self._runtime.client, self._runtime.manifest, share.rows

@@ -7,22 +7,22 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
-import torch
 
 from graphshard.errors import InputError
 from graphshard.partition.hashing import Purpose, stream
-from graphshard.partition.manifest import Split, View
+from graphshard.partition.manifest import Split
 from graphshard.server.host import Selection
 from graphshard.server.sampling import Query
 from graphshard.trainer.assembler import Assembler, Needs
 from graphshard.trainer.batch import Batch
-from graphshard.trainer.choices import choose_fanouts, require_weights
 from graphshard.trainer.config import Shuffle
+from graphshard.trainer.degrees import Degrees
 from graphshard.trainer.device import InFlight
 from graphshard.trainer.prefetch import run_ahead
-from graphshard.trainer.schedule import Run
-from graphshard.trainer.seeds import Position, Seeds, Step
+from graphshard.trainer.seeds import KEY, Position, Seeds, Step
+from graphshard.trainer.seen_graph import SeenGraph
 from graphshard.trainer.timing import BatchCost
+from graphshard.trainer.torch_seeds import TORCH_SEEDS, set_seed
 from graphshard.trainer.warm_up import warm_up
 
 if TYPE_CHECKING:
@@ -44,9 +44,9 @@ class Share:
     cost: BatchCost
 
 
-def require_count(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+def require_count(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
     return int(value)
 
 
@@ -54,20 +54,30 @@ class Loader(ABC, Generic[B]):
     """Each pass is an epoch. All ranks take the same number of steps, and every seed is used once."""
 
     def __init__(
-        self, job: "Job", selection: Selection, view: View, batch_size: int, shuffle: Shuffle, seed: int, needs: Needs
+        self,
+        job: "Job",
+        selection: Selection,
+        seen: SeenGraph,
+        batch_size: int,
+        shuffle: Shuffle,
+        seed: int,
+        needs: Needs | None,
     ) -> None:
+        """Only the built-in loop gives `needs`."""
         if shuffle not in ("local", "global"):
             raise InputError(f"shuffle must be 'local' or 'global', not {shuffle!r}.")
         self._runtime = runtime = job._runtime
         self._batch_size = require_count("batch_size", batch_size, 1)
         self._seed = require_count("seed", seed, 0)
-        self._view = view
+        self._is_in_script, self._needs = needs is None, needs or Needs()
         self._is_training = selection.split == Split.TRAIN
         self._seeds = Seeds(runtime, selection, shuffle, self._seed)
-        self._assembler = Assembler(runtime, needs, view)
-        self._hops: list[Query] = []
+        queries = seen.training_queries()
+        degrees = Degrees(runtime).in_and_out(queries) if self._needs.degree_tables else ()
+        self._assembler = Assembler(runtime, self._needs, degrees)
+        self._hops = [replace(query, details=self._assembler.wants_details) for query in queries]
         self._position = self._seeds.epoch_start(0, 0)
-        self._was_left_early = False
+        self._pass: object | None = None  # stands for the pass that is under way
         self._cost = BatchCost()
 
     @property
@@ -80,9 +90,9 @@ class Loader(ABC, Generic[B]):
         return -(-len(self._seeds) // (self._batch_size * self._runtime.ranks.size))
 
     def __iter__(self) -> Iterator[B]:
-        if self._was_left_early:
+        if self._pass:  # its iterator is still held somewhere
             self._end_epoch()
-        self._was_left_early = True
+        self._pass = this_pass = object()
         steps = self._seeds.steps(self._position, self._batch_size)
         made = run_ahead(self._prepare, steps, self._runtime.loader_threads)
         while True:
@@ -91,10 +101,15 @@ class Loader(ABC, Generic[B]):
             if share is None or in_flight is None:
                 break
             self._cost.add(share.cost)
-            self._position = share.step.after
+            self._position, self._pass = share.step.after, this_pass
             if self._is_training:
                 self._seed_torch()
-            yield in_flight.claim()
+            try:
+                yield in_flight.claim()
+            except GeneratorExit:  # the loop was left, as by `break`
+                if self._pass is not this_pass:  # a later pass or a restore has taken over
+                    return
+                break
             del in_flight  # or its buffers would be held while the next batch is awaited
         self._end_epoch()
 
@@ -110,7 +125,7 @@ class Loader(ABC, Generic[B]):
                     f"The saved loader has {name} {state[name]}, and this one has {value}. Make them agree."
                 )
         self._position = Position(state["epoch"], state["step"], tuple(state["taken"]))
-        self._was_left_early = False
+        self._end_pass()
 
     @abstractmethod
     def _make(self, share: Share) -> B:
@@ -122,14 +137,13 @@ class Loader(ABC, Generic[B]):
 
     def _end_epoch(self) -> None:
         self._position = self._seeds.epoch_start(self._position.epoch + 1, self._position.step)
-        self._was_left_early = False
+        self._end_pass()
 
-    def _set_hops(self, fanout: UserFanout, weighted: bool, details: bool = False) -> None:
-        manifest = self._runtime.manifest
-        if weighted:
-            require_weights(manifest)
-        details = details or self._assembler.wants_details
-        self._hops = [Query(counts, self._view, 0, weighted, details) for counts in choose_fanouts(manifest, fanout)]
+    def _end_pass(self) -> None:
+        TORCH_SEEDS.end_pass(id(self), self._runtime.device)
+        self._pass = None
+
+    def _warm_up(self) -> None:
         if self._is_training:
             warm_up(self._runtime, self._seeds, self._batch_size, self._hops)
 
@@ -139,19 +153,20 @@ class Loader(ABC, Generic[B]):
 
     def _prepare(self, step: Step) -> tuple[Share, InFlight[B]]:
         ranks, cost = self._runtime.ranks, BatchCost()
-        runs = step.shares[ranks.rank]
-        if not runs:
-            pool, start, stop = step.shares[0][0]
-            runs = [Run(pool, start, min(stop, start + _PLACEHOLDER_SEEDS))]
         with cost.timing("sample"):
-            rows = self._seeds.rows(step.after.epoch, runs)
+            rows = self._seeds.rows(step.after.epoch, step.shares[ranks.rank])
+            least = self._needs.least_seeds if len(rows) else _PLACEHOLDER_SEEDS
+            if len(rows) < least:
+                spare = self._seeds.leading(step.after.epoch, least)
+                rows = np.concatenate([rows, spare[~np.isin(spare[:, KEY], rows[:, KEY])]])[:least]
         share = Share(step, rows, step.size(ranks.rank), ranks.size / step.size(), cost)
         with self._assembler.mover.side_stream():
             return share, self._assembler.mover.finish(self._make(share))
 
     def _seed_torch(self) -> None:
-        """Dropout then depends on the step alone, and a checkpoint needs no generator state."""
-        state = stream(Purpose.TORCH, self._seed, self._position.step, self._runtime.ranks.rank)
-        torch.default_generator.manual_seed(state)
-        if self._runtime.device.type == "cuda":
-            torch.cuda.manual_seed(state)
+        """Dropout then depends on the seeds, the step and the rank alone, so it repeats after a resume."""
+        counters = self._seed, self._position.step, self._runtime.ranks.rank
+        if self._is_in_script:
+            TORCH_SEEDS.seed_step(id(self), self._runtime.device, *counters)
+        else:
+            set_seed(stream(Purpose.TORCH, *counters), self._runtime.device)

@@ -125,6 +125,7 @@ class Training:
         manifest = self._runtime.manifest
         notes = {
             "step": self._loader._position.step,
+            "best_epoch": self._best.epoch,
             "config": self._config.model_dump(),
             "trained_on": {**manifest.model_dump(exclude={"parts"}), "parts": []},
         }
@@ -134,7 +135,7 @@ class Training:
 
     def _resume(self) -> None:
         runtime = self._runtime
-        values = checkpoint.restore(runtime, self._objects())
+        values = checkpoint.restore(runtime, checkpoint.choose(runtime), self._objects())
         if values:
             self._best = Best(**values["best"])
         else:
@@ -155,6 +156,7 @@ class Training:
             "test": self._evaluate(Split.TEST),
             "epoch": self._best.epoch or self._loader.epoch,
         }
+        runtime.client.local.require_not_overwritten()
         if result["val"] or result["test"]:
             result |= task.notes()
         if runtime.ranks.rank == 0:

@@ -29,10 +29,10 @@ def average_precision(scores: np.ndarray, truth: np.ndarray) -> float | None:
 
 
 def mean_roc_auc(ranks: Ranks, scores: np.ndarray, truth: np.ndarray) -> Metrics:
-    """The mean over the columns that have both outcomes. One column is gathered at a time."""
-    values = [
-        roc_auc(ranks.concatenate(scores[:, i].copy()), ranks.concatenate(truth[:, i].astype(np.uint8)))
-        for i in range(scores.shape[1])
+    """The mean over the columns that have both outcomes, without cells whose truth is NaN."""
+    values = [  # one column is gathered at a time
+        roc_auc(ranks.concatenate(scores[rows, i]), ranks.concatenate(truth[rows, i].astype(np.uint8)))
+        for i, rows in enumerate(~np.isnan(truth.T))
     ]
     defined = [value for value in values if value is not None]
     return {"roc_auc": float(np.mean(defined))} if defined else {}

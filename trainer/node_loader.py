@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from graphshard.partition.manifest import View
 from graphshard.server.host import Selection
 from graphshard.trainer.assembler import Needs
 from graphshard.trainer.batch import Batch
@@ -12,6 +11,7 @@ from graphshard.trainer.job import Job
 from graphshard.trainer.loader import Loader, Share, UserFanout
 from graphshard.trainer.neighbourhood import sample_neighbourhood
 from graphshard.trainer.seeds import KEY, NODE
+from graphshard.trainer.seen_graph import SeenGraph
 
 
 class NodeLoader(Loader[Batch]):
@@ -33,9 +33,9 @@ class NodeLoader(Loader[Batch]):
     ) -> None:
         self._type = choose_node_type(job._runtime.manifest, node_type)
         selection = Selection((self._type,), choose_split(split))
-        view = View.INDUCTIVE if inductive else View.ALL
-        super().__init__(job, selection, view, batch_size, shuffle, seed, _needs or Needs())
-        self._set_hops(fanout, weighted)
+        seen = SeenGraph.for_nodes(job._runtime.manifest, fanout, inductive, weighted)
+        super().__init__(job, selection, seen, batch_size, shuffle, seed, _needs)
+        self._warm_up()
 
     def _make(self, share: Share) -> Batch:
         nodes = np.ascontiguousarray(share.rows[:, NODE])

@@ -12,6 +12,7 @@ class Placement:
     parts_folder: Path
     scratch: Path  # the folder that this host's server serves jobs' tables from
     job: str  # this job's subfolder there; new for each attempt
+    fingerprint: str  # of the graph that the job was started on
     endpoints: tuple[Endpoint, ...]  # one for each host
     host: int = 0
     trainers_per_host: int = 1

@@ -5,26 +5,28 @@ import pyarrow.parquet as pq
 import torch
 
 from graphshard.partition.manifest import Manifest
-from graphshard.trainer import checkpoint, checkpoint_index
+from graphshard.trainer import checkpoint
 from graphshard.trainer.config import PredictConfig, TrainConfig
 from graphshard.trainer.job import Job
+from graphshard.trainer.models.zero_in_degree import allow_zero_in_degree
 from graphshard.trainer.tasks.registry import TASKS
 
 
 def predict(job: Job, config: TrainConfig, request: PredictConfig) -> None:
     runtime = job._runtime
-    saved = checkpoint_index.latest(runtime.run)
+    saved = checkpoint.choose(runtime, for_prediction=True)
     assert saved
     task = TASKS[config.task](job, config, Manifest.model_validate(saved.manifest["trained_on"]))
     objects = {"model": task.network, "embeddings": task.embeddings}
-    best = checkpoint.restore(runtime, objects, any_graph=True)["best"]
+    best = checkpoint.restore(runtime, saved, objects, any_graph=True)["best"]
     if best["epoch"]:
         checkpoint.load_state("model", task.network, best["weights"])
         task.embeddings._use_best()
-    task.network.eval()
+    allow_zero_in_degree(task.network.eval())
     with torch.no_grad():
         for number, table in enumerate(task.predict(request)):
             sink = pa.BufferOutputStream()
             pq.write_table(table, sink, compression="none", use_dictionary=False)
             name = f"rows/{job.rank:06d}-{number:09d}.parquet"
             runtime.supervisor.exchange.write(name, pa.BufferReader(sink.getvalue()))
+    runtime.client.local.require_not_overwritten()

@@ -4,12 +4,14 @@ import io
 import json
 import os
 import shutil
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from graphshard.errors import InputError
-from graphshard.partition.files import partial_name, publish
+from graphshard.partition.disk import is_out_of_room, write_error
+from graphshard.partition.files import checksum, partial_name, publish
 
 STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE = "log.jsonl", "epochs.jsonl", "metrics.json", "model.pt"
 CHUNK_BYTES = 4 << 20
@@ -32,6 +34,9 @@ class RunFiles:
         try:
             return self._apply(operation, path, offset, data) or b""
         except OSError as error:
+            if is_out_of_room(error):
+                partial_name(path).unlink(missing_ok=True)
+                raise write_error(error, path) from None
             raise InputError(f"Cannot {operation} {path}: {error.strerror}.") from None
 
     def _apply(self, operation: str, path: Path, offset: int, data: bytes) -> bytes | None:
@@ -56,6 +61,10 @@ class RunFiles:
                 with open(path, "rb") as reader:
                     reader.seek(offset)
                     return reader.read(CHUNK_BYTES)
+            case "checksum":
+                return checksum(path).encode()
+            case "unzip":
+                return b"ok" if _is_whole_archive(path) else None
             case "list":
                 entries = path.iterdir() if path.is_dir() else ()
                 return json.dumps({e.name: e.stat().st_size for e in entries if e.name[0] != "."}).encode()
@@ -66,6 +75,15 @@ class RunFiles:
             case _:
                 raise ValueError(operation)
         return None
+
+
+def _is_whole_archive(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch skips a member that is marked as a folder, and returns whatever its buffer held.
+            return archive.testzip() is None and not any(entry.external_attr for entry in archive.infolist())
+    except Exception:  # zipfile raises many kinds on a damaged header
+        return False
 
 
 class RunFolder:
@@ -100,6 +118,13 @@ class RunFolder:
 
     def truncate(self, name: str, size: int) -> None:
         self._request("truncate", name, size, b"")
+
+    def checksum(self, name: str) -> str:
+        return self._request("checksum", name, 0, b"").decode()
+
+    def unzips(self, name: str) -> bool:
+        """Whether the file is a zip archive whose members all have their checksums."""
+        return bool(self._request("unzip", name, 0, b""))
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The finished entries of a subfolder."""

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,13 +27,14 @@ class Supervisor:
     exchange: RunFolder  # temporary files to and from the launcher: queries and predictions
     report: Callable[[dict[str, Any]], object] = lambda event: None
     stop_requested: threading.Event = field(default_factory=threading.Event)
+    warn: Callable[[str], object] = warnings.warn
 
 
 class Runtime:
     def __init__(self, placement: Placement, supervisor: Supervisor, device: torch.device, ranks: Ranks) -> None:
         self.placement, self.supervisor, self.device, self.ranks = placement, supervisor, device, ranks
         self.run = supervisor.run
-        self.manifest = manifest = read_manifest(placement.parts_folder)
+        self.manifest = manifest = read_manifest(placement.parts_folder, placement.fingerprint)
         self.scratch = placement.scratch / placement.job
         self.scratch.mkdir(parents=True, exist_ok=True)
         own = placement.endpoints[placement.host]
@@ -46,6 +48,7 @@ class Runtime:
         self.client.shake_hands()
         self.resident: dict[int, ResidentRows] = {}  # by node type
         self.is_warm = False
+        self.damaged_checkpoints: set[int] = set()
         self._tables_made = 0
 
     @property

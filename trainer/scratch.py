@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 
 from graphshard.errors import InputError
+from graphshard.partition.disk import needing_room
 from graphshard.partition.settings import format_size
 from graphshard.server.gather import IN_ORDER, copy_rows, route
 from graphshard.server.tables import Table, TableName
@@ -65,7 +66,7 @@ class ScratchTable:
             np.lib.format.write_array_header_1_0(
                 header, {"descr": self._dtype.str, "fortran_order": False, "shape": shape}
             )
-            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            with needing_room(path), open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
                 file.write(header.getvalue())
                 file.truncate(header.tell() + shape[0] * row_bytes)
                 self._maps[part] = np.memmap(file, np.uint8, "r+")[header.tell() :].view(self._dtype).reshape(shape)

@@ -68,13 +68,18 @@ class Seeds:
             yield Step(position, shares)
 
     def rows(self, epoch: int, runs: list[Run]) -> np.ndarray:
-        pieces = []
+        pieces = [np.empty((0, self._selection.row_width), np.int64)]
         for pool, start, stop in runs:
             indices = shuffled_range(stream(Purpose.SHUFFLE, self._seed, epoch, pool), self.sizes[pool], start, stop)
             pieces.append(
                 self._by_key[indices] if self.is_global else self._client.seeds(pool, self._selection, indices)
             )
         return np.concatenate(pieces)
+
+    def leading(self, epoch: int, count: int) -> np.ndarray:
+        """The rows of `count` distinct seeds, or of all if there are fewer."""
+        runs = [Run(pool, 0, min(size, count)) for pool, size in enumerate(self.sizes) if size]
+        return self.rows(epoch, runs[:count])[:count]
 
     def typical(self, most: int) -> np.ndarray:
         """About `most` rows at the most, spread evenly over the seeds that this host will be given."""

@@ -27,6 +27,8 @@ class Block:
     type_share: Tensor  # 1 over the number of edges that have this one's destination and type
     degree: Tensor  # each source's in- and out-degree in the whole view, without self loops
     edge_features: dict[int, Tensor]  # by edge set: a row for each of its edges here, in order
+    # Only in evaluation: each source's out-degree in the whole graph, in one column or one for each edge type.
+    out_degree: Tensor | None = None
 
     @property
     def num_dst(self) -> int:
@@ -45,6 +47,7 @@ class Subgraph:
     blocks: list[Block]  # from the inputs toward the seeds, as DGL orders them
     rows_of_type: dict[str, Tensor]  # each type's positions among `nodes`, in order
     features: dict[str, Tensor]  # for each type that has some: a row for each of those positions
+    rim: Block | None = None  # only in evaluation: the outermost nodes' in-edges, which give them their degrees
 
     @property
     def num_outputs(self) -> int:

@@ -14,6 +14,7 @@ from graphshard.trainer.runtime import Runtime
 from graphshard.trainer.seeds import NODE, Seeds
 
 _SEEDS_CONSIDERED = 1 << 20
+_FILL_TIMEOUTS = 60  # filling the cache takes many calls, each with a --timeout of its own
 
 
 def warm_up(runtime: Runtime, seeds: Seeds, batch_size: int, hops: Sequence[Query]) -> None:
@@ -29,7 +30,9 @@ def warm_up(runtime: Runtime, seeds: Seeds, batch_size: int, hops: Sequence[Quer
 
     budget = budget_bytes(placement.cache, own_feature_bytes(client))
     if budget and len(client.local.parts) < len(runtime.manifest.parts):
-        client.cache = shared_cache(client, hazards, budget, runtime.scratch / "cache")
+        client.cache = shared_cache(
+            client, hazards, budget, runtime.scratch / "cache", _FILL_TIMEOUTS * placement.timeout
+        )
     if runtime.device.type == "cuda":
         budget = budget_bytes(placement.gpu_cache, torch.cuda.mem_get_info(runtime.device)[0])
         if budget:

@@ -27,7 +27,7 @@ def whole_graph(runtime: Runtime, edges: str) -> Any:
         raise InputError(f"The graph has {format_size(stored)}, too much for every rank to hold. Use a loader.")
     keys = np.arange(manifest.key_starts[len(manifest.vertex_types)])
     nodes = client.fetch(id_table(manifest), keys).astype(np.int64)
-    assembler = Assembler(runtime, Needs(), view)
+    assembler = Assembler(runtime, Needs())
     sample = sample_neighbourhood(client, nodes, [Query(view=view, details=assembler.wants_details)])
     subgraph = assembler.subgraph(sample, BatchCost())
     graph = convert.dgl_graph(subgraph, homogeneous=False)

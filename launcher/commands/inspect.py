@@ -6,13 +6,12 @@ from typing import Annotated
 
 import typer
 
-from graphshard.errors import InputError
-from graphshard.launcher.pages.html import write_page
 from graphshard.launcher.pages.parts import parts_page
-from graphshard.partition.manifest import MANIFEST_NAME, Manifest, Split, read_manifest
+from graphshard.partition.files import write_atomically
+from graphshard.partition.manifest import Manifest, Split, read_manifest
 from graphshard.partition.settings import format_size
-from graphshard.partition.store import check_part
 from graphshard.partition.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
+from graphshard.partition.verify import check_contents, check_sizes
 
 _UNEVEN = 1.1
 
@@ -25,13 +24,13 @@ def inspect(
 ) -> None:
     """Show the size, cut and balance of stored parts."""
     manifest = read_manifest(parts)
-    if verify and manifest.digest() != manifest.fingerprint:
-        raise InputError(f"{parts / MANIFEST_NAME} does not match its fingerprint. Copy it or partition again.")
     for index, part in enumerate(manifest.parts):
-        if verify or (parts / part.folder).exists():  # a host may hold only its own
-            check_part(parts, manifest, index, checksums=verify)
+        if verify:
+            check_contents(parts, manifest, index, reread=True)
+        elif (parts / part.folder).exists():  # a host may hold only its own
+            check_sizes(parts, manifest, index)
     if html:
-        write_page(html, parts_page(manifest, parts.resolve().name))
+        write_atomically(html, parts_page(manifest, parts.resolve().name))
     if as_json:
         print(json.dumps(summarize(manifest)))
         return

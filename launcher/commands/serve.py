@@ -22,6 +22,7 @@ def serve(
     from graphshard.launcher.fleet import Fleet
     from graphshard.launcher.servers import Graph, bring_up
     from graphshard.launcher.signals import Interrupted, handling_signals
+    from graphshard.partition.output import in_use
 
     config, graph = settings_from(HostsConfig, flags), Graph.at(parts)
     if out.exists():
@@ -29,6 +30,7 @@ def serve(
     hosts = find_hosts(config)
     display = Display([host.name for host in hosts], None)
     with (
+        in_use(graph.folder),
         handling_signals(),
         Fleet(hosts, share_parts(len(graph.manifest.parts), len(hosts)), config, display.hear) as fleet,
     ):

@@ -1,6 +1,7 @@
 """`graphshard train`."""
 
 import json
+import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,8 @@ from graphshard.launcher.flags import settings_from, with_flags
 from graphshard.partition.files import write_atomically
 from graphshard.partition.settings import flag, format_value, only
 from graphshard.trainer import checkpoint_index
-from graphshard.trainer.choices import resolve
-from graphshard.trainer.config import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig
+from graphshard.trainer.choices import cautions, resolve, unused_settings
+from graphshard.trainer.config import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig, saved_config
 from graphshard.trainer.run_folder import RunFiles, RunFolder
 
 
@@ -26,7 +27,9 @@ class _Flags(TrainConfig, ClusterConfig):
 @with_flags(training=TrainConfig, cluster=ClusterConfig)
 def train(
     parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
-    out: Annotated[Path, typer.Option(help="The run folder. If it holds a checkpoint, the run goes on from it.")],
+    out: Annotated[
+        Path, typer.Option(help="The run folder. If it holds a checkpoint, the run goes on from it, with its settings.")
+    ],
     config: Annotated[Path | None, typer.Option(help="A YAML file of these settings. Flags override it.")] = None,
     **flags: Any,
 ) -> None:
@@ -37,11 +40,18 @@ def train(
     from graphshard.launcher.servers import Graph
     from graphshard.launcher.tensorboard_log import TensorBoardLog
 
-    settings = settings_from(_Flags, flags, config)
-    cluster, graph = only(ClusterConfig, settings), Graph.at(parts)
-    training, model_file = locate_model(resolve(only(TrainConfig, settings), graph.manifest))
+    settings_from(_Flags, flags, config)  # a mistake in the flags is named before any in the files
+    graph = Graph.at(parts)
+    before = _settings_of_run(out, graph.manifest.fingerprint)
+    kept = before.model_dump(exclude=set(unused_settings(before.task or "", before.model or ""))) if before else None
+    settings = settings_from(_Flags, flags, config, kept)
+    cluster, given = only(ClusterConfig, settings), only(TrainConfig, settings)
+    _require_same_run(out, before, given, given.model_fields_set)
+    training, model_file = locate_model(resolve(given, graph.manifest))
+    _require_same_run(out, before, training, set(TrainConfig.model_fields))
+    for caution in cautions(training, graph.manifest):
+        print(caution, file=sys.stderr)
     with claimed_run(out) as run, ExitStack() as stack:
-        _require_same_run(out, training, graph.manifest.fingerprint)
         about = {
             "parts": str(graph.folder),
             "config": training.model_dump(),
@@ -67,10 +77,11 @@ def locate_model(config: TrainConfig) -> tuple[TrainConfig, Path | None]:
     return config.model_copy(update={"model": f"{path}:{class_name}"}), path
 
 
-def _require_same_run(out: Path, config: TrainConfig, fingerprint: str) -> None:
-    saved = checkpoint_index.latest(RunFolder(RunFiles(out)))
+def _settings_of_run(out: Path, fingerprint: str) -> TrainConfig | None:
+    """Those of the run that `out` holds, which must be on this graph."""
+    saved = checkpoint_index.latest(RunFolder(RunFiles(out)), verify=False)
     if saved is None:
-        return
+        return None
     if "config" not in saved.manifest:
         raise InputError(f"{out} holds the checkpoints of a script, not of `train`. Choose another --out.")
     if saved.manifest["graph"] != fingerprint:
@@ -78,13 +89,16 @@ def _require_same_run(out: Path, config: TrainConfig, fingerprint: str) -> None:
             f"{out} holds a run on graph {saved.manifest['graph'][:12]}, and these parts are of graph "
             f"{fingerprint[:12]}. Give the same parts to resume it, or choose another --out."
         )
-    before = TrainConfig(**saved.manifest["config"])
-    for name, now in config:
-        then = getattr(before, name)
+    return saved_config(saved.manifest["config"])
+
+
+def _require_same_run(out: Path, before: TrainConfig | None, config: TrainConfig, names: set[str]) -> None:
+    for name, then in before or ():
+        now = getattr(config, name) if name in names else then
         if name == "model":  # the file may have moved
             then, now = Path(then).name, Path(now).name
         if then != now and name not in CHANGEABLE_ON_RESUME:
             raise InputError(
                 f"{out} holds a run with {flag(name)} {format_value(then)}, not {format_value(now)}. "
-                "Give the same settings to resume it, or choose another --out."
+                "Leave that setting out to resume it, or choose another --out."
             )

@@ -2,10 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from pathlib import Path
-
-from graphshard.errors import InputError
-from graphshard.partition.files import write_atomically
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
@@ -47,10 +43,3 @@ def page(title: str, *sections: Html) -> str:
     return "<!doctype html>\n" + tag(
         "html", tag("head", head, tag("title", title), tag("style", Html(_STYLE))), body, lang="en"
     )
-
-
-def write_page(path: Path, content: str) -> None:
-    try:
-        write_atomically(path, content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from graphshard.errors import InputError
 from graphshard.launcher.pages.chart import line_chart
-from graphshard.launcher.pages.html import Html, bar_cell, page, table, tag, write_page
+from graphshard.launcher.pages.html import Html, bar_cell, page, table, tag
 from graphshard.launcher.run_lock import REPORT_FILE, RUN_FILE
+from graphshard.partition.files import write_atomically
 from graphshard.partition.settings import flag, format_size, format_value
 from graphshard.trainer.choices import unused_settings
 from graphshard.trainer.run_folder import EPOCH_LOG, METRICS_FILE, STEP_LOG
@@ -22,16 +24,26 @@ def write_report(run: Path) -> None:
     if not steps:
         return
     about = json.loads((run / RUN_FILE).read_bytes())
-    sections = [*_result(run / METRICS_FILE, steps[-1]), tag("h2", "Curves"), *_curves(steps, epochs)]
-    if epochs:
-        sections += _work(epochs)
+    try:
+        sections = [*_result(run / METRICS_FILE, steps[-1]), tag("h2", "Curves"), *_curves(steps, epochs)]
+        sections += _work(epochs) if epochs else []
+    except KeyError as key:
+        raise InputError(
+            f"A line of {run / STEP_LOG} or {EPOCH_LOG} lacks {key}, so there is no report. Delete that line."
+        ) from None
     sections += [tag("h2", "Settings"), tag("p", f"Parts: {about['parts']}"), _settings(about)]
-    write_page(run / REPORT_FILE, page(f"Run: {run.name}", *sections))
+    write_atomically(run / REPORT_FILE, page(f"Run: {run.name}", *sections))
 
 
 def _records(path: Path) -> list[Record]:
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith(b"\n")]
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            records += [json.loads(line)] if line.endswith(b"\n") else []
+        except ValueError:
+            raise InputError(f"{path}, line {number} is damaged, so there is no report. Delete that line.") from None
+    return records
 
 
 def _result(path: Path, last: Record) -> list[Html]:

@@ -16,6 +16,7 @@ from graphshard.partition.matrices import is_matrix_file
 from graphshard.partition.options import InputOptions
 from graphshard.partition.settings import validate
 from graphshard.partition.spec import GraphSpec
+from graphshard.partition.tables import Table
 from graphshard.partition.work import Work
 
 Pieces = Iterable[np.ndarray]  # consecutive rows of one array
@@ -32,6 +33,7 @@ class Description:
     spec: GraphSpec
     base: Path
     originals: dict[str, str] = field(default_factory=dict)  # scratch file -> what it was converted from
+    columns: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # scratch matrix -> the fields in it
 
     @contextmanager
     def naming_originals(self) -> Iterator[None]:
@@ -39,10 +41,12 @@ class Description:
         try:
             yield
         except InputError as error:
-            message = str(error)
-            for copy, original in self.originals.items():
-                message = message.replace(copy, original)
-            raise InputError(message) from None
+            raise InputError(self.with_original_names(str(error))) from None
+
+    def with_original_names(self, message: str) -> str:
+        for copy, original in self.originals.items():
+            message = message.replace(copy, original)
+        return message
 
 
 def in_pieces(array: np.ndarray) -> Iterator[np.ndarray]:
@@ -58,7 +62,7 @@ class Builder:
     """Streams a format's arrays into scratch tables. Fields are chosen by their customary names."""
 
     def __init__(self, origin: str | Path, given: InputOptions, work: Work) -> None:
-        self.origin, self._work = str(origin), work
+        self.origin, self._given, self._work = str(origin), given, work
         # For these formats, --features and --labels may name fields.
         self._features = given.features.split(",") if given.features and not is_matrix_file(given.features) else []
         self._label = given.labels if given.labels and not is_matrix_file(given.labels) else None
@@ -67,6 +71,7 @@ class Builder:
         self._spec: dict[str, Any] = {"nodes": {}, "edges": {}}
         self._ranges: dict[str, range] = {}
         self._originals: dict[str, str] = {}
+        self._columns: dict[str, list[tuple[str, int]]] = {}
 
     def add_nodes(
         self, name: str, count: int, fields: Fields, *, first_id: int = 0, ids: Any = None, graph: Any = None
@@ -81,6 +86,24 @@ class Builder:
             columns["graph"] = graph
         entry = self._node_table(name, columns, dict(fields), has_features=True)
         self._spec["nodes"][name] = entry if graph is None else {**entry, "graph": "graph"}
+
+    def add_matrix_nodes(self, height: int, width: int, first_id: int) -> tuple[str, str]:
+        """The nodes of an adjacency matrix: one type if it is square, else two. Returns the types at an edge's ends."""
+        ends = ("node", "node") if height == width else ("row", "column")
+        for name, count in dict(zip(ends, (height, width), strict=True)).items():
+            self.add_nodes(name, count, {}, first_id=first_id)
+        return ends
+
+    def require_memory(self, size: int) -> None:
+        """Refuse a file that must be loaded whole, if `size` bytes do not fit the budget."""
+        self._work.require_memory(0, size)
+
+    def add_table(self, base: Path, file: str, keys: list[str]) -> Table:
+        """Open one of the format's own text tables, so that what reading it skips or assumes is reported."""
+        table = Table(base, file, keys, None, self._given)
+        table.columns_read.update(table.columns())  # unused ones are reported as fields
+        self._work.tables.append(table)
+        return table
 
     def add_graphs(self, ids: Any, fields: Fields) -> None:
         self._spec["graphs"] = self._node_table("graph", {"id": ids}, dict(fields), has_features=False)
@@ -110,7 +133,7 @@ class Builder:
             raise InputError(
                 f"{self.origin} has no field {min(self._unfound)!r}. It has {', '.join(sorted(self._seen))}."
             )
-        return Description(validate(GraphSpec, self._spec, self.origin), Path(), self._originals)
+        return Description(validate(GraphSpec, self._spec, self.origin), Path(), self._originals, self._columns)
 
     def _node_table(
         self, name: str, columns: dict[str, Any], fields: dict[str, Any], has_features: bool
@@ -145,7 +168,9 @@ class Builder:
             raise InputError(f"{self.origin}: the fields {', '.join(chosen)} of {owner} differ in length.")
         step = _ROWS_AT_ONCE // sum(array[:1].size for array in arrays) + 1
         rows = (np.column_stack([a[start : start + step] for a in arrays]) for start in range(0, len(arrays[0]), step))
-        return self._save(f"{owner} features", rows)
+        path = self._save(f"{owner} features", rows)
+        self._columns[path] = [(key, array.shape[1]) for key, array in zip(chosen, arrays, strict=True)]
+        return path
 
     def _save(self, what: str, pieces: Pieces) -> str:
         path, writer = self._new_file(what, ".npy"), None

@@ -6,17 +6,36 @@ from pathlib import Path
 from typing import Any
 
 from graphshard.errors import InputError
-from graphshard.partition.formats import dgl_chunked, dgl_csv, dgl_graph, konect, matrix_market, metis_graph, ogb, tu
+from graphshard.partition.formats import (
+    adjacency_npz,
+    dgl_chunked,
+    dgl_csv,
+    dgl_graph,
+    konect,
+    matrix_market,
+    metis_graph,
+    ogb,
+    tu,
+)
 from graphshard.partition.formats.description import Builder, Description
 from graphshard.partition.matrices import is_matrix_file
 from graphshard.partition.options import InputOptions
-from graphshard.partition.settings import read_yaml, validate
+from graphshard.partition.settings import validate
 from graphshard.partition.spec import GraphSpec
 from graphshard.partition.tables import reading
 from graphshard.partition.text import first_line
+from graphshard.partition.text_options import TextOptions
 from graphshard.partition.work import Work
+from graphshard.partition.yaml_files import read_yaml
 
 Reader = Callable[[Path, Builder], None]
+_BY_SUFFIX: dict[str, Reader] = {
+    ".json": dgl_chunked.read,
+    ".mtx": matrix_market.read,
+    ".npz": adjacency_npz.read,
+    **dict.fromkeys((".graph", ".mgraph", ".metis"), metis_graph.read),
+}
+_NOT_READ = {".gml": "GML", ".gexf": "GEXF", ".graphml": "GraphML"}
 
 
 def describe(source: Any, given: InputOptions, work: Work) -> Description:
@@ -30,6 +49,9 @@ def describe(source: Any, given: InputOptions, work: Work) -> Description:
         for name in ("graph.yaml", "meta.yaml", "metadata.json") if source else ():
             path = path / name if (path / name).is_file() else path
         if reader := _reader_of(path):
+            if reader is not dgl_csv.read and not given.nodes:
+                for name in given.model_fields_set & set(TextOptions.model_fields):
+                    raise InputError(f"--{name} is for text tables, and the format of {path} has none. Drop it.")
             reader(path, builder := Builder(path, given, work))
             return _with_flags(builder.finish(), given, has_fields=not given.nodes)
         if _suffix(path) in (".yaml", ".yml"):
@@ -55,10 +77,12 @@ def _reader_of(path: Path) -> Reader | None:
             return dgl_graph.read
     if _suffix(path) in (".yaml", ".yml"):
         return dgl_csv.read if "dataset_name" in read_yaml(path) else None
-    if first_line(path).lower().startswith(matrix_market.BANNER):
-        return matrix_market.read
-    by_suffix: dict[str, Reader] = {".json": dgl_chunked.read, ".graph": metis_graph.read, ".metis": metis_graph.read}
-    return matrix_market.read if _suffix(path) == ".mtx" else by_suffix.get(_suffix(path))
+    if name := _NOT_READ.get(_suffix(path)):
+        raise InputError(
+            f"{path} is {name}, which graphshard does not read. Export its nodes and edges as CSV tables: from "
+            f"Gephi's data laboratory, or with networkx.read_{name.lower()} and networkx.to_pandas_edgelist."
+        )
+    return matrix_market.read if matrix_market.BANNER.match(first_line(path)) else _BY_SUFFIX.get(_suffix(path))
 
 
 def _with_flags(description: Description, given: InputOptions, has_fields: bool) -> Description:
@@ -81,7 +105,16 @@ def _with_flags(description: Description, given: InputOptions, has_fields: bool)
         entry |= changes
     for entry in [*content["nodes"].values(), content["graphs"] or {}] if given.label_kind else ():
         entry["label_kind"] = given.label_kind
+    for entry in filter(None, [*content["nodes"].values(), *content["edges"].values(), content["graphs"]]):
+        entry |= given.model_dump(include=set(TextOptions.model_fields), exclude_none=True)
     for entry in content["edges"].values():
-        entry["undirected"] |= given.undirected
-        entry["reverse"] |= given.reverse
+        entry |= given.model_dump(include={"undirected", "reverse"}, exclude_unset=True)
+    with_relations = [entry for entry in content["edges"].values() if entry["relation"]]
+    for name, other in given.reverse_of.items():
+        if name in content["edges"] and not content["edges"][name]["relation"]:
+            content["edges"][name]["reverse_of"] = other
+        elif with_relations:
+            with_relations[0]["reverse_of"] = {**(with_relations[0]["reverse_of"] or {}), name: other}
+        else:
+            raise InputError(f"--reverse-of names {name!r}, but the edge types are {', '.join(content['edges'])}.")
     return replace(description, spec=validate(GraphSpec, content, "the input flags"))

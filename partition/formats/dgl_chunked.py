@@ -13,8 +13,8 @@ from graphshard.partition.features import numbers
 from graphshard.partition.formats.arrays import as_edges, text_rows
 from graphshard.partition.formats.description import Builder, Fields, edge_type_names, in_pieces
 from graphshard.partition.matrices import load_matrix
-from graphshard.partition.settings import MAX_YAML_BYTES
 from graphshard.partition.tables import Table, reading
+from graphshard.partition.yaml_files import MAX_YAML_BYTES
 
 _MAX_METADATA_BYTES = 64 * MAX_YAML_BYTES
 
@@ -30,7 +30,7 @@ def read(path: Path, builder: Builder) -> None:
         edges = [_Files(path.parent, meta["edges"][key]) for key in meta["edge_type"]]
         node_fields = [_fields(path.parent, meta.get("node_data", {}).get(name, {})) for name in nodes]
         edge_fields = [_fields(path.parent, meta.get("edge_data", {}).get(key, {})) for key in meta["edge_type"]]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is not the metadata of DGL's chunked format: check {error}.") from None
     for (name, count), fields in zip(nodes.items(), node_fields, strict=True):
         builder.add_nodes(name, count, fields)

@@ -14,17 +14,19 @@ from graphshard.errors import InputError
 from graphshard.partition import ids
 from graphshard.partition.features import numbers
 from graphshard.partition.formats.description import Builder, Fields, edge_type_names
-from graphshard.partition.settings import read_yaml
-from graphshard.partition.tables import Chunk, Table
+from graphshard.partition.tables import Chunk
+from graphshard.partition.yaml_files import read_yaml
 
 
 def read(path: Path, builder: Builder) -> None:
     meta = read_yaml(path)
     try:
-        nodes = [(entry.get("ntype", "_V"), _File(path.parent, entry, ["node_id"])) for entry in meta["node_data"]]
+        nodes = [
+            (entry.get("ntype", "_V"), _File(builder, path.parent, entry, ["node_id"])) for entry in meta["node_data"]
+        ]
         triples = [(s, r, d) for s, r, d in (entry.get("etype", ["_V", "_E", "_V"]) for entry in meta["edge_data"])]
-        edges = [_File(path.parent, entry, ["src_id", "dst_id"]) for entry in meta["edge_data"]]
-        graphs = _File(path.parent, meta["graph_data"], ["graph_id"]) if meta.get("graph_data") else None
+        edges = [_File(builder, path.parent, entry, ["src_id", "dst_id"]) for entry in meta["edge_data"]]
+        graphs = _File(builder, path.parent, meta["graph_data"], ["graph_id"]) if meta.get("graph_data") else None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is not the meta.yaml of DGL's CSVDataset: check {error}.") from None
     graph_ids = [file.column(file.graph) for _, file in nodes if file.graph]
@@ -43,9 +45,9 @@ def read(path: Path, builder: Builder) -> None:
 
 
 class _File:
-    def __init__(self, base: Path, entry: dict[str, Any], keys: list[str]) -> None:
+    def __init__(self, builder: Builder, base: Path, entry: dict[str, Any], keys: list[str]) -> None:
         self.keys = [entry.get(f"{key}_field", key) for key in keys]
-        self._table = Table(base, entry["file_name"], self.keys, None)
+        self._table = builder.add_table(base, entry["file_name"], self.keys)
         graph = entry.get("graph_id_field", "graph_id")
         self.graph = graph if self._table.has(graph) else ""
 
@@ -72,6 +74,7 @@ class _File:
     def _values(self, name: str) -> Iterator[np.ndarray]:
         """A vector is a quoted cell with commas, and a mask holds True and False."""
         for chunk in self._table.chunks([name]):
+            chunk = replace(chunk, number_reader=None)  # DGL has no decimal commas
             text = pc.utf8_trim(pc.utf8_lower(chunk.columns[name]), "[] ")
             text = pc.replace_substring(pc.replace_substring(text, "true", "1"), "false", "0")
             is_missing = pc.equal(text, "")

@@ -16,6 +16,7 @@ _DEFAULT_NAMES = {"_N": "node", "_E": "edge"}
 
 def read(path: Path, builder: Builder) -> None:
     dgl = import_dgl()
+    builder.require_memory(2 * path.stat().st_size)
     try:
         graphs, labels = dgl.load_graphs(str(path))
     except dgl.DGLError:

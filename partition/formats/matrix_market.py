@@ -1,5 +1,6 @@
 """Matrix Market's coordinate format. Entry (i, j) is an edge from i to j, and its value the edge's feature."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,15 +12,15 @@ from graphshard.partition.formats.arrays import parse_words, require_width
 from graphshard.partition.formats.description import Builder
 from graphshard.partition.text import TextFile
 
-BANNER = "%%matrixmarket"
+BANNER = re.compile(r"%%?\s?matrixmarket ", re.IGNORECASE)  # Network Repository writes one %
 _VALUES = {"pattern": 0, "integer": 1, "real": 1, "double": 1}
 
 
 def read(path: Path, builder: Builder) -> None:
     text = TextFile(path)
-    banner = "".join(text.first_lines(1)).lower().split()
+    banner = BANNER.sub("banner ", "".join(text.first_lines(1))).lower().split()
     is_known = len(banner) == 5 and banner[3] in _VALUES and banner[4] in ("general", "symmetric")
-    if banner[:3] != [BANNER, "matrix", "coordinate"] or not is_known:
+    if banner[:3] != ["banner", "matrix", "coordinate"] or not is_known:
         raise InputError(f"{path} must be a Matrix Market coordinate matrix, real or pattern, general or symmetric.")
     lines, words = next(text.word_chunks(), (np.array([2]), None))
     sizes = words[0].as_py() if words else []
@@ -40,8 +41,6 @@ def read(path: Path, builder: Builder) -> None:
         if done != entries:
             raise InputError(f"{path} has {done:,} entries, and its header says {entries:,}. Is it truncated?")
 
-    ends = ("node", "node") if height == width else ("row", "column")
-    for name, count in dict(zip(ends, (height, width), strict=True)).items():
-        builder.add_nodes(name, count, {}, first_id=1)
+    ends = builder.add_matrix_nodes(height, width, first_id=1)
     settings = {"undirected": banner[4] == "symmetric", "features": ["value"] if has_values else None}
     builder.add_edges("edge", ends, rows(lines[0]), {}, **settings)

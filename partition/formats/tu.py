@@ -11,11 +11,15 @@ from graphshard.partition.formats.arrays import as_edges, read_column, text_rows
 from graphshard.partition.formats.description import Builder, Fields
 
 PATTERN = "*_A.txt*"
+_MOST_KINDS = 65_536
+_CELLS_AT_ONCE = 1 << 22
 
 
 def read(folder: Path, builder: Builder) -> None:
     edges = min(folder.glob(PATTERN))
-    prefix = edges.name.rpartition("_A.txt")[0]
+    prefix, *others = sorted({path.name.rpartition("_A.txt")[0] for path in folder.glob(PATTERN)})
+    if others:
+        raise InputError(f"{folder} holds the sets {prefix} and {others[0]}. Give each a folder of its own.")
 
     def find(name: str) -> Path | None:
         return next((path for end in ("", ".gz") if (path := folder / f"{prefix}_{name}.txt{end}").exists()), None)
@@ -44,9 +48,13 @@ def _features(labels: Path | None, attributes: Path | None) -> Iterator[np.ndarr
         yield from text_rows(attributes, np.float32)
         return
     values = np.concatenate([np.empty((0, 1), np.int64), *(rows[:, :1] for rows in text_rows(labels, np.int64))])
+    if (span := int(values.max(initial=0)) - int(values.min(initial=0))) >= _MOST_KINDS:
+        raise InputError(
+            f"{labels} spans {span:,} values, and one-hot features take up to {_MOST_KINDS:,}. Renumber them."
+        )
     kinds, done = np.arange(values.min(initial=0), values.max(initial=0) + 1), 0
-    plain = (np.empty((len(some), 0), np.float32) for some in np.array_split(values, len(values) // 100_000 + 1))
-    for rows in text_rows(attributes, np.float32) if attributes else plain:
+    given = text_rows(attributes, np.float32) if attributes else [np.empty((len(values), 0), np.float32)]
+    for rows in (some for many in given for some in np.array_split(many, len(many) * len(kinds) // _CELLS_AT_ONCE + 1)):
         if done + len(rows) <= len(values):
             yield np.hstack([values[done : done + len(rows)] == kinds, rows], dtype=np.float32)
         done += len(rows)

@@ -11,15 +11,24 @@ from torch import Tensor, nn
 
 from graphshard.errors import InputError
 from graphshard.partition.dgl_import import prepare_dgl
+from graphshard.partition.yaml_files import require_bounded
 from graphshard.trainer import convert
+from graphshard.trainer.assembler import Needs
 from graphshard.trainer.batch import Batch
 from graphshard.trainer.config import TrainConfig
 from graphshard.trainer.models.encoder import Encoder, Inputs
+from graphshard.trainer.models.pyg_arguments import as_data, pyg_arguments, takes_data, takes_edge_index
 from graphshard.trainer.placement import Placement
 from graphshard.trainer.schema import Schema
 from graphshard.trainer.subgraph import Subgraph
 
 _GRAPH_NAMES = ("graph", "g")
+_PYG_NAMES = {
+    "in_channels": "in_features",
+    "hidden_channels": "hidden",
+    "out_channels": "out_features",
+    "num_layers": "layers",
+}
 
 
 class Custom(Encoder):
@@ -45,25 +54,35 @@ class Custom(Encoder):
         }
         self.model: Any = _construct(self.name, model_class, offered, config.model_args)
         self.has_hop_steps = hasattr(self.model, "layer_step")
+        self.splits_edge_types = self._is_typed and not self._flattens
+        if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in self.model.modules()):
+            self.needs = Needs(least_seeds=2)
         self._outputs = outputs
         self._pools = config.task == "graph"
-        self._arguments = list(inspect.signature(self.model.forward).parameters)
+        self._arguments = inspect.signature(self.model.forward).parameters
         if not self._arguments:
-            raise InputError(f"{self.name}.forward must take (blocks, x), (graph, x) or (batch, x).")
+            raise InputError(f"{self.name}.forward must take (blocks, x), (graph, x), (x, edge_index) or (batch, x).")
 
     def own_module(self) -> nn.Module:
         return self.model
 
-    def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
-        first, subgraph = self._arguments[0], batch._subgraph
+    def _call(self, batch: Batch, inputs: Inputs) -> Any:
+        first = next(iter(self._arguments))
+        if takes_edge_index(self._arguments):
+            return self.model(**pyg_arguments(self.name, self._arguments, batch, inputs))
+        if takes_data(self._arguments):
+            return self.model(as_data(batch, inputs))
         if first == "batch":
             structure: Any = batch
         elif first in _GRAPH_NAMES or self._pools:
             structure = batch.dgl_graph(homogeneous=self._flattens)
         else:
             structure = batch.dgl_blocks(homogeneous=self._flattens)
-        x = self._as_given(subgraph, inputs, as_dict=self._is_typed and first != "batch")
-        out = self.model(structure, x) if len(self._arguments) > 1 else self.model(structure)
+        x = self._as_given(batch._subgraph, inputs, as_dict=self._is_typed and first != "batch")
+        return self.model(structure, x) if len(self._arguments) > 1 else self.model(structure)
+
+    def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
+        out, subgraph = self._call(batch, inputs), batch._subgraph
         rows = len(batch.index) if self._pools else subgraph.num_outputs
         out = out if self._pools else subgraph.joined(out, rows)
         if out.shape != (rows, self._outputs):
@@ -103,6 +122,8 @@ def _load_class(path: Path, class_name: str) -> type[nn.Module]:
 def _construct(name: str, model_class: type[nn.Module], offered: dict[str, Any], extra: dict[str, Any]) -> nn.Module:
     signature = inspect.signature(model_class)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters}
+    required = [key for key, parameter in signature.parameters.items() if parameter.default is parameter.empty]
+    arguments |= {key: offered[_PYG_NAMES[key]] for key in required if key in _PYG_NAMES}
     arguments |= {key: _typed(value) for key, value in extra.items()}
     try:
         signature.bind(**arguments)
@@ -122,9 +143,14 @@ def _typed(value: Any) -> Any:
         return {key: _typed(item) for key, item in value.items()}
     if not isinstance(value, str):
         return value
-    for parse in (int, float, yaml.safe_load):
+    for parse in (int, float, _from_yaml):
         try:
             return parse(value)
         except (ValueError, yaml.YAMLError):
             continue
     return value
+
+
+def _from_yaml(text: str) -> Any:
+    require_bounded(text, "--model-args")
+    return yaml.safe_load(text)

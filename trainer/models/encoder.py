@@ -16,6 +16,7 @@ Inputs = dict[str, Tensor]  # by node type
 class Encoder(nn.Module):
     needs = Needs()
     has_hop_steps = True
+    splits_edge_types = False  # whether it may take each edge type as a DGL graph of its own
 
     def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
         raise NotImplementedError
@@ -76,6 +77,15 @@ class Stack(Encoder):
 
     def last_hidden(self, h: Tensor) -> Tensor:
         return h[:, : self.hidden_width]
+
+
+def least_parameters(config: TrainConfig, inputs: int, edge_types: int) -> int:
+    """A lower bound on the weights of a built-in model, to refuse one that cannot fit before it is made."""
+    depth = len(config.fanout) // (config.order - 1 if config.model == "cheb" else 1)
+    relations = 1 + (config.bases or edge_types) // (config.blocks or 1)
+    matrices = {"sage": 2, "cheb": config.order, "rgcn": relations}.get(config.model or "", 1)
+    hidden_layers = depth - (config.task == "node")  # a node model's last layer is only as wide as its labels
+    return matrices * (inputs * (config.hidden if hidden_layers else 1) + max(hidden_layers - 1, 0) * config.hidden**2)
 
 
 def _layers(config: TrainConfig, inputs: int, outputs: int, edge_types: int, is_last: bool) -> list[Layer]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from graphshard.errors import InputError
 from graphshard.partition.manifest import Split, View
 from graphshard.server.host import Selection
+from graphshard.server.tables import degree_table
 from graphshard.trainer.assembler import Assembler
 from graphshard.trainer.batch import GraphBatch
 from graphshard.trainer.choices import require_graphs
@@ -20,6 +21,7 @@ from graphshard.trainer.metrics import Metrics
 from graphshard.trainer.models.encoder import Inputs
 from graphshard.trainer.prefetch import run_ahead
 from graphshard.trainer.seeds import NODE
+from graphshard.trainer.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
 from graphshard.trainer.tasks.task import Network, Task
 from graphshard.trainer.timing import BatchCost
@@ -50,8 +52,8 @@ class GraphTask(Task):
 
     def _build(self) -> Network:
         config = self.config
-        self._type = require_graphs(self.trained_on)
-        labels = self.trained_on.node_types[self._type].labels
+        self._type = require_graphs(self.runtime.manifest)
+        labels = self.trained_on.node_types[require_graphs(self.trained_on)].labels
         assert labels
         if config.model in BUILT_IN_MODELS:
             width = config.hidden
@@ -62,6 +64,9 @@ class GraphTask(Task):
         network.hops, network.objective = len(config.fanout), Objective(labels)
         return network
 
+    def _seen(self) -> SeenGraph:
+        return SeenGraph.for_small_graphs()
+
     def selection(self, split: Split | None) -> Selection:
         return Selection((self._type,), split)
 
@@ -71,7 +76,7 @@ class GraphTask(Task):
     def _pooled(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         """Graphs with their pooled vectors and labels. Graphs are whole, so batches are exact."""
         runtime, size = self.runtime, self.config.batch_size
-        assembler = Assembler(runtime, self.needs, View.ALL)
+        assembler = Assembler(runtime, self.needs, [degree_table(View.ALL)])
 
         def make(some: np.ndarray) -> InFlight[GraphBatch]:
             with assembler.mover.side_stream():

@@ -2,15 +2,18 @@
 
 import numpy as np
 
+from graphshard.partition.manifest import View
 from graphshard.server.client import GraphClient
 from graphshard.server.sampling import ALL, Query, concatenated_ranges
 
 
-def in_edges(client: GraphClient, nodes: np.ndarray, types: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def in_edges(
+    client: GraphClient, nodes: np.ndarray, types: np.ndarray, view: View = View.ALL
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each edge of these types that ends at one of `nodes`: its source, its type, and that node's position."""
-    fanout = np.zeros(len(client.manifest.edge_types), np.int64)
+    fanout = np.zeros(max(len(client.manifest.edge_types), 1), np.int64)
     fanout[types] = ALL
-    edges = client.sample(nodes, Query(tuple(fanout.tolist()), details=True))
+    edges = client.sample(nodes, Query(tuple(fanout.tolist()), view, details=True))
     return edges.src, edges.columns[1], np.repeat(np.arange(len(nodes)), edges.counts)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from graphshard.partition.manifest import Split, View
+from graphshard.partition.manifest import Split
 from graphshard.server.host import Selection
 from graphshard.trainer.choices import choose_edge_types
 from graphshard.trainer.config import PredictConfig
@@ -16,6 +16,7 @@ from graphshard.trainer.inference import Plan
 from graphshard.trainer.link_loader import LinkLoader
 from graphshard.trainer.metrics import Metrics
 from graphshard.trainer.seeds import SRC
+from graphshard.trainer.seen_graph import SeenGraph
 from graphshard.trainer.tasks.decoder import Decoder, VariationalDecoder
 from graphshard.trainer.tasks.ranking import Embed, Ranker
 from graphshard.trainer.tasks.task import Network, Task
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 
 
 class LinkTask(Task):
-    inference_view = View.TRAIN
-
     def _build(self) -> Network:
         config, trained_on = self.config, self.trained_on
         self._types = choose_edge_types(trained_on, config.target)
@@ -37,6 +36,9 @@ class LinkTask(Task):
             return Network(self._encoder(2 * latent), self.decoder)
         self.decoder = Decoder(config.hidden, relations)
         return Network(self._encoder(config.hidden), self.decoder)
+
+    def _seen(self) -> SeenGraph:
+        return SeenGraph.for_links(self.runtime.manifest, self.config.fanout, self.config.weighted, self.trained_on)
 
     def selection(self, split: Split | None) -> Selection:
         return Selection(self._types, split, edges=True)

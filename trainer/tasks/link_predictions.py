@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import torch
 
 from graphshard.errors import InputError
+from graphshard.partition.manifest import View
 from graphshard.trainer.config import QUERIES_FILE, PredictConfig
 from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
 from graphshard.trainer.tasks.predictions import UserIds, vectors
@@ -40,10 +41,16 @@ def _embeddings(task: "LinkTask", ids: list[UserIds]) -> Iterator[pa.Table]:
             yield pa.table(columns)
 
 
+def _end_types(task: "LinkTask", queries: pa.Table, end: str) -> np.ndarray:
+    """The stored node type at one end of each query, whose `type` is in the model's numbering."""
+    stored = [task.alignment.stored_node_type[getattr(kind, end)] for kind in task.trained_on.edge_types]
+    return np.array(stored)[queries["type"].to_numpy()]
+
+
 def _find(task: "LinkTask", ids: list[UserIds], queries: pa.Table, end: str, origin: str | None) -> np.ndarray:
     """A collective: the stored ID at one end of each query."""
     manifest = task.runtime.manifest
-    types = np.array([getattr(kind, end) for kind in manifest.edge_types])[queries["type"].to_numpy()]
+    types = _end_types(task, queries, end)
     nodes = np.empty(len(queries), np.int64)
     for index in np.unique(types):
         nodes[types == index] = ids[index].find(queries[end].combine_chunks().filter(types == index))
@@ -74,15 +81,15 @@ def _pairs(task: "LinkTask", ids: list[UserIds], queries: pa.Table, request: Pre
 
 def _top_k(task: "LinkTask", ids: list[UserIds], queries: pa.Table, request: PredictConfig) -> Iterator[pa.Table]:
     """Each rank ranks its own host's nodes for every query, and the launcher keeps the best of all."""
-    runtime, placement = task.runtime, task.runtime.placement
+    placement = task.runtime.placement
     src, types = _find(task, ids, queries, "src", request.queries), queries["type"].to_numpy()
-    wanted_type = np.array([kind.dst for kind in runtime.manifest.edge_types])[types]
+    wanted_type = _end_types(task, queries, "dst")
     own = {i: ids[i].nodes()[placement.local_rank :: placement.trainers_per_host] for i in np.unique(wanted_type)}
     with task.embedder(task.inference.plan(np.concatenate([src, *own.values()]))) as embed:
         for index, candidates in own.items():
             rows = np.flatnonzero(wanted_type == index)
             if len(candidates):
-                scores, best = _best(task, embed, src[rows], types[rows], candidates, request.top_k or 0)
+                scores, best = _best(task, embed, src[rows], types[rows], candidates, request)
                 query, place = np.nonzero(np.isfinite(scores))
                 if len(query):
                     found = queries.take(rows[query]).drop_columns(["type", "row"])
@@ -91,13 +98,16 @@ def _top_k(task: "LinkTask", ids: list[UserIds], queries: pa.Table, request: Pre
 
 
 def _best(
-    task: "LinkTask", embed: Embed, src: np.ndarray, types: np.ndarray, candidates: np.ndarray, k: int
+    task: "LinkTask", embed: Embed, src: np.ndarray, types: np.ndarray, candidates: np.ndarray, request: PredictConfig
 ) -> tuple[np.ndarray, np.ndarray]:
     """The k best scores for each query and their nodes, other than the node itself and its known partners."""
-    vectors_of = _query_vectors(task, embed, src, types)
+    vectors_of, k = _query_vectors(task, embed, src, types), request.top_k or 0
+    model_type = task.alignment.model_edge_type
+    stored_types, view = np.flatnonzero(np.isin(model_type, types)), View[request.known.upper()]
     scores, nodes = torch.full((len(src), k), -torch.inf), torch.zeros((len(src), k), dtype=torch.int64)
     for some in np.array_split(candidates, len(candidates) // _ROWS_AT_ONCE + 1):
-        table, known = embed(some), KnownEdges(*in_edges(task.runtime.client, some, np.unique(types)))
+        partners, kinds, positions = in_edges(task.runtime.client, some, stored_types, view)
+        table, known = embed(some), KnownEdges(partners, model_type[kinds], positions)
         step = SCORES_AT_ONCE // len(some) + 1
         for start in range(0, len(src), step):
             span = slice(start, start + step)

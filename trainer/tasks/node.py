@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 
 from graphshard.errors import InputError
 from graphshard.partition.manifest import Split
 from graphshard.server.host import Selection
-from graphshard.server.tables import labels_table
+from graphshard.trainer.assembler import Assembler
 from graphshard.trainer.batch import Batch
 from graphshard.trainer.choices import labelled_type
 from graphshard.trainer.config import PredictConfig
@@ -18,6 +17,7 @@ from graphshard.trainer.inference import Plan
 from graphshard.trainer.metrics import Metrics
 from graphshard.trainer.node_loader import NodeLoader
 from graphshard.trainer.seeds import NODE
+from graphshard.trainer.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
 from graphshard.trainer.tasks.task import Network, Task
 
@@ -36,11 +36,17 @@ class _Head(nn.Module):
 
 class NodeTask(Task):
     def _build(self) -> Network:
-        self._type = labelled_type(self.trained_on, self.config)
-        labels = self.trained_on.node_types[self._type].labels
+        target = labelled_type(self.trained_on, self.config)
+        self._type, labels = self.alignment.stored_node_type[target], self.trained_on.node_types[target].labels
         assert labels
         self._objective = Objective(labels)
         return Network(self._encoder(len(labels.names)), _Head(self._objective))
+
+    def _seen(self) -> SeenGraph:
+        config = self.config
+        return SeenGraph.for_nodes(
+            self.runtime.manifest, config.fanout, config.inductive, config.weighted, self.trained_on
+        )
 
     def selection(self, split: Split | None) -> Selection:
         return Selection((self._type,), split)
@@ -50,7 +56,7 @@ class NodeTask(Task):
         return NodeLoader(
             self.job,
             fanout=config.fanout,
-            node_type=self.trained_on.node_types[self._type].name,
+            node_type=self.runtime.manifest.node_types[self._type].name,
             inductive=config.inductive,
             weighted=config.weighted,
             **self._loader_settings(),
@@ -65,12 +71,8 @@ class NodeTask(Task):
 
     def evaluate(self, split: Split) -> Metrics:
         plan = self._validation_plan if split == Split.VAL else self._plan(split)
-        table = labels_table(self.runtime.manifest, self._type)
-        dtype = torch.int64 if self._objective.kind == "class" else self.needs.dtype
-        results = (
-            (out.rows, torch.from_numpy(self.runtime.client.fetch(table, out.nodes)).to(self.runtime.device, dtype))
-            for out in self.inference.outputs(plan)
-        )
+        assembler = Assembler(self.runtime, self.needs)
+        results = ((out.rows, assembler.labels(self._type, out.nodes)) for out in self.inference.outputs(plan))
         return self._objective.measure(results, self.runtime.ranks)
 
     def predict(self, request: PredictConfig) -> Iterator["pa.Table"]:

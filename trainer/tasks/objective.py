@@ -28,19 +28,22 @@ class Objective(nn.Module):
         self.register_buffer("spread", torch.tensor(labels.spread), persistent=False)
 
     def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Each seed's loss."""
+        """Each seed's loss. In a row of labels it is the mean over the cells that are not NaN."""
         if self.kind == "class":
             return F.cross_entropy(outputs, y, reduction="none")
+        is_known, y = ~y.isnan(), y.nan_to_num()
         if self.kind == "multilabel":
-            return F.binary_cross_entropy_with_logits(outputs, y, reduction="none").mean(1)
-        return (outputs - (y - self.mean) / self.spread).square().mean(1)
+            losses = F.binary_cross_entropy_with_logits(outputs, y, reduction="none")
+        else:
+            losses = (outputs - (y - self.mean) / self.spread).square()
+        return (losses * is_known).sum(1) / is_known.sum(1).clamp(min=1)
 
     def measure(self, results: Iterable[tuple[Tensor, Tensor]], ranks: Ranks) -> Metrics:
-        """A collective over every rank's (outputs, labels)."""
+        """A collective over every rank's (outputs, labels). Missing cells count in no metric."""
         width = len(self.names)
         ranked = {"class": int(width == 2), "multilabel": width, "regression": 0}[self.kind]  # columns with a ROC
-        totals, sums = np.zeros(2), np.zeros((4, width))
-        scores, truths = [np.empty((0, ranked))], [np.empty((0, ranked), np.bool_)]
+        totals, sums = np.zeros(2), np.zeros((5, width))
+        scores, truths = [np.empty((0, ranked))], [np.empty((0, ranked), np.float16)]
         for outputs, y in results:
             totals += len(y), float(self(outputs, y).sum(dtype=torch.float64))
             out, truth = outputs.cpu().numpy().astype(np.float64), y.cpu().numpy()
@@ -48,13 +51,13 @@ class Objective(nn.Module):
                 sums[0, 0] += (out.argmax(1) == truth).sum()
                 out, truth = out[:, -1:] - out[:, :1], truth[:, None]
             elif self.kind == "multilabel":
-                sums[:2] += ((out > 0) * truth).sum(0), ((out > 0) + truth).sum(0)
+                sums[:2] += np.nansum((out > 0) * truth, 0), np.nansum((out > 0) + truth, 0)
             else:
                 centred = truth.astype(np.float64) - self.mean.cpu().numpy()
                 error = out * self.spread.cpu().numpy() - centred
-                sums += [values.sum(0) for values in (error**2, abs(error), centred, centred**2)]
+                sums += [np.nansum(v, 0) for v in (error**2, abs(error), centred, centred**2, ~np.isnan(truth))]
             scores.append(out[:, :ranked].copy())
-            truths.append(truth[:, :ranked] != 0)
+            truths.append(truth[:, :ranked].astype(np.float16))
 
         (count, loss), sums = ranks.sum(totals), ranks.sum(sums)
         metrics = mean_roc_auc(ranks, np.concatenate(scores), np.concatenate(truths))
@@ -63,10 +66,11 @@ class Objective(nn.Module):
         elif self.kind == "multilabel":
             metrics["micro_f1"] = 2 * sums[0].sum() / max(sums[1].sum(), 1)
         else:
-            metrics = {"rmse": (sums[0].mean() / count) ** 0.5, "mae": sums[1].mean() / count}
-            variation = sums[3] - sums[2] ** 2 / count
-            if (variation > 1e-12 * sums[3]).all():
-                metrics["r2"] = 1 - (sums[0] / variation).mean()
+            squared, absolute, total, total_squared, cells = sums[:, sums[4] > 0]
+            metrics = {"rmse": (squared.sum() / cells.sum()) ** 0.5, "mae": absolute.sum() / cells.sum()}
+            variation = total_squared - total**2 / cells
+            if (variation > 1e-12 * total_squared).all():
+                metrics["r2"] = 1 - (squared / variation).mean()
         return {name: float(value) for name, value in {**metrics, "loss": loss / count}.items()}
 
     def columns(self, outputs: Tensor) -> dict[str, "pa.Array"]:

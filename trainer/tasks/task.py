@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphshard.partition.manifest import Manifest, Split, View
+from graphshard.partition.machine import require_memory
+from graphshard.partition.manifest import Manifest, Split
 from graphshard.server.host import Selection
+from graphshard.trainer.alignment import align
 from graphshard.trainer.batch import Batch
 from graphshard.trainer.config import BUILT_IN_MODELS, PredictConfig, TrainConfig
 from graphshard.trainer.embeddings import Embeddings
@@ -19,12 +21,15 @@ from graphshard.trainer.job import Job
 from graphshard.trainer.loader import Loader
 from graphshard.trainer.metrics import Metrics
 from graphshard.trainer.models.custom import Custom
-from graphshard.trainer.models.encoder import Encoder, Inputs, Stack
+from graphshard.trainer.models.encoder import Encoder, Inputs, Stack, least_parameters
 from graphshard.trainer.schema import schema_of
 from graphshard.trainer.seeds import Seeds
+from graphshard.trainer.seen_graph import SeenGraph
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_BYTES_PER_WEIGHT = 16  # with its gradient and Adam's two moments
 
 
 class Network(nn.Module):
@@ -39,24 +44,33 @@ class Network(nn.Module):
 
 
 class Task(ABC):
-    inference_view = View.ALL
-
     def __init__(self, job: Job, config: TrainConfig, trained_on: Manifest) -> None:
         """`trained_on` shapes the model. It is the job's own graph, except when predicting on a new one."""
         self.job, self.config, self.trained_on = job, config, trained_on
         self.runtime = runtime = job._runtime
         dtype = torch.float64 if config.precision == "float64" else torch.float32
+        self.alignment = align(trained_on, runtime.manifest, config)
         torch.manual_seed(config.seed)
         self.network = self._build().to(runtime.device, dtype)
         self.encoder = self.network.encoder
-        self.needs = replace(self.encoder.needs, dtype=dtype, normalize_features=config.normalize_features)
-        self.embeddings = Embeddings(job, config.hidden, lr=config.lr, seed=config.seed, _dtype=dtype)
-        self.inference = Inference(
-            runtime, self.encoder, self.embeddings, self.needs, self.inference_view, len(config.fanout), config.hidden
+        learns = config.featureless != "degree"
+        has_bare_nodes = not all(kind.features for kind in trained_on.vertex_types)
+        self.needs = replace(
+            self.encoder.needs,
+            dtype=dtype,
+            normalize_features=config.normalize_features,
+            degree_inputs=config.hidden if has_bare_nodes and not learns else 0,
+            alignment=self.alignment,
         )
+        self.embeddings = Embeddings(job, config.hidden, lr=config.lr, seed=config.seed, _dtype=dtype, _learns=learns)
+        self.inference = Inference(runtime, self.encoder, self.embeddings, self.needs, self._seen(), config.hidden)
 
     @abstractmethod
     def _build(self) -> Network: ...
+
+    @abstractmethod
+    def _seen(self) -> SeenGraph:
+        """The graph that `loader` samples from."""
 
     @abstractmethod
     def selection(self, split: Split | None) -> Selection: ...
@@ -84,6 +98,13 @@ class Task(ABC):
         schema = schema_of(self.trained_on)
         widths = {name: schema.feature_widths.get(name, self.config.hidden) for name in schema.num_nodes}
         if self.config.model in BUILT_IN_MODELS:
+            device = self.runtime.device
+            require_memory(
+                _BYTES_PER_WEIGHT * least_parameters(self.config, min(widths.values()), len(schema.edge_types)),
+                f"A model of --hidden {self.config.hidden}",
+                "Lower --hidden" + (" or --bases" if self.config.model == "rgcn" else ""),
+                torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None,
+            )
             return Stack(self.config, widths, outputs, len(schema.edge_types))
         return Custom(self.config, self.runtime.placement, schema, widths, outputs)
 

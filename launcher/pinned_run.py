@@ -1,0 +1,39 @@
+"""Holds a run's checkpoints still for `predict`, while `train` may be writing new ones and deleting old ones."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from graphshard.errors import InputError
+from graphshard.partition.output import locked_folder
+from graphshard.trainer.checkpoint_index import FOLDER, MANIFEST
+
+_TRIES = 20
+
+
+@contextmanager
+def pinned_run(run: Path) -> Iterator[Path]:
+    """A folder with hard links to the run's finished checkpoints; or `run` itself, if it cannot hold links."""
+    with ExitStack() as stack:
+        pinned = run
+        with suppress(OSError, InputError):
+            if (run / FOLDER).is_dir():
+                folder = stack.enter_context(locked_folder(run, ".predict-"))
+                if any(_link_checkpoints(run, folder) for _ in range(_TRIES)):
+                    pinned = folder
+        yield pinned.absolute()
+
+
+def _link_checkpoints(run: Path, folder: Path) -> bool:
+    for manifest in sorted(run.glob(f"{FOLDER}/*/{MANIFEST}"), reverse=True):
+        (copy := folder / FOLDER / manifest.parent.name).mkdir(parents=True)
+        try:
+            # The manifest is the first to be deleted, so if it can be linked last, the rest is whole.
+            for file in sorted(manifest.parent.glob("[!.]*"), key=lambda file: file == manifest):
+                os.link(file, copy / file.name)
+            (copy / MANIFEST).stat()
+        except FileNotFoundError:
+            shutil.rmtree(copy)
+    return any(folder.glob(f"{FOLDER}/*"))

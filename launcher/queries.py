@@ -1,0 +1,56 @@
+"""Reads the pairs or nodes that `predict` is asked about, into a file for the trainers."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from graphshard.errors import InputError
+from graphshard.partition import ids
+from graphshard.partition.disk import needing_room
+from graphshard.partition.manifest import Manifest
+from graphshard.partition.tables import Table, first_true
+from graphshard.partition.text_options import TextOptions
+from graphshard.trainer.choices import choose_edge_types
+from graphshard.trainer.config import TrainConfig
+
+_RELATION_COLUMNS = ("relation", "rel")
+
+
+def write_queries(
+    source: Path,
+    are_pairs: bool,
+    manifest: Manifest,
+    config: TrainConfig,
+    target: Path,
+    text: TextOptions | None = None,
+) -> list[str]:
+    """`manifest` is of the training graph. Returns remarks on what reading `source` skipped or assumed."""
+    ends = {"src": "src", "dst": "dst"} if are_pairs else {"src": "id"}
+    table = Table(Path(), str(source), list(ends.values()), None, text)
+    types = np.array(choose_edge_types(manifest, config.target))
+    names = pa.array([manifest.edge_types[index].name for index in types], pa.large_string())
+    relation = next((name for name in _RELATION_COLUMNS if table.has(name)), None)
+    if relation is None and len(types) > 1:
+        raise InputError(f"The model predicts {len(types)} edge types, so {source} needs a `relation` column.")
+    chunks = list(table.chunks([*ends.values(), *filter(None, [relation])]))
+    if not chunks:
+        raise InputError(f"{source} has no rows.")
+    found = []
+    for chunk in chunks:
+        given = chunk.columns[relation].cast(pa.large_string()) if relation else pa.repeat(names[0], len(chunk))
+        found.append(pc.index_in(given, value_set=names))
+        if (row := first_true(found[-1].is_null())) is not None:
+            raise InputError(
+                f"{chunk.place(row)}: the model was not trained to predict relation {given[row].as_py()!r}."
+            )
+    codes = pa.concat_arrays(found)
+    columns = {end: ids.concatenate([ids.id_column(chunk, name) for chunk in chunks]) for end, name in ends.items()}
+    if relation:
+        columns["relation"] = names.take(codes)
+    rows = np.concatenate([chunk.rows for chunk in chunks])
+    with needing_room(target):
+        pq.write_table(pa.table({**columns, "type": types[codes.to_numpy()], "row": rows}), target)
+    return table.remarks()

@@ -1,0 +1,94 @@
+"""Decides what commas and points mean in a text file's numbers: once for each column, from all of its rows."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from graphshard.errors import InputError
+from graphshard.partition.delimited import DelimitedFile
+
+MISSING_NUMBERS = ("nan", "na", "n/a", "#n/a", "null", "none")
+_EXPONENT = r"([eE][-+]?\d+)?"
+# A cell has the first of these shapes that fits, after its sign.
+_SHAPES = {
+    "whole": rf"\d+{_EXPONENT}",
+    "1.200": r"[1-9]\d{0,2}\.\d\d0",
+    "1.234": r"[1-9]\d{0,2}\.\d{3}",
+    "1,234": r"[1-9]\d{0,2},\d{3}",
+    "0.5": rf"(\d+\.\d*|\.\d+){_EXPONENT}",
+    "0,5": rf"(\d+,\d*|,\d+){_EXPONENT}",
+    "1.234,5": r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?",
+    "1,234.5": r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?",
+}
+_ANY_NUMBER = rf"(?i)^([-+]?({'|'.join(_SHAPES.values())})|{'|'.join(MISSING_NUMBERS)}|)$"
+_MAYBE_GROUPED = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+$"
+Examples = dict[str, tuple[int, str]]  # for each shape that occurs: a line, and the cell there
+
+
+class Decimals:
+    def __init__(self, file: DelimitedFile, columns: Iterable[int]) -> None:
+        """The numbers in `columns` show the file's convention. They are read only if a cell leaves a doubt."""
+        self._file, self._columns = file, list(columns)
+        self.remarks: dict[int, str] = {}
+
+    def with_points(self, index: int, cells: pa.Array) -> pa.Array:
+        """`cells` of column `index`, with decimal points and no grouping. Text comes back unchanged."""
+        if not pc.any(pc.match_substring(cells, ",")).as_py():
+            dotted = cells.filter(pc.match_substring(cells, "."))[:64]
+            if not pc.all(pc.match_substring_regex(dotted, _MAYBE_GROUPED)).as_py():
+                return cells
+        if not _are_numbers(cells) or not self._has_decimal_commas(index):
+            return cells
+        return pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
+
+    @cached_property
+    def _examples(self) -> dict[int, Examples]:
+        """For each column that holds only numbers."""
+        found: dict[int, Examples] = {index: {} for index in self._columns}
+        for lines, columns in self._file.read(self._columns):
+            for index, cells in zip(self._columns, columns, strict=True):
+                if index not in found or not _are_numbers(cells):
+                    found.pop(index, None)
+                    continue
+                for shape, pattern in _SHAPES.items():
+                    fits = pc.match_substring_regex(cells, rf"^[-+]?{pattern}$")
+                    if (row := pc.index(fits, True).as_py()) >= 0:
+                        found[index].setdefault(shape, (lines[row], cells[row].as_py()))
+                        cells = pc.if_else(fits, "", cells)
+        return found
+
+    def _has_decimal_commas(self, index: int) -> bool:
+        own, name = self._examples.get(index, {}), self._file.names[index]
+        in_file = {shape for examples in self._examples.values() for shape in examples}
+        commas = [shape for shape in ("1,234.5", "0,5", "1,234", "1.234,5") if shape in own]
+        dots = [shape for shape in ("1.200", "1.234") if shape in own]
+        # Semicolons are what spreadsheets write where the comma is decimal.
+        is_european = self._file.separator == ";" and "0.5" not in in_file
+        if not commas and ("0.5" in own or not dots):
+            return False
+        if "0.5" in own or "1,234.5" in own or (commas == ["1,234"] and not is_european):
+            raise self._ambiguous(name, "comma", own[commas[0]])
+        if dots and ("1.234,5" not in in_file or "0.5" in in_file):
+            has_commas = commas or in_file & {"0,5", "1.234,5"} or (is_european and "1,234" in in_file)
+            # No program writes 1.200 beside 950 for decimals.
+            if has_commas or (is_european and {"1.200", "whole"} <= set(own)):
+                raise self._ambiguous(name, "point", own[dots[0]])
+            return False
+        cell = own[(commas or dots)[0]][1]
+        self.remarks[index] = (
+            f"{self._file.path}: read column {name!r} with decimal commas, so {cell} is "
+            f"{cell.replace('.', '').replace(',', '.')}."
+        )
+        return True
+
+    def _ambiguous(self, name: str, mark: str, example: tuple[int, str]) -> InputError:
+        return InputError(
+            f"{self._file.path}, line {example[0]}: in column {name!r}, the {mark} in {example[1]!r} could be "
+            "decimal or could group thousands. Save the numbers with decimal points and no grouping."
+        )
+
+
+def _are_numbers(cells: pa.Array) -> bool:
+    return bool(pc.all(pc.match_substring_regex(cells, _ANY_NUMBER)).as_py())

@@ -1,0 +1,47 @@
+"""How a text table is written, where the user says so."""
+
+import io
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from graphshard.partition.settings import Settings
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding; write it like utf-8, cp1251 or shift_jis") from None
+    return name
+
+
+def _check_delimiter(text: str) -> str:
+    text = _DELIMITER_NAMES.get(text.lower(), text)
+    if len(text) != 1 or not text.isascii() or text in '"\r\n\0':
+        raise ValueError("give one ASCII character other than a quote, or `tab`, or `space`")
+    return text
+
+
+def _check_comment(text: str) -> str:
+    if text != "none" and (len(text) != 1 or text.isspace() or text == '"'):
+        raise ValueError("give the character that starts a comment line, or `none`")
+    return text
+
+
+class TextOptions(Settings):
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = Field(
+        default=None, description="Of text tables, such as shift_jis. By default UTF-8, UTF-16 or Windows-1252."
+    )
+    delimiter: Annotated[str, AfterValidator(_check_delimiter)] | None = Field(
+        default=None, description="Between cells: a character, `tab` or `space`. By default, what the header shows."
+    )
+    comment: Annotated[str, AfterValidator(_check_comment)] | None = Field(
+        default=None, description="The character that starts a comment line, or `none`. By default # and %."
+    )
+
+    @property
+    def comment_marks(self) -> tuple[str, ...]:
+        return ("#", "%") if self.comment is None else () if self.comment == "none" else (self.comment,)

@@ -1,0 +1,60 @@
+"""Nodes' degrees in the graph that a model sees, where the stored ones do not describe that graph."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from graphshard.server.sampling import ALL, Query
+from graphshard.server.tables import Table, degree_table
+from graphshard.trainer.own_nodes import in_windows, own_share
+from graphshard.trainer.runtime import Runtime
+from graphshard.trainer.scratch import ScratchTable
+from graphshard.trainer.seen_graph import every_edge
+
+_EDGES_AT_ONCE = 1 << 21
+
+
+class Degrees:
+    """Gives tables that any rank can fetch from. Every method is a collective, and counts each table once."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._tables: dict[object, Table] = {}
+
+    def in_and_out(self, queries: Sequence[Query]) -> list[Table]:
+        """For each hop: rows of (in-degree, out-degree) over the edges that it could draw, without self loops."""
+        for query in map(every_edge, queries):
+            if query.fanout == (ALL,) and not query.weighted:
+                self._tables[query] = degree_table(query.view)
+            elif query not in self._tables:
+                self._tables[query] = self._publish(self._count(query, with_loops=False))
+        return [self._tables[every_edge(query)] for query in queries]
+
+    def out_by_type(self, query: Query, is_typed: bool) -> Table:
+        """Out-degrees over the edges that `query` gives, self loops too: one column, or one for each edge type."""
+        if (query, is_typed) not in self._tables:
+            queries = [query]
+            if is_typed:
+                types = np.eye(len(self._runtime.manifest.edge_types), dtype=np.int64)
+                queries = [replace(query, fanout=tuple((only * query.fanout).tolist())) for only in types]
+            columns = [self._count(each, with_loops=True)[:, 1] for each in queries]
+            self._tables[query, is_typed] = self._publish(np.stack(columns, axis=1))
+        return self._tables[query, is_typed]
+
+    def _count(self, query: Query, with_loops: bool) -> np.ndarray:
+        """In- and out-degrees of this rank's nodes."""
+        runtime, own = self._runtime, own_share(self._runtime)
+        incoming, outgoing = [np.empty(0, np.int64)], np.zeros(runtime.manifest.num_nodes, np.int32)
+        for nodes in in_windows(runtime, own, _EDGES_AT_ONCE):
+            edges = runtime.client.sample(nodes, replace(query, details=False))
+            owner = np.repeat(np.arange(len(nodes)), edges.counts)
+            counted = with_loops | (edges.src != nodes[owner])
+            incoming.append(np.bincount(owner[counted], minlength=len(nodes)))
+            np.add.at(outgoing, edges.src[counted], np.int32(1))
+        return np.stack([np.concatenate(incoming), runtime.ranks.sum(outgoing)[own]], axis=1).astype(np.int32)
+
+    def _publish(self, rows: np.ndarray) -> Table:
+        table = ScratchTable(self._runtime, "degree", rows.dtype, len(rows))
+        table.write(own_share(self._runtime), rows)
+        return table.publish()

@@ -1,0 +1,57 @@
+"""The graph that a model sees. Training and evaluation both take their sampling queries from here."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphshard.partition.hashing import Purpose, stream
+from graphshard.partition.manifest import Manifest, View
+from graphshard.server.sampling import ALL, Query
+from graphshard.trainer.choices import choose_fanouts, require_weights
+
+
+@dataclass(frozen=True)
+class SeenGraph:
+    """Which edges exist for the model at each hop, and how many of them a training step draws."""
+
+    fanouts: tuple[tuple[int, ...], ...]  # for each hop from the seeds: one count, or one for each edge type
+    training_view: View
+    evaluation_view: View
+    weighted: bool = False
+
+    @classmethod
+    def for_nodes(
+        cls, manifest: Manifest, fanout: Any, inductive: bool, weighted: bool, trained_on: Manifest | None = None
+    ) -> "SeenGraph":
+        """An inductive model trains among the training nodes, and is evaluated on the whole graph."""
+        if weighted:
+            require_weights(manifest)
+        fanouts = tuple(choose_fanouts(manifest, fanout, trained_on))
+        return cls(fanouts, View.INDUCTIVE if inductive else View.ALL, View.ALL, weighted)
+
+    @classmethod
+    def for_links(
+        cls, manifest: Manifest, fanout: Any, weighted: bool, trained_on: Manifest | None = None
+    ) -> "SeenGraph":
+        """Held-out edges never carry messages."""
+        seen = cls.for_nodes(manifest, fanout, False, weighted, trained_on)
+        return replace(seen, training_view=View.TRAIN, evaluation_view=View.TRAIN)
+
+    @classmethod
+    def for_small_graphs(cls) -> "SeenGraph":
+        """One hop over whole graphs, which every layer reuses."""
+        return cls(((ALL,),), View.ALL, View.ALL)
+
+    def training_queries(self) -> list[Query]:
+        return [Query(counts, self.training_view, weighted=self.weighted) for counts in self.fanouts]
+
+    def evaluation_queries(self) -> list[Query]:
+        """Every edge that training could draw. With weights, one fixed draw: all edges would count alike."""
+        state = stream(Purpose.EVALUATION, 0)
+        queries = [Query(counts, self.evaluation_view, state, self.weighted) for counts in self.fanouts]
+        return queries if self.weighted else list(map(every_edge, queries))
+
+
+def every_edge(query: Query) -> Query:
+    """The query for all edges that `query` could draw: none of a type with fan-out 0, and none of weight 0."""
+    fanout = tuple(ALL if count else 0 for count in query.fanout)
+    return replace(query, fanout=fanout if len(set(fanout)) > 1 else fanout[:1], state=0, details=False)

@@ -1,0 +1,60 @@
+"""Seeds torch for each training step, so that dropout repeats after a resume, and hands its generator back after.
+
+The steps' seeds derive from the script's own `torch.manual_seed`. Outside a pass, torch's random numbers go on as if
+the pass had not run.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graphshard.partition.hashing import Purpose, stream
+
+
+@dataclass(frozen=True)
+class _Own:
+    """The script's generators, as they were before a pass took them."""
+
+    seed: int
+    host: Tensor
+    gpu: Tensor | None
+
+
+class TorchSeeds:
+    def __init__(self) -> None:
+        self._own: _Own | None = None
+        self._step_seed: int | None = None
+        self._passes: set[object] = set()  # loaders may run side by side
+
+    def seed_step(self, loader: object, device: torch.device, *counters: int) -> None:
+        self._passes.add(loader)
+        if not (own := self._held()):
+            on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+            self._own = own = _Own(torch.initial_seed(), torch.get_rng_state(), on_gpu)
+        self._step_seed = stream(Purpose.TORCH, *counters, own.seed % 2**63)
+        set_seed(self._step_seed, device)
+
+    def end_pass(self, loader: object, device: torch.device) -> None:
+        self._passes.discard(loader)
+        if not self._passes and (own := self._held()):
+            torch.set_rng_state(own.host)
+            if own.gpu is not None:
+                torch.cuda.set_rng_state(own.gpu, device)
+
+    def own_state(self) -> Tensor:
+        """The state of the script's own generator, for a checkpoint."""
+        return own.host if (own := self._held()) else torch.get_rng_state()
+
+    def _held(self) -> _Own | None:
+        """None if the script has its generator, as it does again once it calls `manual_seed`."""
+        return self._own if torch.initial_seed() == self._step_seed else None
+
+
+def set_seed(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+TORCH_SEEDS = TorchSeeds()  # one, as torch's own generator is
