@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-manual test-cluster test-install lint accuracy benchmark benchmark-gpu
+.PHONY: setup demo test test-manual test-cluster test-install test-faults lint accuracy benchmark benchmark-gpu
 
 setup: $(INSTALLED)
 
@@ -28,6 +28,10 @@ test-cluster: setup
 # Installs the project in fresh environments, from a wheel and from git.
 test-install: setup
 	$(BIN)/pytest --numprocesses 2 -m install
+
+# Checks the tests themselves: each planted fault must make one fail.
+test-faults: setup
+	$(BIN)/python -m tests.planted_faults
 
 lint: setup
 	$(BIN)/ruff check .

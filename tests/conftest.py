@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,7 @@ from tests import graphs
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 for name in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[name]  # or jobs would spread over the allocation that the tests run in
+os.environ["XDG_CACHE_HOME"] = os.path.join(tempfile.gettempdir(), f"graphshard-tests-{os.getuid()}")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)

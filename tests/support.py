@@ -27,10 +27,12 @@ GRAPHSHARD = [sys.executable, "-m", "graphshard"]
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"no public graphs in {DATA}; set GRAPHSHARD_TEST_DATA")
 
 
-def cut(source, out, parts=1, **options):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+def cut(source, out, parts=1, remarks=None, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         gs.partition_graph(source, parts=parts, out=out, **options)
+    if remarks is not None:
+        remarks += [str(warning.message) for warning in caught]
     return out
 
 
@@ -47,6 +49,27 @@ def cut_files(folder, files, parts=1, **options):
     named = {"edges": "edges.csv", "nodes": "nodes.csv", "features": "x.npy", "labels": "y.npy"}
     given = {flag: str(folder / name) for flag, name in named.items() if name in files}
     return cut(None, folder / "parts", parts, **{**given, **options})
+
+
+def read_with_remarks(folder, files, **options):
+    """As `cut_files`, but returns the graph read back and all remarks as one text."""
+    remarks = []
+    return read_back(cut_files(folder, files, remarks=remarks, **options)), "\n".join(remarks)
+
+
+def table(header, *columns):
+    return header + "\n" + "".join(",".join(map(str, row)) + "\n" for row in zip(*columns, strict=True))
+
+
+def flip_bit(path, position):
+    """`position` counts bits, and wraps around at the file's end."""
+    with open(path, "r+b") as file:
+        at = position // 8 % path.stat().st_size
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1 << position % 8]), at)
+
+
+def result_of(run):
+    return json.loads((run / "metrics.json").read_text())
 
 
 def read_back(folder):
@@ -82,7 +105,7 @@ def read_back(folder):
             )
     by_key = sorted(nodes, key=lambda node: node.key)
     return SimpleNamespace(
-        manifest=manifest, nodes=by_key, edges=sorted(edges, key=lambda e: (e.key, e.type, str(e.src)))
+        folder=folder, manifest=manifest, nodes=by_key, edges=sorted(edges, key=lambda e: (e.key, e.type, str(e.src)))
     )
 
 
@@ -113,6 +136,13 @@ def served(folder, hosts, scratch, tls=False, **client_options):
         )
 
 
+def keys_of(job, batch):
+    """Each input node's key, from the stored keys and so independently of its features."""
+    from graphshard.server.tables import key_table
+
+    return job._runtime.client.fetch(key_table(job._runtime.manifest), batch._subgraph.nodes)
+
+
 def train_here(parts, out, **settings):
     """`graphshard train` in this process alone. Returns the finished `Training`."""
     from graphshard.trainer.choices import resolve
@@ -130,20 +160,18 @@ def predict_here(parts, run, queries=None, **request):
     import pyarrow.parquet as pq
 
     from graphshard.launcher import prediction_files
+    from graphshard.launcher.queries import write_queries
+    from graphshard.partition.manifest import Manifest
     from graphshard.trainer import checkpoint_index
-    from graphshard.trainer.config import QUERIES_FILE, PredictConfig, TrainConfig
+    from graphshard.trainer.config import QUERIES_FILE, PredictConfig, saved_config
     from graphshard.trainer.predict import predict
 
     with gs.connect(parts, out=run) as job:
         runtime = job._runtime
-        config, exchange = (
-            TrainConfig(**checkpoint_index.latest(runtime.run).manifest["config"]),
-            runtime.placement.scratch,
-        )
+        saved, exchange = checkpoint_index.latest(runtime.run, verify=False).manifest, runtime.placement.scratch
+        config, trained_on = saved_config(saved["config"]), Manifest.model_validate(saved["trained_on"])
         if queries:
-            prediction_files.write_queries(
-                queries, "top_k" not in request, runtime.manifest, config, exchange / QUERIES_FILE
-            )
+            write_queries(queries, "top_k" not in request, trained_on, config, exchange / QUERIES_FILE)
         predict(job, config, PredictConfig(queries=queries and str(queries), **request))
         prediction_files.merge(sorted(exchange.glob("rows/*")), exchange / "out.parquet", request.get("top_k"))
         return pq.read_table(exchange / "out.parquet").to_pylist()

@@ -11,9 +11,10 @@ import pytest
 import typer
 
 from graphshard.launcher.cli import build_app
-from graphshard.partition.settings import read_yaml, validate
+from graphshard.partition.settings import validate
 from graphshard.partition.spec import GraphSpec
-from tests.support import ROOT, cut
+from graphshard.partition.yaml_files import read_yaml
+from tests.support import ROOT, cut, table
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"])
 OTHER_PROGRAMS = {"--gpus-per-node", "--gpus-per-task", "--signal", "--workspace", "--only", "--rounds", "--ours-only"}
@@ -29,9 +30,6 @@ def pages(chosen):
 
 
 def write_a_users_files(graph, folder):
-    def table(header, *columns):
-        return header + "\n" + "".join(",".join(map(str, row)) + "\n" for row in zip(*columns, strict=True))
-
     rows = np.arange(len(graph.x))
     (folder / "nodes.csv").write_text(table("id,label,split", rows, graph.label, graph.split))
     (folder / "edges.csv").write_text(table("src,dst", graph.src, graph.dst))
@@ -66,7 +64,10 @@ def test_a_pages_commands_run(dgl, plain, tmp_path, page):
 @pages(PAGES)
 def test_flags_exist(page):
     commands = typer.main.get_command(build_app()).commands
-    flags = {name: {"--help", *(parameter.opts[0] for parameter in c.params)} for name, c in commands.items()}
+    flags = {
+        name: {"--help", *(flag for p in c.params for flag in (*p.opts, *p.secondary_opts))}
+        for name, c in commands.items()
+    }
     named = r"(?<![\w-])--[a-z][a-z-]*(?![\w-])"
     assert set(re.findall(named, page.read_text())) <= OTHER_PROGRAMS.union(*flags.values())
     for _, text in blocks(page, "bash"):
@@ -82,4 +83,4 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -72,7 +72,7 @@ def contents(parts):
     return {"nodes": [vars(node) for node in graph.nodes], "edges": [vars(edge) for edge in graph.edges]}
 
 
-@pytest.mark.parametrize("name", ["format-1/typed", "format-1/small-graphs"])
+@pytest.mark.parametrize("name", ["format-1/typed", "format-1/small-graphs", "format-2/missing-cells"])
 def test_released_parts_and_checkpoints_open(name, tmp_path):
     """`run` holds the first epoch of two. The fixtures must never be made again."""
     folder = shutil.copytree(FIXTURES / name, tmp_path / "copy")

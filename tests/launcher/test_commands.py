@@ -56,6 +56,8 @@ def test_inspect_counts_and_draws_a_known_cut(tmp_path):
         ("train parts --out run --fanout 5,x", "--fanout: a fan-out is a count or `all`"),
         ("train parts --out run --cache lots", "--cache: 'lots' is not a size"),
         ("train parts --out run --local-hosts 2 --hosts h", "Give --local-hosts or --hosts, not both"),
+        ("train parts --out run --hidden 1000000000", "--hidden: Input should be less than or equal to 1048576"),
+        ("train parts --out run --config /dev/zero", "/dev/zero is over 1 MiB"),
         ("predict nowhere --out p.csv", "nowhere holds no checkpoint"),
         ("slurm train --account a;b", "'a;b' cannot be the job's account"),
     ],

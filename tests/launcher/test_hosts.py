@@ -117,6 +117,14 @@ def test_flags_override_the_file(tmp_path):
         settings_from(ClusterConfig, {}, file)
 
 
+def test_flags_switch_off_and_clear_what_the_file_sets(tmp_path):
+    (file := tmp_path / "run.yaml").write_text("tls: true\nstage: /local\ninterface: ib0\ntrainers_per_host: 2\n")
+    config = settings_from(
+        ClusterConfig, {"tls": False, "stage": "none", "interface": "", "trainers_per_host": "none"}, file
+    )
+    assert config == ClusterConfig()
+
+
 @given(st.lists(st.tuples(st.text(), st.binary() | st.just(b"\n\x1egraphshard [")), max_size=5))
 def test_messages_survive_a_login_scripts_noise(sent):
     (reader, writer), inbox = os.pipe(), Mailbox()

@@ -17,10 +17,12 @@ from tests.support import (
     alive,
     cli,
     cut,
+    cut_files,
     losses,
     processes,
     read_lines,
     running,
+    table,
     train_here,
     wait_for,
     with_descendants,
@@ -157,13 +159,46 @@ def test_a_folder_that_is_no_run_is_left_alone(plain, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
 
 
-def test_links_are_predicted_under_the_users_ids(typed, tmp_path):
+def test_a_link_run_resumes_with_its_own_settings_and_predicts_under_the_users_ids(typed, tmp_path):
     parts, flags = typed.parts(4, edge_split="0.8,0.1,0.1"), "--local-hosts 2 --device cpu"
-    train_here(parts, tmp_path / "run", task="link", target="writes", hidden=8, epochs=1)
+    settings = {"task": "link", "target": "writes", "hidden": 8, "batch_size": 100, "negatives": 3}
+    train_here(parts, tmp_path / "run", **settings, epochs=1)
+    train_here(parts, tmp_path / "unbroken", **settings, epochs=2)
+    (tmp_path / "run.yaml").write_text("tensorboard: true\ncheckpoint_every: 1\n")
+    cli("train", parts, "--out run --epochs 2 --config run.yaml --no-tensorboard --device cpu", cwd=tmp_path)
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "unbroken"), abs=1e-5)
+    assert not (tmp_path / "run/tensorboard").exists()
+
     (tmp_path / "authors.csv").write_text("id\na3\na7\n")
-    cli("predict run --nodes authors.csv --top-k 4 --out best.csv --graph", parts, flags, cwd=tmp_path)
+    done = cli("predict run --nodes authors.csv --top-k 4 --out best.csv", flags, cwd=tmp_path)
+    assert "(--known all)" in done.stdout
     with open(tmp_path / "best.csv") as file:
         rows = list(csv.DictReader(file))
     assert [(row["src"], row["rank"]) for row in rows] == [(a, r) for a in ("a3", "a7") for r in "1234"]
     written = {(f"a{author}", str(paper)) for author, paper in zip(typed.author, typed.paper, strict=True)}
     assert not written & {(row["src"], row["dst"]) for row in rows}
+
+
+def test_predictions_for_spreadsheets(tmp_path):
+    import openpyxl
+
+    ids = ["=1+1", "007", "@x", "<r>a</r>", "-5", "1e3"]
+    files = {"nodes.csv": table("id,label,x", ids, ["+a", "b"] * 3, [0, 1] * 3), "edges.csv": "src,dst\n"}
+    parts = cut_files(tmp_path, files, features="x", split="1,0,0")
+    train_here(parts, tmp_path / "run", hidden=4, epochs=20, lr=0.1)
+    command = ["predict", "run", "--graph", parts, "--device", "cpu", "--out"]
+    assert "'=1+1', which a spreadsheet would run" in cli(command, "p.csv", cwd=tmp_path).stderr
+    assert "spreadsheet" not in cli(command, "p.xlsx", cwd=tmp_path).stderr
+    with open(tmp_path / "p.csv") as file:
+        header, *rows = csv.reader(file)
+    sheet = list(openpyxl.load_workbook(tmp_path / "p.xlsx").active.rows)
+    assert [row[0] for row in rows] == ids and {cell.data_type for row in sheet for cell in row[:2]} == {"s"}
+    assert [[cell.value for cell in row] for row in sheet] == [header, *([*row[:2], float(row[2])] for row in rows)]
+
+
+def test_a_model_too_large_for_memory_gets_one_line(plain, tmp_path):
+    model = f"{SCRIPTS / 'gated.py'}:Model"
+    done = cli(
+        "train", plain.parts(2), "--out", tmp_path, "--model", [model], "--model-args hidden=10000000000000", status=2
+    )
+    assert "ran out of memory" in done.stderr and "Lower --hidden" in done.stderr and done.stderr.count("\n") == 1

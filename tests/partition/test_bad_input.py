@@ -16,6 +16,7 @@ from graphshard.partition.synthetic import write_graph
 from tests.support import cli, cut, cut_files, running
 
 EDGES, NODES = "src,dst\na,b\nb,c\n", "id,label,split\na,x,train\nb,y,val\nc,x,\n"
+ALIASES = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9)) + "edges: *a9"
 NAN_LABELS = np.array([[np.nan], [1], [np.nan]])
 
 
@@ -52,6 +53,9 @@ def spec(edges="", nodes=""):
         ({}, {"split": "0.6,0.2,0.2"}, r"has a split already"),
         ({}, {"memory": "100M"}, r"needs --memory \d+M or more"),
         ({"graph.yaml": spec("revers: true")}, {}, r"edges.e.revers: no such setting; did you mean `reverse`"),
+        ({"graph.yaml": spec("label: y")}, {}, r"edges.e.label: no such setting. Here there are .*weight"),
+        ({"graph.yaml": "edges: " + "[" * 5000 + "]" * 5000}, {}, r"graph.yaml, line 1: the YAML is nested over 32"),
+        ({"graph.yaml": ALIASES}, {}, r"graph.yaml, line \d: .*aliases expand to over 1,000,000"),
         ({"graph.yaml": spec("from: m")}, {}, r"edges.e.from is 'm', but the node types are n"),
         ({"graph.yaml": spec(nodes="features: [label]")}, {}, r"line 2: column 'label' has 'x', which is not a finite"),
         ({"graph.yaml": spec(nodes="label: venue")}, {}, r"nodes.csv has no column 'venue'; it has 'id', 'label'"),
@@ -106,8 +110,8 @@ def test_damaged_parts_are_named(plain, tmp_path):
     with pytest.raises(gs.InputError, match=r"features-0\.npy has 200 bytes.*truncated"):
         gs.connect(parts)
     manifest = json.loads((parts / "manifest.json").read_text())
-    (parts / "manifest.json").write_text(json.dumps({**manifest, "format_version": 2}))
-    with pytest.raises(gs.InputError, match=r"format version 2.*Upgrade"):
+    (parts / "manifest.json").write_text(json.dumps({**manifest, "format_version": 99}))
+    with pytest.raises(gs.InputError, match=r"format version 99.*Upgrade"):
         gs.connect(parts)
 
 

@@ -101,6 +101,11 @@ def test_metis_graphs_with_any_weights(tmp_path, matrix, code):
             "%%MatrixMarket matrix coordinate pattern general\n2 2 2\n1 2\n",
             "has 1 entries, and its header says 2",
         ),
+        ("m.gml", "graph [ edge [ source 1 target 2 ] ]", "m.gml is GML, which graphshard does not read"),
+        ("m.gexf", "<gexf/>", "is GEXF"),
+        ("m.GraphML", "<graphml/>", "is GraphML"),
+        ("m.npz", "PK", "not one sparse adjacency matrix"),
+        pytest.param("m.json", "[" * 10**5, "not the metadata", id="deep"),
         ("m.json", "{}", "not the metadata of DGL's chunked format"),
     ],
 )
@@ -108,6 +113,26 @@ def test_broken_files_are_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(gs.InputError, match=message):
         cut(tmp_path / name, tmp_path / "parts")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("m.mtx", "%MatrixMarket matrix coordinate pattern symmetric \n3 3 1\n2 1\n"),
+        ("m.mgraph", "3 1 010 2\n1 1 2\n1 1 1\n1 1\n"),
+    ],
+)
+def test_other_spellings_of_known_formats(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    stored = read_back(cut(tmp_path / name, tmp_path / "parts"))
+    assert len(stored.nodes) == 3 and {(edge.src, edge.dst) for edge in stored.edges} == {(1, 2), (2, 1)}
+
+
+@given(matrices, st.sampled_from(["csr", "csc", "coo"]))
+def test_an_adjacency_matrix_as_scipy_saves_it(tmp_path, matrix, layout):
+    scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.coo_array(matrix).asformat(layout))
+    parts = cut(tmp_path / "a.npz", tmp_path / "p", force=True)
+    assert np.array_equal(np.roll(stored_matrix(parts, lambda edge: (edge.x or [1])[0]), 1, (0, 1)), matrix)
 
 
 def test_konect_bipartite_sides_are_two_types(tmp_path):

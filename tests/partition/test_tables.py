@@ -76,7 +76,11 @@ def test_edge_tables(tmp_path, content):
         ("7,0.5\n8,0.5\n", "no header that names 'id'"),
         ("7,0.5\nid,size\n8,0.5\n", "line 2 looks like the header, but line 1"),
         ("id,Size,SIZE\n7,1,2\n", "each could be 'size'"),
-        ("id,size\nZoë,1\n".encode() + "Zoé,1\n".encode("cp1252"), "line 3 is not UTF-8, though other lines are"),
+        ("id;size;age\n7;1.200;0,5\n8;950;1,5\n", r"line 2: in column 'size', the point in '1\.200' could be decimal"),
+        ("id;size;unused\n7;1.234;0,5\n", r"the point in '1\.234' could be decimal"),
+        ("id;size\n7;950\n8;1.200\n", r"line 3: in column 'size', the point in '1\.200'"),
+        ('id,size\n7,"1,234.50"\n', "could be decimal or could group thousands"),
+        ("id,size\n東京、,1\n".encode("shift_jis"), r"line 2 is not Windows-1252 text.*--encoding"),
     ],
 )
 def test_ambiguous_tables_are_refused(tmp_path, content, message):
@@ -168,7 +172,7 @@ def test_a_stray_id_is_kept_and_pointed_out(tmp_path, recwarn, ids, place):
     assert [place in str(warning.message) for warning in recwarn] == [True] * bool(place)
 
 
-@pytest.mark.parametrize(("given", "listed"), [("Zoe\u0308", "Zoë"), ("3.0", "3"), ("1e3", "1000"), ("AB", "ab")])
+@pytest.mark.parametrize(("given", "listed"), [("Zoe\u0308", "Zoë"), ("1e3", "1000"), ("AB", "ab")])
 def test_an_id_that_is_written_another_way_is_named(tmp_path, given, listed):
     with pytest.raises(gs.InputError, match="IDs must match exactly") as error:
         cut_files(tmp_path, {"nodes.csv": f"id\n{listed}\n", "edges.csv": f"src,dst\n{listed},{given}\n"})

@@ -34,7 +34,8 @@ def recording(loader, client, path):
                 blocks = batch._subgraph.blocks if len(batch) else []
                 edges = [torch.stack([keys[b.src.cpu()], keys[b.dst.cpu()]], 1).tolist() for b in blocks]
                 with open(path, "a") as file:
-                    print(json.dumps({"seeds": batch.index[: len(batch)].tolist(), "edges": edges}), file=file)
+                    seeds = batch.index[: len(batch)].tolist()
+                    print(json.dumps({"seeds": seeds, "rows": len(batch.index), "edges": edges}), file=file)
                 yield batch
 
     loader.__class__ = Recording

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphshard import ClusterError, InputError
+from graphshard.partition.files import fingerprint_of
 from graphshard.partition.manifest import Split, View, read_manifest
 from graphshard.server import graph_pb2, wire
 from graphshard.server.host import HostParts, Selection
@@ -202,12 +204,19 @@ def test_the_cache_keeps_the_likeliest_remote_rows_within_its_budget(plain, tmp_
     with served(plain.parts(2), 2, tmp_path) as hosts:
         client, table, nodes = hosts.client, features_table(hosts.manifest, 0), np.arange(240)
         uncached, counts = client.fetch(table, nodes), RowCounts()
-        client.cache = shared_cache(client, lambda: 1 + nodes.astype(np.float32), 1000, tmp_path / "cache")
+        client.cache = shared_cache(client, lambda: 1 + nodes.astype(np.float32), 1000, tmp_path / "cache", 60)
         assert 1000 - table.row_bytes < client.cache.nbytes <= 1000
         assert np.array_equal(client.fetch(table, nodes, counts=counts), uncached)
         assert counts.cached == 29
         hosts.servers[0].stop(None).wait(30)
         assert np.array_equal(client.fetch(table, nodes[-29:]), uncached[-29:])
+
+
+def test_the_wait_for_another_trainers_cache_has_a_deadline(plain, tmp_path):
+    with served(plain.parts(2), 2, tmp_path) as hosts, open(tmp_path / "cache.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(ClusterError, match=r"did not fill the cache within 0\.2 seconds"):
+            shared_cache(hosts.client, lambda: np.ones(240, np.float32), 1000, tmp_path / "cache", 0.2)
 
 
 def test_offsets_past_two_to_the_31(tmp_path):
@@ -226,7 +235,7 @@ def test_offsets_past_two_to_the_31(tmp_path):
         info["files"][path.name]["size"] = path.stat().st_size
     info["edges"] += hole
     content["view_edges"] = [count + hole for count in content["view_edges"]]
-    (parts / "manifest.json").write_text(json.dumps(content))
+    (parts / "manifest.json").write_text(json.dumps({**content, "fingerprint": fingerprint_of(content)}))
 
     host, credentials = HostParts(parts, read_manifest(parts), [0], tmp_path), wire.Credentials("t")
     server, port = start_server(host, "127.0.0.1:0", credentials, 1)

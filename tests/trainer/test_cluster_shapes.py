@@ -131,6 +131,7 @@ def links(typed, tmp_path_factory):
         "link": {**EXACT, **link, "bases": 2},
         "bipartite": {**EXACT, **link, "model": "sage", "target": ["writes"], "weighted": True},
         "rgcn": {**EXACT, "batch_size": 1, "epochs": 2, "blocks": 2},  # `shown` has one edge, so one rank sees it
+        "hidden edges": {**EXACT, **link, "model": "gcn", "fanout": [{"cites": 0, "*": 2}, 2], "epochs": 1},
         "unbroken": dropout,
         "broken": {**dropout, "checkpoint_every": 3, "die_at": 7},
         "resumed": {**dropout, "folder": "broken"},
@@ -141,7 +142,7 @@ def links(typed, tmp_path_factory):
 
 @pytest.mark.xdist_group("links")
 class TestTypedGraphsWithEmbeddings:
-    @pytest.mark.parametrize("name", ["link", "bipartite", "rgcn"])
+    @pytest.mark.parametrize("name", ["link", "bipartite", "rgcn", "hidden edges"])
     def test_losses_metrics_and_embeddings_agree(self, links, name):
         assert_alike(links, name)
 
@@ -183,11 +184,18 @@ def test_four_ranks_with_three_seeds_and_with_4097(tmp_path):
         "nodes: {few: {file: few.csv, features: [x]}, many: {file: many.csv, features: [x]}}\n"
         "edges: {e: {file: e.csv, from: many, to: few, reverse: true}}"
     )
-    settings = {"batch_size": 1024, "epochs": 1, "hidden": 4}
-    launch(cut_files(tmp_path, files, 4), tmp_path, {name: {**settings, "target": [name]} for name in splits})
+    settings, parts = {"batch_size": 1024, "epochs": 1, "hidden": 4}, cut_files(tmp_path, files, 4)
+    runs = {name: {**settings, "target": [name], "predict": True} for name in splits}
+    runs["norm"] = {**runs["few"], "model": f"{SCRIPTS / 'models.py'}:SeedNorm", "predict": False}
+    launch(parts, tmp_path, runs)
+    assert seeds_of(steps_of(tmp_path / "norm")) == [0, 1, 2] and np.isfinite(losses(tmp_path / "norm")).all()
+    assert [batch["rows"] for batch in steps_of(tmp_path / "few")[0]] == [1, 1, 1, 2]  # the last is a placeholder
     for name, seeds, steps in (("few", 3, 1), ("many", 4097, 2)):
         run = tmp_path / name
         assert len(steps_of(run)) == steps
         assert seeds_of(steps_of(run)) == list(range(seeds))
         assert np.isfinite(losses(run)).all()
-        assert json.loads((run / "metrics.json").read_text())["val"]["accuracy"] in (0, 1)
+        (row,) = (row for row in rows_of(run) if row["id"] == str(seeds))  # the one validation node
+        chance = row["score"] if row["prediction"] == seeds % 2 else 1 - row["score"]
+        expected = {"accuracy": float(chance > 0.5), "loss": -np.log(chance)}
+        assert json.loads((run / "metrics.json").read_text())["val"] == pytest.approx(expected, rel=1e-4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import graphshard as gs
-from tests.support import cli, losses, predict_here, train_here
+from tests.support import cli, keys_of, losses, predict_here, train_here
 
 pytestmark = pytest.mark.gpu
 EXACT = {"hidden": 8, "fanout": [4, 3], "batch_size": 32, "epochs": 2, "dropout": 0, "precision": "float64"}
@@ -47,10 +47,10 @@ def test_held_batches_are_right_while_the_gpu_is_busy(plain, resident):
         kept = []
         for batch in gs.NodeLoader(job, fanout=[5, 5], batch_size=4):
             torch.cuda._sleep(10_000_000)
-            kept.append(batch.x.clone())
+            kept.append((batch.x.clone(), keys_of(job, batch)))
         assert bool(job._runtime.resident) == (resident != "0")
-    for x in kept:
-        assert x.is_cuda and np.array_equal(x.cpu(), plain.x[(x[:, 0] * 1000).round().long().cpu()])
+    for x, keys in kept:
+        assert x.is_cuda and np.array_equal(x.cpu(), plain.x[keys])
 
 
 @pytest.mark.parametrize("model", ["sage", "gcn", "gat"])

@@ -1,6 +1,7 @@
 """Link prediction: nothing leaks, and rankings equal those worked out by brute force."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,11 +10,11 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import graphshard as gs
+from graphshard.partition.hashing import Purpose, shuffled_range, stream
 from graphshard.partition.manifest import View
 from graphshard.server.tables import key_table
-from graphshard.trainer import link_loader
-from graphshard.trainer.tasks.link import LinkTask
-from tests.support import cut_files, losses, predict_here, train_here
+from graphshard.trainer.seen_graph import SeenGraph
+from tests.support import cut_files, losses, predict_here, read_back, read_with_remarks, train_here
 
 Rows = st.lists(
     st.tuples(st.integers(0, 6), st.integers(0, 6), st.sampled_from("ab"), st.sampled_from(["train", "val", "test"])),
@@ -62,8 +63,13 @@ def test_without_exclusion_targets_leak(tmp_path):
     assert ("a", frozenset({1, 2})) in leaks(tmp_path, LEAKY, exclude_targets="none")
 
 
+def unguard(monkeypatch, **views):
+    guarded = SeenGraph.for_links
+    monkeypatch.setattr(SeenGraph, "for_links", lambda *arguments: replace(guarded(*arguments), **views))
+
+
 def test_without_the_training_view_held_out_edges_leak(tmp_path, monkeypatch):
-    monkeypatch.setattr(link_loader, "View", type("Unguarded", (), {"TRAIN": View.ALL}))
+    unguard(monkeypatch, training_view=View.ALL)
     assert ("a", frozenset({0, 1})) in leaks(tmp_path, LEAKY)
 
 
@@ -99,9 +105,9 @@ def test_rewiring_test_edges_changes_neither_losses_nor_embeddings(tmp_path, mod
 
 def test_rewiring_shows_when_a_guard_is_removed(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(LinkTask, "inference_view", View.ALL)
+        unguard(patch, evaluation_view=View.ALL)
         assert rewiring_changes(tmp_path, "rgcn") == (False, True)
-    monkeypatch.setattr(link_loader, "View", type("Unguarded", (), {"TRAIN": View.ALL}))
+    unguard(monkeypatch, training_view=View.ALL)
     assert rewiring_changes(tmp_path, "rgcn") == (True, True)
 
 
@@ -114,14 +120,18 @@ def model(tmp_path_factory):
     return rows, parts, run, {name: embedded * relations[i] @ embedded.T for i, name in enumerate("ab")}
 
 
-def test_filtered_ranks_equal_brute_force(model):
-    rows, _, run, scores = model
+def brute_force_ranks(rows, scores, candidates):
     known, ranks = {row[:3] for row in rows}, []
     for src, dst, rel, _ in (row for row in rows if row[3] == "test"):
-        for others in ([(node, dst) for node in range(30)], [(src, node) for node in range(30)]):
+        for others in ([(node, dst) for node in candidates], [(src, node) for node in candidates]):
             rivals = np.array([scores[rel][pair] for pair in others if (*pair, rel) not in known])
             ranks.append(1 + (rivals > scores[rel][src, dst]).sum())
-    metrics, ranks = json.loads((run / "metrics.json").read_text()), np.array(ranks)
+    return np.array(ranks)
+
+
+def test_filtered_ranks_equal_brute_force(model):
+    rows, _, run, scores = model
+    metrics, ranks = json.loads((run / "metrics.json").read_text()), brute_force_ranks(rows, scores, range(30))
     assert metrics["ranked_against"] == "all candidates"
     assert metrics["test"]["mrr"] == pytest.approx((1 / ranks).mean())
     assert metrics["test"]["hits@10"] == pytest.approx((ranks <= 10).mean())
@@ -151,9 +161,79 @@ def test_top_k_leaves_out_known_partners(model, tmp_path):
         ]
 
 
-def test_ranking_says_when_candidates_are_sampled(tmp_path):
-    _, run, _, _ = trained(tmp_path, random_rows(), candidates=10)
-    assert json.loads((run / "metrics.json").read_text())["ranked_against"] == "10 sampled candidates"
+def test_top_k_can_keep_held_out_partners(model, tmp_path):
+    rows, parts, run, scores = model
+    (tmp_path / "nodes.csv").write_text("id,relation\n" + "".join(f"{node},a\n" for node in range(30)))
+    found = predict_here(parts, run, tmp_path / "nodes.csv", top_k=30, known="train")
+    trained_on = {(src, dst) for src, dst, rel, split in rows if (rel, split) == ("a", "train")}
+    expected = {(src, dst) for src in range(30) for dst in range(30) if src != dst} - trained_on
+    assert {(row["src"], row["dst"]) for row in found} == expected
+    assert [row["score"] for row in found] == pytest.approx([scores["a"][r["src"], r["dst"]] for r in found], abs=1e-5)
+
+
+def test_ranks_among_sampled_candidates_equal_brute_force(tmp_path):
+    rows = random_rows()
+    _, run, training, embedded = trained(tmp_path, rows, candidates=10)
+    relations = training._task.decoder.relations.detach().cpu().numpy()
+    scores = {name: embedded * relations[i] @ embedded.T for i, name in enumerate("ab")}
+    candidates = shuffled_range(stream(Purpose.CANDIDATES, 0), 30, 0, 10).tolist()
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert metrics["ranked_against"] == "10 sampled candidates" and len(set(candidates)) == 10
+    assert metrics["test"]["mrr"] == pytest.approx((1 / brute_force_ranks(rows, scores, candidates)).mean())
+
+
+def shop(reverse_of=""):
+    """Random purchases, which nothing can predict, in a table for each direction."""
+    pairs = np.unique(np.random.default_rng(0).integers(150, size=(1500, 2)), axis=0)
+    splits = np.random.default_rng(1).choice(["train", "val", "test"], len(pairs), p=[0.8, 0.1, 0.1])
+    return {
+        "buys.csv": "src,dst,split\n" + "".join(f"u{u},i{i},{s}\n" for (u, i), s in zip(pairs, splits, strict=True)),
+        "bought.csv": "src,dst\n" + "".join(f"i{item},u{user}\n" for user, item in pairs[::-1]),
+        "graph.yaml": "edges:\n  buys: {file: buys.csv, from: user, to: item}\n"
+        f"  bought_by: {{file: bought.csv, from: item, to: user, {reverse_of}}}",
+    }
+
+
+@pytest.mark.parametrize(("setting", "flag"), [("reverse_of: buys", {}), ("", {"reverse_of": {"bought_by": "buys"}})])
+def test_a_given_reverse_is_held_out_with_its_edge(tmp_path, setting, flag):
+    stored, remarks = read_with_remarks(tmp_path, shop(setting), **flag)
+    held_out = {(edge.src, edge.dst) for edge in stored.edges if edge.type == "buys" and edge.split > 1}
+    hidden = {(edge.dst, edge.src) for edge in stored.edges if edge.type == "bought_by" and not edge.views}
+    assert hidden == held_out != set() and "mirrors" not in remarks
+    with gs.connect(stored.folder) as job:
+        for batch in gs.LinkLoader(job, fanout=["all"], batch_size=10**4, negatives=0):
+            assert set(batch.y.tolist()) == {0} and not len(batch._subgraph.blocks[0].src)
+
+
+def test_a_random_graph_with_given_reverses_scores_at_chance(tmp_path):
+    parts = cut_files(tmp_path, shop("reverse_of: buys"), 2)
+    train_here(parts, tmp_path / "run", task="link", hidden=32, fanout=["all"], epochs=8, lr=0.02, dropout=0)
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["test"]["roc_auc"] == pytest.approx(0.5, abs=0.07)
+
+
+def test_tables_that_mirror_each_other_are_pointed_out(tmp_path):
+    assert "'bought_by' mirrors 'buys'" in read_with_remarks(tmp_path, shop())[1]
+    unrelated = shop() | {"bought.csv": "src,dst\n" + "".join(f"i{i % 150},u{i // 7}\n" for i in range(1000))}
+    assert "mirrors" not in read_with_remarks(tmp_path, unrelated)[1]
+
+
+def test_relations_of_one_table_can_be_each_others_reverses(tmp_path):
+    rows = [(0, 1, "a", "test"), (1, 0, "b", "train"), (2, 3, "a", "train"), (3, 2, "b", "train")]
+    stored = read_back(cut_rows(tmp_path, rows, settings="reverse_of: {b: a}, reverse: true"))
+    assert {(edge.key, bool(edge.views)) for edge in stored.edges} == {(0, False), (1, False), (2, True), (3, True)}
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("reverse_of: sells", "there is no edge type 'sells'"),
+        ("reverse_of: bought_by", "that is a reverse itself"),
+        ("reverse_of: {a: b}", "with a `relation` column"),
+    ],
+)
+def test_a_wrong_reverse_is_named(tmp_path, setting, message):
+    with pytest.raises(gs.InputError, match=message):
+        cut_files(tmp_path, shop(setting))
 
 
 def test_negatives_replace_one_end_uniformly_within_its_type(typed):

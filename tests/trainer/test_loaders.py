@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import graphshard as gs
 from graphshard.trainer import buffers
 from graphshard.trainer.schedule import NO_HOME, share_out
+from tests.support import keys_of
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_blocks_hold_true_edges_with_their_features(dgl, plain, job):
     degree = np.bincount(plain.dst, minlength=240)
     for batch in gs.NodeLoader(job, "all", fanout=[4, 2], batch_size=64):
         rows = rows_of(batch.x)
-        assert np.array_equal(batch.x, plain.x[rows])
+        assert np.array_equal(batch.x, plain.x[keys_of(job, batch)])
         assert rows[: len(batch)].tolist() == batch.index.tolist()
         assert batch.y.tolist() == plain.label[batch.index].tolist()
         for block, fanout in zip(batch.dgl_blocks(), (2, 4), strict=True):
@@ -78,7 +79,7 @@ def test_views_of_every_batch_stay_unchanged_and_freed_buffers_are_reused(plain,
     monkeypatch.setattr(buffers, "_LARGE", large)
     monkeypatch.setattr(buffers, "_SMALLEST", 0)
     loader = gs.NodeLoader(job, "all", fanout=["all"], batch_size=8)
-    kept = [(batch.x[1:, 1:].numpy()[::2], batch.x.detach().view(-1)[:8], rows_of(batch.x)) for batch in loader]
+    kept = [(batch.x[1:, 1:].numpy()[::2], batch.x.detach().view(-1)[:8], keys_of(job, batch)) for batch in loader]
     gc.collect()
     assert len({batch.x.data_ptr() for _ in range(3) for batch in loader}) < len(loader)
     for array, tensor, rows in kept:
@@ -174,7 +175,67 @@ def test_resident_rows_change_no_batch(plain):
         runtime.resident = load_resident(runtime.client, np.arange(240, dtype=np.float32), 3200, job.device)
         assert len(runtime.resident[0].rows) == 100
         for batch in gs.NodeLoader(job, "all", fanout=[3], batch_size=50):
-            assert np.array_equal(batch.x.cpu(), plain.x[rows_of(batch.x)])
+            assert np.array_equal(batch.x.cpu(), plain.x[keys_of(job, batch)])
+
+
+def test_break_ends_the_epoch_at_once_and_a_resume_agrees(plain, tmp_path):
+    def run(out, stop_after=None):
+        with gs.connect(plain.parts(2), out=out) as job:
+            loader, passes = gs.NodeLoader(job, fanout=[1], batch_size=10), []
+            job.restore(loader=loader)
+            while loader.epoch < 3 and len(passes) != stop_after:
+                for batch in loader:
+                    passes.append(batch.index.tolist())
+                    break
+                job.save(loader=loader)
+            return passes
+
+    unbroken = run(tmp_path / "unbroken")
+    assert len(unbroken) == 3 and run(tmp_path / "broken", 1) + run(tmp_path / "broken") == unbroken
+
+
+def test_an_iterator_that_is_dropped_late_ends_no_other_epoch(job):
+    loader = gs.NodeLoader(job, fanout=[1], batch_size=10)
+    next(early := iter(loader))
+    next(later := iter(loader))
+    del early
+    assert loader.epoch == 1 and len(list(later)) == len(loader) - 1 and loader.epoch == 2
+
+
+def masks(job, seed, loaders=1):
+    torch.manual_seed(seed)
+    passes = zip(*(gs.NodeLoader(job, fanout=[1], batch_size=50) for _ in range(loaders)), strict=True)
+    return [torch.nn.functional.dropout(torch.ones(40, device=job.device)).tolist() for _ in passes]
+
+
+@pytest.mark.parametrize("loaders", [1, 2])
+def test_dropout_follows_the_scripts_seed_and_the_generator_is_handed_back(job, loaders):
+    first = masks(job, 1, loaders)
+    after = torch.rand(3)
+    assert first == masks(job, 1, loaders) != masks(job, 2, loaders) and first[0] != first[1]
+    torch.manual_seed(1)
+    assert torch.equal(after, torch.rand(3))
+
+
+def test_models_that_are_built_after_an_epoch_differ(job):
+    def model_after_an_epoch():
+        list(gs.NodeLoader(job, fanout=[1]))
+        return torch.nn.Linear(4, 4).weight
+
+    assert not torch.equal(model_after_an_epoch(), model_after_an_epoch())
+
+
+def test_a_script_with_no_seed_resumes_its_random_numbers(plain, tmp_path):
+    def rest_of_run(job, loader):
+        return [torch.rand(1).item(), *(torch.rand(1).item() for _ in loader), torch.rand(1).item()]
+
+    with gs.connect(plain.parts(2), out=tmp_path) as job:
+        torch.seed()
+        list(loader := gs.NodeLoader(job, fanout=[1], batch_size=50))
+        job.save(loader=loader)
+        unbroken = rest_of_run(job, loader)
+        torch.seed()
+        assert job.restore(loader=loader) == {} and rest_of_run(job, loader) == unbroken
 
 
 def test_save_and_restore_go_on_in_mid_epoch(plain, tmp_path):
@@ -208,6 +269,8 @@ def test_save_and_restore_go_on_in_mid_epoch(plain, tmp_path):
         (lambda job: gs.NodeLoader(job, fanout=[1], batch_size=0), "batch_size"),
         (lambda job: gs.NodeLoader(job, fanout=[1], weighted=True), "needs weights"),
         (lambda job: gs.NodeLoader(job, fanout=[1], node_type="user"), "no node type 'user'"),
+        (lambda job: gs.Embeddings(job, 10**9), "width must be a whole number from 1 to"),
+        (lambda job: gs.LinkLoader(job, fanout=[1], negatives=10**9), "negatives must be a whole number from 0 to"),
         (lambda job: gs.GraphLoader(job), "one graph, not many"),
         (lambda job: next(iter(gs.NodeLoader(job, fanout=[1]))).mean(torch.tensor(1.0)), "reduction='none'"),
         (lambda job: job.save(step=1), "no run folder"),

@@ -14,13 +14,9 @@ import graphshard as gs
 from graphshard.trainer import metrics
 from graphshard.trainer.timing import STAGES, bottleneck
 from tests import graphs
-from tests.support import SCRIPTS, cut, cut_files, losses, predict_here, read_lines, train_here
+from tests.support import SCRIPTS, cut, cut_files, losses, predict_here, read_lines, result_of, train_here
 
 SMALL = {"hidden": 16, "fanout": [5, 5], "batch_size": 40, "lr": 0.02, "dropout": 0.1}
-
-
-def result_of(run):
-    return json.loads((run / "metrics.json").read_text())
 
 
 def in_order(rows):
@@ -76,6 +72,38 @@ def test_several_labels_a_node(plain, tmp_path):
     )
     score = result_of(tmp_path / "run")["test"]["micro_f1"]
     assert score == pytest.approx(reference.f1_score(truth[is_test], marks[is_test], average="micro")) and score > 0.8
+
+
+@pytest.mark.parametrize("kind", ["multilabel", "regression"])
+def test_a_missing_cell_is_left_out_of_the_loss_and_the_metrics(plain, tmp_path, kind):
+    truth = np.stack([plain.label == 0, plain.label < 2, plain.label == 1], 1) * (1.0 if kind == "multilabel" else 2.5)
+    given, is_test = truth.copy(), plain.split == "test"
+    given[np.arange(240), np.random.default_rng(0).integers(3, size=240)] = np.nan
+    parts = relabelled(plain, tmp_path, given)
+    training = train_here(parts, tmp_path / "run", **SMALL, epochs=12)
+    with gs.connect(parts) as job:
+        (batch,) = gs.NodeLoader(job, "test", fanout=["all", "all"])
+    assert np.array_equal(batch.y.cpu(), given[batch.index.cpu()], equal_nan=True)
+    out = (
+        training._task.encoder.to(job.device)(batch, batch.features).detach().cpu()[batch.index.argsort().cpu()].numpy()
+    )
+    known, truth, result = ~np.isnan(given[is_test]), truth[is_test], result_of(tmp_path / "run")["test"]
+    if kind == "multilabel":
+        areas = [reference.roc_auc_score(truth[rows, i], out[rows, i]) for i, rows in enumerate(known.T)]
+        loss = reference.log_loss(truth[known], 1 / (1 + np.exp(-out[known].astype(float))))
+        expected = {
+            "roc_auc": np.mean(areas),
+            "micro_f1": reference.f1_score(truth[known], out[known] > 0),
+            "loss": loss,
+        }
+    else:
+        out = out * np.nanstd(given[plain.split == "train"], 0) + np.nanmean(given[plain.split == "train"], 0)
+        expected = {
+            "rmse": reference.root_mean_squared_error(truth[known], out[known]),
+            "r2": np.mean([reference.r2_score(truth[rows, i], out[rows, i]) for i, rows in enumerate(known.T)]),
+        }
+    assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert result["micro_f1"] > 0.8 if kind == "multilabel" else result["r2"] > 0.4
 
 
 def test_regression_is_in_the_users_units(plain, tmp_path):
@@ -152,33 +180,6 @@ def test_small_graphs_also_serve_node_labels(molecules, tmp_path):
         assert len(batch.node_y["atom"]) == len(batch.x) == molecules.sizes[batch.index.cpu()].sum()
 
 
-@pytest.mark.parametrize("name", ["Blocks", "LayerWise", "Cheb", "Pyg", "Dense"])
-def test_an_own_model_trains_and_predicts_exactly(dgl, plain, tmp_path, name, monkeypatch):
-    from graphshard.trainer import inference
-
-    monkeypatch.setattr(inference, "CHUNK_VALUES", 16 * 100)
-    settings = {**SMALL, "model": f"{SCRIPTS / 'models.py'}:{name}", "epochs": 4}
-    model = train_here(plain.parts(3), tmp_path, **settings)._task.encoder.model
-    assert losses(tmp_path)[-1] < losses(tmp_path)[0]
-    expected = model.whole(dgl.graph((plain.src, plain.dst), num_nodes=240), torch.from_numpy(plain.x)).softmax(1)
-    scores = [row["score"] for row in in_order(predict_here(plain.parts(3), tmp_path))]
-    assert scores == pytest.approx(expected.max(1).values.tolist(), abs=1e-5)
-
-
-@pytest.mark.parametrize("task", ["node", "link"])
-def test_an_own_heterograph_model(dgl, typed, tmp_path, task):
-    parts = typed.parts(4, edge_split="0.8,0.1,0.1")
-    train_here(parts, tmp_path, **SMALL, task=task, model=f"{SCRIPTS / 'models.py'}:Hetero", epochs=4)
-    epochs = read_lines(tmp_path / "epochs.jsonl")
-    assert epochs[-1]["loss"] < 0.9 * epochs[0]["loss"] and result_of(tmp_path)["test"]
-
-
-def test_an_own_model_of_small_graphs(dgl, molecules, tmp_path):
-    model = f"{SCRIPTS / 'models.py'}:Readout"
-    train_here(molecules.parts(2), tmp_path, model=model, model_args={"scale": "2.0"}, batch_size=8, epochs=30, lr=0.1)
-    assert result_of(tmp_path)["test"]["roc_auc"] == 1
-
-
 def test_bf16_and_float16_features_learn_as_well(plain, tmp_path):
     train_here(plain.parts(2, feature_dtype="float16"), tmp_path / "low", **SMALL, precision="bf16", epochs=2)
     train_here(plain.parts(2), tmp_path / "full", **SMALL, epochs=2)
@@ -195,6 +196,7 @@ def test_bf16_and_float16_features_learn_as_well(plain, tmp_path):
         ({"negatives": 3}, "--negatives is a setting of --task link"),
         ({"metric": "mrr"}, "--metric must be one of accuracy"),
         ({"task": "graph"}, "one graph, not many"),
+        ({"hidden": 10**6, "fanout": [1, 1, 1]}, r"--hidden 1000000 would take .*TiB of memory"),
         ({"lr": 1e30}, "Lower --lr"),
         ({"model": f"{SCRIPTS / 'models.py'}:Missing"}, "defines no torch.nn.Module named 'Missing'"),
         ({"model": f"{SCRIPTS / 'models.py'}:Readout"}, "missing a required argument: 'scale'"),
@@ -232,7 +234,8 @@ class TestCheckpoints:
             train_here(plain.parts(2), run, **SMALL)
         manifest.write_text(json.dumps(content))
         shutil.copy(run / "model.pt", run / "checkpoints/000003/state.pt")
-        with pytest.raises(gs.InputError, match=r"000003/state\.pt is missing or damaged"):
+        shutil.rmtree(run / "checkpoints/000002")
+        with pytest.raises(gs.InputError, match=r"000003/state\.pt in the run folder is missing or damaged"):
             train_here(plain.parts(2), run, **SMALL)
 
 

@@ -1,0 +1,292 @@
+"""Nothing in a file is dropped, merged or reinterpreted without a word, whatever the order of its rows."""
+
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import graphshard as gs
+from graphshard.partition import delimited, dialect, text
+from tests.graphs import write_table
+from tests.support import cli, cut, cut_files, read_back, read_with_remarks, table
+
+NO_EDGES = {"edges.csv": "src,dst\n"}
+
+
+def pairs(stored):
+    return [(edge.src, edge.dst) for edge in stored.edges]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"edges.csv": "src,dst\n1,2.0\n2,10.0\n4,1.0\n"},
+        {"edges.csv": "1.0,2.0\n2.0,10.0\n4.0,1.0\n"},
+        {"edges.csv": "src,dst\n1,2.0\n2,10.0\n4,1.0\n", "nodes.csv": "id\n1\n2\n4\n10\n"},
+        {"edges.csv": "src,dst\n1,2\n2,10\n4,1\n", "nodes.csv": "id\n1.0\n2.0\n4.0\n10.0\n"},
+    ],
+)
+def test_integer_ids_that_pandas_wrote_as_floats(tmp_path, files):
+    stored, remarks = read_with_remarks(tmp_path, files)
+    assert [node.id for node in stored.nodes] == [1, 2, 4, 10] and pairs(stored) == [(1, 2), (2, 10), (4, 1)]
+    assert "written like 2.0 as integers" in remarks
+
+
+@pytest.mark.parametrize("ids", [["2", "2.0"], ["2", "2.0", "v3"], ["1.0", "1.1", "1.10"]])
+def test_ids_that_only_look_like_floats_stay_text(tmp_path, ids):
+    stored, remarks = read_with_remarks(tmp_path, {"nodes.csv": table("id", ids), **NO_EDGES})
+    assert [node.id for node in stored.nodes] == ids and ("kept as two nodes" in remarks) == ("2" in ids)
+
+
+@pytest.mark.parametrize(
+    ("names", "is_remarked"),
+    [([f"nodes_{i}" for i in range(12)], True), (["nodes_0f", "nodes_12b", "nodes_9c"], False)],
+)
+def test_files_are_read_in_the_order_of_their_numbers(tmp_path, names, is_remarked):
+    files = {f"{name}.csv": table("id", [i]) for i, name in enumerate(names)} | NO_EDGES
+    files["x.npy"] = np.arange(len(names), dtype=np.float32)
+    files["graph.yaml"] = "nodes: {n: {file: nodes_*.csv, features: x.npy}}\nedges: {e: {file: edges.csv}}"
+    stored, remarks = read_with_remarks(tmp_path, files)
+    assert all(node.x == [node.id] for node in stored.nodes) and ("order of their numbers" in remarks) == is_remarked
+
+
+def test_skipped_and_repeated_files_are_named(tmp_path):
+    files = {
+        "a.csv": "src,dst\n1,2\n",
+        "_b.csv": "src,dst\n2,3\n",
+        "graph.yaml": "edges: {e: {file: ['*.csv', a.csv]}}",
+    }
+    remarks = read_with_remarks(tmp_path, files)[1]
+    assert "skipped _b.csv" in remarks and "a.csv is listed more than once" in remarks
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected", "remark"),
+    [
+        ("src dst\n#ml ann\nann bob\n", {}, [("#ml", "ann"), ("ann", "bob")], "kept 1 row(s) that start with #"),
+        ("src dst\n#ml ann\n", {}, [("#ml", "ann")], "kept 1 row(s)"),
+        ('src,dst\n"# z",a\na,b\n', {}, [("# z", "a"), ("a", "b")], ""),
+        ("src,dst\na,b\n# checked, twice\n#ragged\n", {}, [("a", "b")], "skipped 2 comment line(s), from line 3"),
+        ("src,dst\n# z,a\n", {"comment": "none"}, [("# z", "a")], ""),
+        ("src dst\n#ml ann\nann bob\n", {"comment": "#"}, [("ann", "bob")], "skipped 1 comment"),
+        ("! title\nsrc,dst\n!a,b\n# c,d\n", {"comment": "!"}, [("# c", "d")], "skipped 1 comment"),
+        ("#From To\n1 2\n#3 4\n", {}, [(1, 2)], "skipped 1 comment"),
+        ("My graph\nsrc,dst\na,b\nsrc,dst\n", {}, [("a", "b")], "1 line(s) above the header"),
+        ("src,dst\na,b\nsrc,dst\n", {}, [("a", "b")], "1 repeat(s) of the header, from line 3"),
+        ("src:dst\na,1:b\n", {"delimiter": ":"}, [("a,1", "b")], ""),
+        ("src\tdst\na b\tc\n", {"delimiter": "tab"}, [("a b", "c")], ""),
+        ("node_1,node_2\n1,2\n", {}, [(1, 2)], ""),
+        ("id1,id2\n1,2\n", {}, [(1, 2)], ""),
+        ("id1,source,target\n9,1,2\n", {}, [(1, 2)], "id1"),
+    ],
+)
+def test_rows_and_comments(tmp_path, content, options, expected, remark):
+    stored, remarks = read_with_remarks(tmp_path, {"edges.csv": content}, **options)
+    assert pairs(stored) == expected and remark in remarks and bool(remark) == bool(remarks)
+
+
+@pytest.mark.parametrize("separator", " ,")
+def test_a_marked_row_may_come_first_in_a_file_with_no_header(tmp_path, separator):
+    files = {
+        "e.txt": "#ml ann\nann bob\n".replace(" ", separator),
+        "graph.yaml": "edges: {e: {file: e.txt, columns: [src, dst]}}",
+    }
+    assert pairs(read_back(cut_files(tmp_path, files))) == [("#ml", "ann"), ("ann", "bob")]
+
+
+@pytest.mark.parametrize(("encoding", "ids"), [("shift_jis", ["東京", "大阪"]), ("cp1251", ["Иван", "Мария"])])
+def test_an_encoding_can_be_given_and_a_guess_is_shown(tmp_path, encoding, ids):
+    files = {"edges.csv": f"src,dst\n{ids[0]},{ids[1]}\n".encode(encoding)}
+    spec = {"graph.yaml": f"edges: {{e: {{file: edges.csv, encoding: {encoding}}}}}"}
+    for stored, remarks in (
+        read_with_remarks(tmp_path, files, encoding=encoding),
+        read_with_remarks(tmp_path, files | spec),
+    ):
+        assert pairs(stored) == [tuple(ids)] and not remarks
+    try:
+        said = read_with_remarks(tmp_path, files)[1]
+    except gs.InputError as error:  # some bytes mean nothing in Windows-1252
+        said = str(error)
+    assert re.search(r"(is not UTF-8. It was read as Windows-1252, so line 2|line 2 is not Windows).*--encoding", said)
+
+
+def test_one_letter_at_the_end_of_a_long_file_decides_its_encoding(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 16)
+    content = "src,dst\n" + "a,b\n" * 60_000 + "b,Zoë\n"
+    for encoding in ("utf-8", "cp1252"):
+        parts = cut_files(tmp_path, {"edges.csv": content.encode(encoding)}, undirected=True)
+        assert [node.id for node in read_back(parts).nodes] == ["Zoë", "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"encoding": "klingon"}, "'klingon' is not an encoding"),
+        ({"encoding": "euc_kr"}, "line 2 is not euc_kr text"),
+        ({"delimiter": "::"}, "give one ASCII character"),
+        ({"comment": "//"}, "give the character that starts a comment"),
+        ({"comment": "none"}, "line 3 has 1 cell"),
+    ],
+)
+def test_a_wrong_text_option_is_named(tmp_path, options, message):
+    with pytest.raises(gs.InputError, match=message):
+        cut_files(tmp_path, {"edges.csv": "src,dst\n€,b\n# note\n"}, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("1;1.200;1.234,5\n2;950;0,5\n", [[1200, 1234.5], [950, 0.5]]),
+        ("1;1.200;2.5\n2;3.125;1\n", [[1.2, 2.5], [3.125, 1]]),
+    ],
+)
+def test_points_are_read_as_the_whole_file_shows(tmp_path, rows, expected):
+    stored, remarks = read_with_remarks(tmp_path, {"nodes.csv": "id;a;b\n" + rows, **NO_EDGES}, features="a,b")
+    assert np.allclose([node.x for node in stored.nodes], expected)
+    assert ("column 'a' with decimal commas, so 1.200 is 1200" in remarks) == ("," in rows)
+
+
+def test_whole_numbers_that_float32_rounds_are_pointed_out(tmp_path):
+    remarks = read_with_remarks(tmp_path, {"nodes.csv": "id,t\n1,1700000001\n", **NO_EDGES}, features="t")[1]
+    assert "column 't' has whole numbers that float32 rounds, such as 1700000001" in remarks
+
+
+def labelled(folder, labels, **options):
+    given = {"y.npy": labels, "nodes.csv": table("id", range(len(labels)))}
+    files = given if isinstance(labels, np.ndarray) else {"nodes.csv": table("id,label", range(len(labels)), labels)}
+    stored, remarks = read_with_remarks(folder, files | NO_EDGES, **options)
+    return stored.manifest.node_types[0].labels.names, stored.nodes, remarks
+
+
+@pytest.mark.parametrize("as_given", [list, np.array])
+def test_minus_one_beside_other_classes_is_no_label(tmp_path, as_given):
+    names, nodes, remarks = labelled(tmp_path, as_given([0, 1, -1] * 10), split="0.6,0.2,0.2")
+    assert names == [0, 1] and [(node.label, bool(node.split)) for node in nodes] == [(0, 1), (1, 1), (None, 0)] * 10
+    assert "took -1 as no label, for 10 node(s)" in remarks
+    assert labelled(tmp_path, as_given([-1, 1] * 3))[::2] == ([-1, 1], "")
+    assert labelled(tmp_path, as_given([0, 1, -1]), label_kind="class")[::2] == ([-1, 0, 1], "")
+
+
+def test_minus_one_in_a_given_split_is_a_class(tmp_path):
+    stored, remarks = read_with_remarks(
+        tmp_path, {"nodes.csv": "id,label,split\n1,-1,train\n2,0,val\n3,1,\n", **NO_EDGES}
+    )
+    assert [node.label for node in stored.nodes] == [-1, 0, 1] and "kept -1 as a class" in remarks
+
+
+@pytest.mark.parametrize("gap", [np.nan, -1])
+def test_a_missing_cell_keeps_its_row(tmp_path, gap):
+    _, nodes, remarks = labelled(tmp_path, np.array([[1, gap, 0], [gap] * 3, [0, 1, 1]], float), split="1,0,0")
+    assert [(node.label, node.split) for node in nodes] == [([1, 255, 0], 1), ([0, 0, 0], 0), ([0, 1, 1], 1)]
+    assert "1 cell(s) of labelled rows are missing" in remarks
+
+
+def test_rows_of_marks_in_a_table_are_not_taken_as_names(tmp_path):
+    names, nodes, _ = labelled(tmp_path, ["0|1|0", "1||1"])
+    assert (names, [node.label for node in nodes]) == ([0, 1, 2], [[0, 1, 0], [1, 255, 1]])
+    write_table(tmp_path / "n.parquet", id=[1, 2], label=[[0.5, 2.0], [1.5, 3.0]])
+    stored = read_back(cut_files(tmp_path, NO_EDGES, nodes=str(tmp_path / "n.parquet")))
+    assert [node.label for node in stored.nodes] == [[0.5, 2], [1.5, 3]]
+    assert labelled(tmp_path, ["0|1", "1|2"])[1][0].label == [1, 1, 0]
+
+
+def test_labels_that_look_like_a_mistake_are_pointed_out(tmp_path):
+    assert "nearly every node is its own class: 9 classes for 10" in labelled(tmp_path, [*"abcdefghi", "a"])[2]
+    assert "kept 'nan' as a class" in labelled(tmp_path, ["cat", "dog", "nan"])[2]
+    assert not labelled(tmp_path, list("abcde" * 4))[2]
+    files = {"nodes.csv": "id;label\n1;0,5\n2;NA\n", **NO_EDGES}
+    assert read_back(cut_files(tmp_path, files)).nodes[0].label == [0.5]
+
+
+@pytest.mark.parametrize("source", ["tags", "sparse"])
+def test_wide_labels_are_never_whole_in_memory(tmp_path, source):
+    nodes, tags = 20_000, 8_000
+    (tmp_path / "e.csv").write_text("src,dst\n0,1\n")
+    (tmp_path / "n.csv").write_text(table("id,label", range(nodes), [f"{i % tags}|0" for i in range(nodes)]))
+    marks = scipy.sparse.csr_array((np.ones(nodes, np.uint8), (np.arange(nodes), np.arange(nodes) % tags)))
+    scipy.sparse.save_npz(tmp_path / "y.npz", marks)
+    files = {"edges": "e.csv", "nodes": "n.csv"} | ({"labels": "y.npz"} if source == "sparse" else {})
+    tracemalloc.start()
+    try:
+        parts = cut(None, tmp_path / "parts", **{flag: str(tmp_path / name) for flag, name in files.items()})
+        assert tracemalloc.get_traced_memory()[1] < nodes * tags * 0.6
+    finally:
+        tracemalloc.stop()
+    stored = np.load(parts / "part-0000/labels-0.npy", mmap_mode="r")
+    assert stored.shape == (nodes, tags) and stored[np.arange(nodes), np.arange(nodes) % tags].all()
+    assert stored.sum() == (nodes if source == "sparse" else 2 * nodes - 3)
+
+
+def test_a_column_that_another_entry_stores_is_not_called_unstored(tmp_path):
+    spec = "edges: {a: {file: e.csv, dst: friend}, b: {file: e.csv, dst: boss}}"
+    remarks = read_with_remarks(tmp_path, {"e.csv": "src,friend,boss,note\n1,2,3,x\n", "graph.yaml": spec})[1]
+    assert re.findall(r"Not stored from .*e\.csv: ([^.]*)", remarks) == ["note"]
+
+
+def test_a_flag_switches_off_what_graph_yaml_sets(tmp_path):
+    (tmp_path / "e.csv").write_text("src,dst\n1,2\n")
+    (tmp_path / "graph.yaml").write_text("edges: {e: {file: e.csv, undirected: true}}")
+    cli("partition graph.yaml --no-undirected --parts 1 --out off", cwd=tmp_path)
+    assert len(read_back(tmp_path / "off").edges) == 1
+    assert len(read_back(cut(tmp_path / "graph.yaml", tmp_path / "on", undirected=False)).edges) == 2
+
+
+ID_POOLS = [
+    ["1", "2.0", "3", "10.0", "-4"],
+    ["a", "#ml", "# z", '"# y"', '" b "', " c ", "7", "7.0", "é", "%d", ' "q"'],
+]
+NUMBERS = ["950", "1.200", "1.234", "0,5", "2.5", "1.234,5", "1,234", "-3"]
+
+
+@st.composite
+def node_rows(draw):
+    ids = draw(st.lists(st.sampled_from(draw(st.sampled_from(ID_POOLS))), min_size=2, unique=True))
+    numbers = st.sampled_from(draw(st.lists(st.sampled_from(NUMBERS), min_size=1, max_size=3)))
+    labels = st.sampled_from(draw(st.sampled_from([["0", "1", "-1", "2.0"], ["0,5", "2", "NA"], ["x", "x|y", "3"]])))
+    return [";".join([name, draw(labels), draw(numbers)]) for name in ids]
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    """So that a few rows span several chunks, and lie beyond the sample that finds the header."""
+    for module in (text, delimited):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 32)
+    for module in (dialect, delimited):
+        monkeypatch.setattr(module, "SAMPLE_LINES", 2)
+
+
+@settings(max_examples=120)
+@given(rows=node_rows(), shuffle=st.randoms(use_true_random=False), encoding=st.sampled_from(["utf-8", "cp1252"]))
+def test_shuffling_the_rows_changes_no_id_label_or_feature(tmp_path, tiny_chunks, rows, shuffle, encoding):
+    def read(rows):
+        content = "\n".join(["id;label;x", *rows, ""]).encode(encoding)
+        try:
+            stored = read_back(cut_files(tmp_path, {"nodes.csv": content, **NO_EDGES}, features="x"))
+        except gs.InputError:
+            return "refused"
+        return {node.id: (repr(node.label), node.x) for node in stored.nodes}
+
+    assert read(rows) == read(shuffle.sample(rows, len(rows)))
+
+
+@settings(max_examples=80)
+@given(
+    rows=st.lists(
+        st.lists(st.sampled_from(["1", "2", "a", "#ml", "#", "%", "% x", "src", "dst"]), min_size=2, max_size=2)
+    ),
+    separator=st.sampled_from(", \t"),
+    undirected=st.booleans(),
+)
+def test_every_row_is_stored_or_counted(tmp_path, tiny_chunks, rows, separator, undirected):
+    content = "".join(separator.join(row) + "\n" for row in [["src", "dst"], *rows, ["y", "z"]])
+    try:
+        stored, remarks = read_with_remarks(tmp_path, {"edges.csv": content}, undirected=undirected)
+    except gs.InputError as error:
+        assert re.search(r"edges.csv.* line \d+", str(error))
+    else:
+        counted = sum(map(int, re.findall(r"(?:skipped|Merged) (\d+)", remarks)))
+        assert len({edge.key for edge in stored.edges}) + counted == len(rows) + 1
