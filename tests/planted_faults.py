@@ -53,8 +53,8 @@ FAULTS = {
         "test_links",
     ),
     "Ranker candidates": (
-        "(id_table(manifest), keys).astype",
-        "(id_table(manifest), keys if size == count else keys * 0).astype",
+        "[node_type] = runtime.client.fetch(id_table(manifest), keys)",
+        "[node_type] = runtime.client.fetch(id_table(manifest), keys if size == count else keys * 0)",
         "test_links",
     ),
     "ranking._rank": ("(scores >= true - margin).sum(1)", "(scores > true + margin).sum(1)", "test_links"),

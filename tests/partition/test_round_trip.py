@@ -131,6 +131,7 @@ def test_keys_and_drawn_splits_do_not_depend_on_the_cut(tmp_path):
     assert [n.id for n in one.nodes] == list(range(100))
     assert Counter(n.split for n in one.nodes) == {1: 60, 2: 20, 3: 20}
     assert one.edges == four.edges
+    assert all(edge.split for edge in one.edges)  # a pair's reverses and repeats are drawn with it, so none is withheld
     assert np.bincount([e.split for e in one.edges]) / 900 == pytest.approx([0, 0.8, 0.1, 0.1], abs=0.04)
 
 

@@ -5,16 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import graphshard as gs
 from graphshard.partition.hashing import Purpose, shuffled_range, stream
-from graphshard.partition.manifest import View
+from graphshard.partition.manifest import Split, View
 from graphshard.server.tables import key_table
 from graphshard.trainer.seen_graph import SeenGraph
-from tests.support import cut_files, losses, predict_here, read_back, read_with_remarks, train_here
+from graphshard.trainer.tasks.decoder import Decoder
+from tests.support import cut_files, keys_of, losses, predict_here, read_back, read_with_remarks, train_here
+from tests.trainer.test_models import task_of
 
 Rows = st.lists(
     st.tuples(st.integers(0, 6), st.integers(0, 6), st.sampled_from("ab"), st.sampled_from(["train", "val", "test"])),
@@ -237,8 +240,6 @@ def test_a_wrong_reverse_is_named(tmp_path, setting, message):
 
 
 def test_negatives_replace_one_end_uniformly_within_its_type(typed):
-    import torch
-
     with gs.connect(typed.parts(3)) as job:
         (batch,) = gs.LinkLoader(job, fanout=[0], edge_types=["writes"], negatives=20)
         keys = job._runtime.client.fetch(key_table(job._runtime.manifest), batch._subgraph.nodes)
@@ -253,3 +254,37 @@ def test_negatives_replace_one_end_uniformly_within_its_type(typed):
     assert (
         chisquare(np.bincount(src[new_src] - 90)).pvalue > 0.01 and chisquare(np.bincount(dst[new_dst])).pvalue > 0.01
     )
+
+
+def test_an_edge_gets_new_negatives_in_each_epoch(typed):
+    with gs.connect(typed.parts(3)) as job:
+        loader, drawn = gs.LinkLoader(job, fanout=[0], edge_types=["writes"]), []
+        for _ in range(2):
+            (batch,) = loader
+            ends = batch.endpoints(torch.tensor(keys_of(job, batch), device=job.device)[:, None])
+            drawn.append(torch.cat(ends, 2)[batch.index.argsort()])
+    is_same = (drawn[0] == drawn[1]).all(2)
+    assert is_same[:, 0].all() and is_same[:, 1:].float().mean() < 0.05
+
+
+def test_the_loss_is_a_softmax_over_the_pairs_distmult_scores(typed):
+    with gs.connect(typed.parts(3)) as job:
+        batch = next(iter(gs.LinkLoader(job, fanout=[0], batch_size=64)))
+    outputs, decoder = torch.randn(len(batch._subgraph.nodes), 4, device=job.device), Decoder(4, 6).to(job.device)
+    src, dst = batch.endpoints(outputs)
+    scores = (src * decoder.relations[batch.y, None] * dst).sum(2)
+    torch.testing.assert_close(decoder(outputs, batch), -scores.log_softmax(1)[:, 0])
+
+
+@pytest.mark.parametrize(("is_blind", "mrr", "roc_auc"), [(False, 1, 1), (True, 1 / 15.5, 0.5)])
+def test_a_perfect_model_ranks_first_and_one_that_scores_all_alike_in_the_middle(tmp_path, is_blind, mrr, roc_auc):
+    rows = [(node, node + 15, "a", "test") for node in range(15)]
+    with gs.connect(cut_rows(tmp_path, [(0, 1, "b", "train"), *rows], 30)) as job:
+        task = task_of(job, task="link", target="a", decoder="distmult")
+        keys = job._runtime.client.fetch(key_table(job._runtime.manifest), np.arange(30))
+        vectors = np.ones((30, 30)) if is_blind else np.eye(30)[keys]
+        flip = np.roll(np.eye(30), 15, 1)
+        task.decoder.queries = lambda rows, types: rows @ torch.from_numpy(flip).to(rows.device)
+        embed = lambda nodes: torch.from_numpy(vectors[nodes]).to(job.device)  # noqa: E731
+        found = task._ranker.measure(task._own_seeds(task.selection(Split.TEST)), embed, task.decoder)
+    assert (found["mrr"], found["roc_auc"]) == pytest.approx((mrr, roc_auc))

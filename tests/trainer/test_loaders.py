@@ -98,6 +98,16 @@ def test_epochs_differ_and_a_break_starts_the_next(plain, job, shuffle):
         assert sorted(seed for batch in epoch for seed in batch) == np.flatnonzero(plain.split == "train").tolist()
 
 
+def test_each_hop_and_step_draws_anew(plain, job):
+    loader, draws = gs.NodeLoader(job, "all", fanout=[5, 5]), []
+    for _ in range(2):
+        (batch,) = loader
+        hub = batch.index.tolist().index(5)
+        for block in batch._subgraph.blocks:
+            draws.append(frozenset(keys_of(job, batch)[block.src[block.dst == hub].cpu()].tolist()))
+    assert len(set(draws)) == 4
+
+
 def test_an_inductive_sample_has_only_training_nodes(plain, job):
     (batch,) = gs.NodeLoader(job, fanout=["all"], inductive=True)
     is_training = plain.split == "train"

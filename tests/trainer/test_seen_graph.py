@@ -55,14 +55,13 @@ def test_a_type_with_fanout_0_is_as_if_it_were_not_there(dgl, tmp_path, model):
 
 
 def test_each_hop_keeps_its_own_types(tmp_path):
-    """The label is two hops away along `useful`, behind a node that `link` leads to."""
-    files = {
-        "useful.csv": table("src,dst", USEFUL[0], np.arange(NODES) + 2 * NODES),
-        "noise.csv": table("src,dst", *NOISE),
-    }
-    files["link.csv"] = table("src,dst", np.arange(NODES) + 2 * NODES, np.arange(NODES))
-    parts = graph(tmp_path, "{useful: {file: useful.csv}, noise: {file: noise.csv}, link: {file: link.csv}}", **files)
-    fanout = [{"link": "all", "*": 0}, {"useful": "all", "*": 0}]
+    """Each seed hears along `near`, then `middle`, then `far`. The types are chains over other nodes."""
+    ends = [np.arange(NODES), NOISE[0][:NODES], USEFUL[0], NOISE[0][-NODES:]]
+    names = ["near", "middle", "far"]
+    files = {f"{name}.csv": table("src,dst", ends[hop + 1], ends[hop]) for hop, name in enumerate(names)}
+    files["noise.csv"] = table("src,dst", *NOISE)
+    parts = graph(tmp_path, {name: {"file": f"{name}.csv"} for name in [*names, "noise"]}, **files)
+    fanout = [{name: "all", "*": 0} for name in names]
     task = train_here(parts, tmp_path / "run", model="sage", fanout=fanout, **SETTINGS)._task
     with gs.connect(parts) as job:
         (batch,) = gs.NodeLoader(job, "test", fanout=fanout)

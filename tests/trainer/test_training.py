@@ -164,6 +164,22 @@ def test_learned_embeddings_follow_their_nodes_into_another_cut(typed, tmp_path)
     assert [row["score"] for row in other] == pytest.approx([row["score"] for row in same], abs=1e-5)
 
 
+def test_the_best_epochs_embeddings_are_the_ones_that_predict(typed, tmp_path):
+    train_here(typed.parts(2), tmp_path / "long", **SMALL, epochs=60, patience=3)
+    best = result_of(tmp_path / "long")
+    train_here(typed.parts(2), tmp_path / "short", **SMALL, epochs=best["epoch"])
+    assert len(losses(tmp_path / "long")) > len(losses(tmp_path / "short")) and best == result_of(tmp_path / "short")
+    assert predict_here(typed.parts(2), tmp_path / "long") == predict_here(typed.parts(2), tmp_path / "short")
+
+
+def test_normalised_features_have_an_l1_norm_of_1_in_training_and_evaluation(plain, tmp_path):
+    scaled = graphs.Graph(**{**vars(plain), "x": plain.x / np.abs(plain.x).sum(1, keepdims=True)})
+    train_here(relabelled(plain, tmp_path, plain.label), tmp_path / "flag", **SMALL, epochs=1, normalize_features=True)
+    train_here(relabelled(scaled, tmp_path, plain.label), tmp_path / "given", **SMALL, epochs=1)
+    assert losses(tmp_path / "flag") == pytest.approx(losses(tmp_path / "given"), abs=1e-5)
+    assert result_of(tmp_path / "flag")["test"] == pytest.approx(result_of(tmp_path / "given")["test"], abs=1e-5)
+
+
 def test_gin_tells_rings_from_chains(molecules, tmp_path):
     train_here(molecules.parts(2), tmp_path, model="gin", hidden=32, batch_size=8, epochs=80, lr=0.01, dropout=0)
     rows = in_order(predict_here(molecules.parts(2), tmp_path))
