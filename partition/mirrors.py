@@ -9,6 +9,7 @@ from graphshard.partition.hashing import mix, unit
 
 _SAMPLED_ROWS = 1 << 19
 _MIRRORED_SHARE = 0.8
+_TELLING_PAIRS = 50  # fewer may be mirrored by chance
 _MOST_REMARKS = 3
 
 
@@ -36,8 +37,10 @@ def mirror_remarks(tables: list[EdgeRows], numbering: EdgeTypes) -> list[str]:
     )
     sizes, shared = as_given.sum(axis=1), scipy.sparse.triu(as_given @ flipped.T, 1)
     smaller, larger = np.minimum(sizes[shared.row], sizes[shared.col]), np.maximum(sizes[shared.row], sizes[shared.col])
-    # A few pairs of a rare type may be mirrored by chance.
-    is_mirror = shared.data >= _MIRRORED_SHARE * np.asarray(np.where(smaller >= 50, smaller, larger))
+    # A table may hold only some of the reverses. Within a knowledge graph, one relation often implies another.
+    table_of = np.array([kind.edge_set for kind in types])
+    may_be_partial = (smaller >= _TELLING_PAIRS) & (table_of[shared.row] != table_of[shared.col])
+    is_mirror = shared.data >= _MIRRORED_SHARE * np.asarray(np.where(may_be_partial, smaller, larger))
     return [
         f"Edge type {types[b].name!r} mirrors {types[a].name!r}, so in link prediction each would give away the "
         f"other's held-out edges. If it is the reverse, set `reverse_of: {types[a].name}` on it, or "
