@@ -14,10 +14,10 @@ import torch
 import graphshard as gs
 from benchmarks.common import print_table
 from benchmarks.speed import our_parts
-from graphshard.trainer.choices import resolve
-from graphshard.trainer.config import TrainConfig
-from graphshard.trainer.device import Mover
-from graphshard.trainer.subgraph import map_tensors
+from graphshard.trainer.config.choices import resolve
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.mover import Mover
+from graphshard.trainer.loaders.subgraph import map_tensors
 from graphshard.trainer.tasks.node import NodeTask
 
 Batches = Callable[[gs.NodeLoader, torch.device], Iterable[gs.Batch]]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import workload
 
 import graphshard as gs
-from graphshard.trainer.choices import resolve
-from graphshard.trainer.config import TrainConfig
+from graphshard.trainer.config.choices import resolve
+from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.loop import Training
 
 

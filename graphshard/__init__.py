@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 from graphshard.errors import ClusterError, GraphshardError, InputError
 
 if TYPE_CHECKING:
+    from graphshard.common.dgl_import import import_dgl
     from graphshard.partition.api import partition_graph
-    from graphshard.partition.dgl_import import import_dgl
-    from graphshard.trainer.batch import Batch, GraphBatch, LinkBatch
-    from graphshard.trainer.embeddings import Embeddings
-    from graphshard.trainer.graph_loader import GraphLoader
-    from graphshard.trainer.job import Job, connect
-    from graphshard.trainer.link_loader import LinkLoader
-    from graphshard.trainer.node_loader import NodeLoader
-    from graphshard.trainer.schema import Schema
+    from graphshard.trainer.api.job import Job, connect
+    from graphshard.trainer.config.schema import Schema
+    from graphshard.trainer.features.embeddings import Embeddings
+    from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
+    from graphshard.trainer.loaders.graphs import GraphLoader
+    from graphshard.trainer.loaders.links import LinkLoader
+    from graphshard.trainer.loaders.nodes import NodeLoader
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,17 +40,17 @@ __all__ = [
 
 # Imported on first use, so that commands which do not train never load torch.
 _MODULE_OF = {
-    "Batch": "trainer.batch",
-    "Embeddings": "trainer.embeddings",
-    "GraphBatch": "trainer.batch",
-    "GraphLoader": "trainer.graph_loader",
-    "Job": "trainer.job",
-    "LinkBatch": "trainer.batch",
-    "LinkLoader": "trainer.link_loader",
-    "NodeLoader": "trainer.node_loader",
-    "Schema": "trainer.schema",
-    "connect": "trainer.job",
-    "import_dgl": "partition.dgl_import",
+    "Batch": "trainer.loaders.batch",
+    "Embeddings": "trainer.features.embeddings",
+    "GraphBatch": "trainer.loaders.batch",
+    "GraphLoader": "trainer.loaders.graphs",
+    "Job": "trainer.api.job",
+    "LinkBatch": "trainer.loaders.batch",
+    "LinkLoader": "trainer.loaders.links",
+    "NodeLoader": "trainer.loaders.nodes",
+    "Schema": "trainer.config.schema",
+    "connect": "trainer.api.job",
+    "import_dgl": "common.dgl_import",
     "partition_graph": "partition.api",
 }
 

@@ -1,3 +1,3 @@
-from graphshard.launcher.cli import main
+from graphshard.launcher.cli.main import main
 
 main()

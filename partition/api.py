@@ -5,10 +5,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from graphshard.common.settings import only, validate
 from graphshard.partition import pipeline
-from graphshard.partition.options import InputOptions, PartitionOptions
-from graphshard.partition.settings import only, validate
-from graphshard.partition.summary import summarize
+from graphshard.partition.config.options import InputOptions, PartitionOptions
+from graphshard.partition.store.summary import summarize
 
 
 class _Options(InputOptions, PartitionOptions):

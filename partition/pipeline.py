@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from graphshard.common.disk import needing_room
+from graphshard.common.machine import free_memory
 from graphshard.errors import InputError
-from graphshard.partition import small_graphs
-from graphshard.partition.adjacency import build_adjacency
-from graphshard.partition.assignment import read_assignment
-from graphshard.partition.cut import cut_graph
-from graphshard.partition.disk import needing_room
-from graphshard.partition.edge_types import number_edge_types
-from graphshard.partition.edges import EdgeReader
+from graphshard.partition.config.options import InputOptions, PartitionOptions
+from graphshard.partition.config.spec import GRAPH_TYPE, GraphSpec
+from graphshard.partition.cut.assignment import read_assignment
+from graphshard.partition.cut.choose import cut_graph
 from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
-from graphshard.partition.machine import free_memory
-from graphshard.partition.manifest import Manifest, Split
-from graphshard.partition.mirrors import mirror_remarks
-from graphshard.partition.nodes import NodeReader, NodeSet
-from graphshard.partition.options import InputOptions, PartitionOptions
-from graphshard.partition.output import locked_folder, new_output
-from graphshard.partition.spec import GRAPH_TYPE, GraphSpec
+from graphshard.partition.graph import small_graphs
+from graphshard.partition.graph.adjacency import build_adjacency
+from graphshard.partition.graph.edge_types import number_edge_types
+from graphshard.partition.graph.edges import EdgeReader
+from graphshard.partition.graph.mirrors import mirror_remarks
+from graphshard.partition.graph.nodes import NodeReader, NodeSet
+from graphshard.partition.store.manifest import Manifest, Split
 from graphshard.partition.work import Watcher, Work
-from graphshard.partition.writer import PartWriter
+from graphshard.partition.write.output import locked_folder, new_output
+from graphshard.partition.write.writer import PartWriter
 
 
 @dataclass(frozen=True)

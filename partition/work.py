@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from graphshard.common.machine import usable_cores
+from graphshard.common.settings import format_size
 from graphshard.errors import InputError
-from graphshard.partition.machine import usable_cores
-from graphshard.partition.settings import format_size
-from graphshard.partition.tables import Table
+from graphshard.partition.tables.table import Table
 
 # Measured on the benchmark's graphs: see docs/scaling.md.
 BASE_BYTES = 512 << 20  # Python, the libraries, and one chunk of each input

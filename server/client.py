@@ -9,13 +9,13 @@ import numpy as np
 from google.protobuf.message import Message
 
 from graphshard.errors import ClusterError
-from graphshard.server import graph_pb2, wire
-from graphshard.server.cache import FeatureCache
-from graphshard.server.gather import IN_ORDER, Routed, copy_rows, route_sorted
 from graphshard.server.host import HostParts, Selection
-from graphshard.server.peer import Peer
-from graphshard.server.sampling import Neighbours, Query, merge, sample_part
+from graphshard.server.kernels.gather import IN_ORDER, Routed, copy_rows, route_sorted
+from graphshard.server.kernels.sampling import Neighbours, Query, merge, sample_part
+from graphshard.server.rpc import graph_pb2, wire
+from graphshard.server.rpc.peer import Peer
 from graphshard.server.tables import Table
+from graphshard.trainer.features.cache import FeatureCache
 
 # Smaller messages cost more calls. Larger ones leave the CPU's cache while gRPC copies them several times.
 MESSAGE_BYTES = 4 << 20

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from graphshard.partition.files import map_array
-from graphshard.partition.manifest import SPLIT_SHIFT, Manifest, Split
-from graphshard.partition.store import Part
-from graphshard.server.gather import IN_ORDER, copy_rows, route
-from graphshard.server.sampling import Neighbours, Query, merge, sample_part
+from graphshard.common.files import map_array
+from graphshard.partition.store.manifest import SPLIT_SHIFT, Manifest, Split
+from graphshard.partition.store.part import Part
+from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route
+from graphshard.server.kernels.sampling import Neighbours, Query, merge, sample_part
+from graphshard.server.rpc.wire import BadRequest
 from graphshard.server.tables import STORED, TableName
-from graphshard.server.wire import BadRequest
 
 _SEED_LISTS_PER_PART = 8
 _SCAN_ROWS = 1 << 22

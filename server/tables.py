@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from graphshard.partition.manifest import Manifest, View
-from graphshard.server.wire import BadRequest
+from graphshard.partition.store.manifest import Manifest, View
+from graphshard.server.rpc.wire import BadRequest
 
 BY_NODE_TYPE = ("features", "labels")
 BY_EDGE = "edge_features"

@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 import graphshard as gs
-from graphshard.partition.files import write_atomically
-from graphshard.partition.manifest import SPLIT_SHIFT, read_manifest
-from graphshard.partition.store import Part
+from graphshard.common.files import write_atomically
+from graphshard.partition.store.manifest import SPLIT_SHIFT, read_manifest
+from graphshard.partition.store.part import Part
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -112,12 +112,12 @@ def read_back(folder):
 @contextmanager
 def served(folder, hosts, scratch, tls=False, **client_options):
     """Real servers in this process for hosts 1 and up, and host 0's client."""
-    from graphshard.launcher.cluster import share_parts
-    from graphshard.launcher.credentials import new_credentials
+    from graphshard.launcher.backends.config import share_parts
+    from graphshard.launcher.job.credentials import new_credentials
     from graphshard.server.client import GraphClient
     from graphshard.server.host import HostParts
-    from graphshard.server.peer import Endpoint, Peer
-    from graphshard.server.service import start_server
+    from graphshard.server.rpc.peer import Endpoint, Peer
+    from graphshard.server.rpc.service import start_server
 
     manifest, credentials = read_manifest(folder), new_credentials(tls)
     own, *others = share_parts(len(manifest.parts), hosts)
@@ -145,8 +145,8 @@ def keys_of(job, batch):
 
 def train_here(parts, out, **settings):
     """`graphshard train` in this process alone. Returns the finished `Training`."""
-    from graphshard.trainer.choices import resolve
-    from graphshard.trainer.config import TrainConfig
+    from graphshard.trainer.config.choices import resolve
+    from graphshard.trainer.config.settings import TrainConfig
     from graphshard.trainer.loop import Training
 
     with gs.connect(parts, out=out) as job:
@@ -159,12 +159,12 @@ def predict_here(parts, run, queries=None, **request):
     """`graphshard predict` in this process alone. Returns the rows."""
     import pyarrow.parquet as pq
 
-    from graphshard.launcher import prediction_files
-    from graphshard.launcher.queries import write_queries
-    from graphshard.partition.manifest import Manifest
-    from graphshard.trainer import checkpoint_index
-    from graphshard.trainer.config import QUERIES_FILE, PredictConfig, saved_config
+    from graphshard.launcher.predictions import files as prediction_files
+    from graphshard.launcher.predictions.queries import write_queries
+    from graphshard.partition.store.manifest import Manifest
+    from graphshard.trainer.config.settings import QUERIES_FILE, PredictConfig, saved_config
     from graphshard.trainer.predict import predict
+    from graphshard.trainer.run import checkpoint_index
 
     with gs.connect(parts, out=run) as job:
         runtime = job._runtime

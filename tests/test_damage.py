@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.partition import manifest
+from graphshard.partition.store import manifest
 from tests import graphs
 from tests.support import ROOT, Gate, cli, cut, flip_bit, losses, predict_here, running, table, train_here
 
@@ -25,7 +25,7 @@ def test_a_new_manifest_field_leaves_released_parts_valid(monkeypatch):
         added_later: int = 7
 
     monkeypatch.setattr(manifest, "Manifest", Later)
-    from graphshard.launcher.commands.inspect import inspect
+    from graphshard.launcher.cli.inspect import inspect
 
     inspect(RELEASED / "parts", as_json=False, verify=True, html=None)
     assert manifest.read_manifest(RELEASED / "parts").added_later == 7
@@ -102,7 +102,7 @@ def large(tmp_path, monkeypatch):
 
 
 def test_large_files_are_read_once_for_each_copy(large, tmp_path, monkeypatch):
-    from graphshard.partition import verify
+    from graphshard.partition.store import verify
 
     read, checksum = [], verify.checksum
     monkeypatch.setattr(verify, "checksum", lambda path: read.append(path.name) or checksum(path))
@@ -200,7 +200,7 @@ def test_a_full_disk_under_the_logs_gets_one_line(plain, tmp_path):
 
 
 def test_a_damaged_log_is_named(stored, tmp_path):
-    from graphshard.launcher.pages.report import write_report
+    from graphshard.launcher.report.run_page import write_report
 
     run = shutil.copytree(stored[0] / "run", tmp_path / "run")
     (run / "run.json").write_text(json.dumps({}))

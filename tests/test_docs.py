@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import typer
 
-from graphshard.launcher.cli import build_app
-from graphshard.partition.settings import validate
-from graphshard.partition.spec import GraphSpec
-from graphshard.partition.yaml_files import read_yaml
+from graphshard.common.settings import validate
+from graphshard.common.yaml_files import read_yaml
+from graphshard.launcher.cli.main import build_app
+from graphshard.partition.config.spec import GraphSpec
 from tests.support import ROOT, cut, table
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"])

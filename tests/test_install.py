@@ -37,7 +37,7 @@ def install_and_try(folder, python, source):
     here = partial(run, folder)
     here([python], "-m venv env")
     here("pip install --quiet --no-compile --constraint", ROOT / "constraints.txt", source(folder))
-    assert str(folder) in here("python -c", ["import graphshard.trainer.run_folder as m; print(m.__file__)"])
+    assert str(folder) in here("python -c", ["import graphshard.trainer.run.store as m; print(m.__file__)"])
     assert "Wrote 20,000 rows" in here("graphshard demo --out demo")
     assert "--undirected" in here("partition --help")
     assert "#SBATCH --nodes=3" in here("graphshard slurm train --nodes 3 -- parts --out run")

@@ -10,9 +10,9 @@ import pytest
 import typer
 
 import graphshard as gs
-from graphshard.launcher.cli import build_app
-from graphshard.partition.spec import EdgeSpec, GraphSpec, NodeSpec
-from graphshard.server import graph_pb2
+from graphshard.launcher.cli.main import build_app
+from graphshard.partition.config.spec import EdgeSpec, GraphSpec, NodeSpec
+from graphshard.server.rpc import graph_pb2
 from tests.support import ROOT, cli, losses, predict_here, read_back, train_here
 
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from graphshard.errors import STOPPED_EXIT_CODE, InputError
-from graphshard.partition.manifest import Split
-from graphshard.trainer import checkpoint
-from graphshard.trainer.config import TrainConfig
-from graphshard.trainer.job import Job
-from graphshard.trainer.logs import EpochWork, Logs
-from graphshard.trainer.metrics import Metrics, merit
-from graphshard.trainer.run_folder import METRICS_FILE, MODEL_FILE
+from graphshard.partition.store.manifest import Split
+from graphshard.trainer.api.job import Job
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.run import checkpoint
+from graphshard.trainer.run.logs import EpochWork, Logs
+from graphshard.trainer.run.metrics import Metrics, merit
+from graphshard.trainer.run.store import METRICS_FILE, MODEL_FILE
+from graphshard.trainer.run.timing import BatchCost, StepClock
 from graphshard.trainer.tasks.registry import TASKS
-from graphshard.trainer.timing import BatchCost, StepClock
 
 
 @dataclass

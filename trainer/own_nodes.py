@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphshard.partition.adjacency import windows
-from graphshard.trainer.runtime import Runtime
+from graphshard.partition.graph.adjacency import windows
+from graphshard.trainer.runtime.supervisor import Runtime
 
 
 def own_share(runtime: Runtime, marks: np.ndarray | None = None) -> np.ndarray:

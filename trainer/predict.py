@@ -4,11 +4,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from graphshard.partition.manifest import Manifest
-from graphshard.trainer import checkpoint
-from graphshard.trainer.config import PredictConfig, TrainConfig
-from graphshard.trainer.job import Job
+from graphshard.partition.store.manifest import Manifest
+from graphshard.trainer.api.job import Job
+from graphshard.trainer.config.settings import PredictConfig, TrainConfig
 from graphshard.trainer.models.zero_in_degree import allow_zero_in_degree
+from graphshard.trainer.run import checkpoint
 from graphshard.trainer.tasks.registry import TASKS
 
 

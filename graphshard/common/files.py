@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from graphshard.partition.disk import write_error
+from graphshard.common.disk import write_error
 
 
 def sync(path: Path) -> None:

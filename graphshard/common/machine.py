@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from graphshard.common.settings import format_size
 from graphshard.errors import InputError
-from graphshard.partition.settings import format_size
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 

@@ -11,12 +11,12 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
+from graphshard.common.lifetime import module_command
+from graphshard.common.settings import Settings, budget_bytes
 from graphshard.errors import InputError
-from graphshard.launcher.hosts_file import read_hosts
-from graphshard.partition.lifetime import module_command
-from graphshard.partition.settings import Settings, budget_bytes
+from graphshard.launcher.backends.ssh import read_hosts
 
-_AGENT = "graphshard.launcher.agent"
+_AGENT = "graphshard.launcher.host.agent"
 _FORWARDED = ("NCCL_", "TORCH_", "PYTORCH_", "DGL", "OMP_NUM_THREADS", "PYTHONPATH")
 
 

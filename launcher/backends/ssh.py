@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphshard.common.yaml_files import read_small_file
 from graphshard.errors import InputError
-from graphshard.partition.yaml_files import read_small_file
 
 # DGL's second column is its own server's port, not ssh's. Ours need none, so it is ignored.
 _LINE = re.compile(r"(?:(?P<user>\w[\w.@\\-]*)@)?(?P<host>\w[\w.-]*)(?::(?P<port>\d{1,5}))?(?:\s+\d+)*", re.ASCII)

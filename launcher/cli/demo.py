@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
+from graphshard.common.lifetime import module_command
 from graphshard.errors import InputError
-from graphshard.partition.lifetime import module_command
 
 _STEPS = (
     "partition graph/graph.yaml --parts 4 --out parts",

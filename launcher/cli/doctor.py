@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphshard.errors import ClusterError, GraphshardError
-from graphshard.launcher.cluster import ClusterConfig, Host, find_hosts, share_parts
-from graphshard.launcher.flags import settings_from, with_flags
+from graphshard.launcher.backends.config import ClusterConfig, Host, find_hosts, share_parts
+from graphshard.launcher.cli.flags import settings_from, with_flags
 
 if TYPE_CHECKING:
-    from graphshard.launcher.servers import Graph
+    from graphshard.launcher.job.servers import Graph
 
 
 @with_flags(cluster=ClusterConfig)
@@ -19,8 +19,8 @@ def doctor(
     parts: Annotated[Path | None, typer.Argument(help="Also check that each host has its parts.")] = None, **flags: Any
 ) -> None:
     """Check versions, GPUs, DGL, parts and links on every host. Takes a job's own cluster flags."""
-    from graphshard.launcher.servers import Graph
-    from graphshard.launcher.signals import handling_signals
+    from graphshard.launcher.job.servers import Graph
+    from graphshard.launcher.job.signals import handling_signals
 
     config, graph = settings_from(ClusterConfig, flags), Graph.at(parts) if parts else None
     hosts = find_hosts(config)
@@ -46,9 +46,9 @@ def _examine(
     host: Host, parts: tuple[int, ...], graph: "Graph | None", config: ClusterConfig
 ) -> tuple[list[str], bool, str]:
     """The lines to print, whether the host is fit, and its version of torch."""
-    from graphshard.launcher.fleet import Fleet
-    from graphshard.launcher.servers import bring_up
-    from graphshard.server.peer import describe_parts
+    from graphshard.launcher.job.fleet import Fleet
+    from graphshard.launcher.job.servers import bring_up
+    from graphshard.server.rpc.peer import describe_parts
 
     lines, torch = [], ""
     try:
@@ -71,9 +71,9 @@ def _examine(
 def _examine_links(
     hosts: list[Host], parts: list[tuple[int, ...]], graph: "Graph | None", config: ClusterConfig
 ) -> None:
-    from graphshard.launcher.devices import plan_devices
-    from graphshard.launcher.fleet import Fleet
-    from graphshard.launcher.servers import bring_up
+    from graphshard.launcher.job.devices import plan_devices
+    from graphshard.launcher.job.fleet import Fleet
+    from graphshard.launcher.job.servers import bring_up
 
     with Fleet(hosts, parts, config, lambda *_: None) as fleet:
         descriptions = fleet.start(count_gpus=config.device != "cpu")

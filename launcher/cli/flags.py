@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
+from graphshard.common.settings import Settings, flag, validate
+from graphshard.common.yaml_files import read_yaml
 from graphshard.errors import InputError
-from graphshard.partition.settings import Settings, flag, validate
-from graphshard.partition.yaml_files import read_yaml
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=Settings)

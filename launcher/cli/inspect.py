@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from graphshard.launcher.pages.parts import parts_page
-from graphshard.partition.files import write_atomically
-from graphshard.partition.manifest import Manifest, Split, read_manifest
-from graphshard.partition.settings import format_size
-from graphshard.partition.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
-from graphshard.partition.verify import check_contents, check_sizes
+from graphshard.common.files import write_atomically
+from graphshard.common.settings import format_size
+from graphshard.launcher.report.parts_page import parts_page
+from graphshard.partition.store.manifest import Manifest, Split, read_manifest
+from graphshard.partition.store.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
+from graphshard.partition.store.verify import check_contents, check_sizes
 
 _UNEVEN = 1.1
 

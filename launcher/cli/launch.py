@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from graphshard.errors import InputError
-from graphshard.launcher.cluster import ClusterConfig
-from graphshard.launcher.flags import settings_from, with_flags
+from graphshard.launcher.backends.config import ClusterConfig
+from graphshard.launcher.cli.flags import settings_from, with_flags
 
 
 @with_flags(cluster=ClusterConfig)
@@ -19,9 +19,9 @@ def launch(
     **flags: Any,
 ) -> None:
     """Run your own script on every trainer, with the graph served."""
-    from graphshard.launcher.job_runner import Program, run_job
-    from graphshard.launcher.run_lock import claimed_run
-    from graphshard.launcher.servers import Graph
+    from graphshard.launcher.job.run_lock import claimed_run
+    from graphshard.launcher.job.runner import Program, run_job
+    from graphshard.launcher.job.servers import Graph
 
     cluster, graph, path = settings_from(ClusterConfig, flags), Graph.at(parts), Path(script[0]).absolute()
     if not path.is_file():

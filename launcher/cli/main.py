@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 import graphshard
+from graphshard.common.disk import needing_room
 from graphshard.errors import GraphshardError
-from graphshard.launcher.commands import demo, doctor, inspect, launch, partition, predict, serve, slurm, train
-from graphshard.partition.disk import needing_room
+from graphshard.launcher.cli import demo, doctor, inspect, launch, partition, predict, serve, slurm, train
 
 _COMMANDS = (
     partition.partition,

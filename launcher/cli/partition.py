@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from graphshard.launcher.commands.inspect import print_summary
-from graphshard.launcher.flags import settings_from, with_flags
-from graphshard.launcher.signals import handling_signals
-from graphshard.partition.options import InputOptions, PartitionOptions
-from graphshard.partition.settings import only
+from graphshard.common.settings import only
+from graphshard.launcher.cli.flags import settings_from, with_flags
+from graphshard.launcher.cli.inspect import print_summary
+from graphshard.launcher.job.signals import handling_signals
+from graphshard.partition.config.options import InputOptions, PartitionOptions
 
 
 class _Flags(InputOptions, PartitionOptions):
@@ -26,7 +26,7 @@ def partition(
 ) -> None:
     """Cut a graph into parts."""
     settings = settings_from(_Flags, flags)
-    from graphshard.launcher.stage_bars import StageBars
+    from graphshard.launcher.cli.stage_bars import StageBars
     from graphshard.partition import pipeline
 
     with handling_signals(), StageBars() as bars:

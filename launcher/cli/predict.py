@@ -9,20 +9,20 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from graphshard.common.settings import only, validate
 from graphshard.errors import InputError
-from graphshard.launcher.cluster import ClusterConfig
-from graphshard.launcher.commands.train import locate_model
-from graphshard.launcher.flags import settings_from, with_flags
-from graphshard.launcher.pinned_run import pinned_run
-from graphshard.partition.manifest import Manifest
-from graphshard.partition.output import locked_folder
-from graphshard.partition.settings import only, validate
-from graphshard.partition.text_options import TextOptions
-from graphshard.trainer import checkpoint_index
-from graphshard.trainer.alignment import align
-from graphshard.trainer.choices import labelled_type
-from graphshard.trainer.config import QUERIES_FILE, PredictConfig, TrainConfig, saved_config
-from graphshard.trainer.run_folder import METRICS_FILE, RunFiles, RunFolder
+from graphshard.launcher.backends.config import ClusterConfig
+from graphshard.launcher.cli.flags import settings_from, with_flags
+from graphshard.launcher.cli.train import locate_model
+from graphshard.launcher.predictions.pinned_run import pinned_run
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.store.manifest import Manifest
+from graphshard.partition.write.output import locked_folder
+from graphshard.trainer.config.alignment import align
+from graphshard.trainer.config.choices import labelled_type
+from graphshard.trainer.config.settings import QUERIES_FILE, PredictConfig, TrainConfig, saved_config
+from graphshard.trainer.run import checkpoint_index
+from graphshard.trainer.run.store import METRICS_FILE, RunFiles, RunFolder
 
 _LEFT_OUT = {
     "all": "Left out partners from the train, val and test edges (--known all). For recall on held-out edges, "
@@ -54,10 +54,10 @@ def predict(
     **flags: Any,
 ) -> None:
     """Write a trained model's predictions, under your own IDs."""
-    from graphshard.launcher import prediction_files
-    from graphshard.launcher.job_runner import Program, run_job
-    from graphshard.launcher.queries import write_queries
-    from graphshard.launcher.servers import Graph
+    from graphshard.launcher.job.runner import Program, run_job
+    from graphshard.launcher.job.servers import Graph
+    from graphshard.launcher.predictions import files as prediction_files
+    from graphshard.launcher.predictions.queries import write_queries
 
     settings = settings_from(_Flags, flags)
     cluster, text = only(ClusterConfig, settings), only(TextOptions, settings)
@@ -112,7 +112,7 @@ def _with_model(config: TrainConfig, model: str | None) -> tuple[TrainConfig, Pa
 
 
 def _trained_parts(run: Path) -> Path:
-    from graphshard.launcher.run_lock import RUN_FILE
+    from graphshard.launcher.job.run_lock import RUN_FILE
 
     try:
         folder = Path(json.loads((run / RUN_FILE).read_bytes())["parts"])

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from graphshard.errors import InputError
-from graphshard.launcher.cluster import HostsConfig, find_hosts, share_parts
-from graphshard.launcher.flags import settings_from, with_flags
+from graphshard.launcher.backends.config import HostsConfig, find_hosts, share_parts
+from graphshard.launcher.cli.flags import settings_from, with_flags
 
 
 @with_flags(cluster=HostsConfig)
@@ -18,11 +18,11 @@ def serve(
     **flags: Any,
 ) -> None:
     """Keep graph servers running until Ctrl-C, for jobs that pass --servers."""
-    from graphshard.launcher.display import Display
-    from graphshard.launcher.fleet import Fleet
-    from graphshard.launcher.servers import Graph, bring_up
-    from graphshard.launcher.signals import Interrupted, handling_signals
-    from graphshard.partition.output import in_use
+    from graphshard.launcher.job.fleet import Fleet
+    from graphshard.launcher.job.servers import Graph, bring_up
+    from graphshard.launcher.job.signals import Interrupted, handling_signals
+    from graphshard.launcher.report.display import Display
+    from graphshard.partition.write.output import in_use
 
     config, graph = settings_from(HostsConfig, flags), Graph.at(parts)
     if out.exists():

@@ -9,15 +9,15 @@ from typing import Annotated, Any
 
 import typer
 
+from graphshard.common.files import write_atomically
+from graphshard.common.settings import flag, format_value, only
 from graphshard.errors import InputError
-from graphshard.launcher.cluster import ClusterConfig
-from graphshard.launcher.flags import settings_from, with_flags
-from graphshard.partition.files import write_atomically
-from graphshard.partition.settings import flag, format_value, only
-from graphshard.trainer import checkpoint_index
-from graphshard.trainer.choices import cautions, resolve, unused_settings
-from graphshard.trainer.config import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig, saved_config
-from graphshard.trainer.run_folder import RunFiles, RunFolder
+from graphshard.launcher.backends.config import ClusterConfig
+from graphshard.launcher.cli.flags import settings_from, with_flags
+from graphshard.trainer.config.choices import cautions, resolve, unused_settings
+from graphshard.trainer.config.settings import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig, saved_config
+from graphshard.trainer.run import checkpoint_index
+from graphshard.trainer.run.store import RunFiles, RunFolder
 
 
 class _Flags(TrainConfig, ClusterConfig):
@@ -34,11 +34,11 @@ def train(
     **flags: Any,
 ) -> None:
     """Train a model, or resume training it."""
-    from graphshard.launcher.job_runner import Program, run_job
-    from graphshard.launcher.pages.report import write_report
-    from graphshard.launcher.run_lock import REPORT_FILE, RUN_FILE, claimed_run
-    from graphshard.launcher.servers import Graph
-    from graphshard.launcher.tensorboard_log import TensorBoardLog
+    from graphshard.launcher.job.run_lock import REPORT_FILE, RUN_FILE, claimed_run
+    from graphshard.launcher.job.runner import Program, run_job
+    from graphshard.launcher.job.servers import Graph
+    from graphshard.launcher.report.run_page import write_report
+    from graphshard.launcher.report.tensorboard_log import TensorBoardLog
 
     settings_from(_Flags, flags, config)  # a mistake in the flags is named before any in the files
     graph = Graph.at(parts)

@@ -21,22 +21,22 @@ from typing import Any
 
 import psutil
 
+from graphshard.common.disk import needing_room
+from graphshard.common.lifetime import adopt_orphans
+from graphshard.common.mailbox import Mailbox
 from graphshard.errors import ClusterError, GraphshardError, InputError
-from graphshard.launcher import probe
-from graphshard.launcher.channel import CLOSED, PATIENCE, Message
-from graphshard.launcher.failures import failure_fields
-from graphshard.launcher.server_keeper import HealthWatch, ServerKeeper, reserve_port
-from graphshard.launcher.spawn import parent_channel
-from graphshard.launcher.staging import StagedFolder
-from graphshard.launcher.trainer_keeper import TrainerKeeper
-from graphshard.partition.disk import needing_room
-from graphshard.partition.lifetime import adopt_orphans
-from graphshard.partition.manifest import read_manifest
-from graphshard.partition.output import locked_folder
-from graphshard.partition.verify import check_contents
-from graphshard.server.mailbox import Mailbox
-from graphshard.server.peer import Endpoint, Peer
-from graphshard.server.wire import Credentials
+from graphshard.launcher.host import probe
+from graphshard.launcher.host.server_keeper import HealthWatch, ServerKeeper, reserve_port
+from graphshard.launcher.host.trainer_keeper import TrainerKeeper
+from graphshard.launcher.job.staging import StagedFolder
+from graphshard.launcher.protocol.channel import CLOSED, PATIENCE, Message
+from graphshard.launcher.protocol.failures import failure_fields
+from graphshard.launcher.protocol.spawn import parent_channel
+from graphshard.partition.store.manifest import read_manifest
+from graphshard.partition.store.verify import check_contents
+from graphshard.partition.write.output import locked_folder
+from graphshard.server.rpc.peer import Endpoint, Peer
+from graphshard.server.rpc.wire import Credentials
 
 _TICK_SECONDS = 0.05
 

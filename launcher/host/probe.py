@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import graphshard
+from graphshard.common.lifetime import module_command
+from graphshard.common.machine import usable_cores
 from graphshard.errors import InputError
-from graphshard.launcher.addresses import own_addresses
-from graphshard.partition.lifetime import module_command
-from graphshard.partition.machine import usable_cores
+from graphshard.launcher.job.addresses import own_addresses
 
 _IMPORT_SECONDS = 300
 
@@ -62,7 +62,7 @@ def libraries() -> dict[str, Any]:
 def _print_libraries() -> None:
     import torch
 
-    from graphshard.partition.dgl_import import dgl_for
+    from graphshard.common.dgl_import import dgl_for
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     try:

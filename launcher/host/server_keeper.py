@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from graphshard.common.lifetime import module_command
 from graphshard.errors import ClusterError, InputError
-from graphshard.launcher.channel import Channel, Message
-from graphshard.launcher.failures import Failure
-from graphshard.launcher.spawn import Child, spawn
-from graphshard.partition.lifetime import module_command
-from graphshard.server.peer import Endpoint, Peer
+from graphshard.launcher.protocol.channel import Channel, Message
+from graphshard.launcher.protocol.failures import Failure
+from graphshard.launcher.protocol.spawn import Child, spawn
+from graphshard.server.rpc.peer import Endpoint, Peer
 
 _START_SECONDS = 600  # the first start on a host compiles the kernels
 _CRASH_LOOP = (5, 60)  # this many restarts within this many seconds
@@ -81,7 +81,7 @@ class ServerKeeper:
     def _start(self) -> None:
         self._said: list[Message] = []
         self._started = time.monotonic()
-        command = module_command("graphshard.launcher.server_main", os.getpid())
+        command = module_command("graphshard.launcher.host.server_main", os.getpid())
         self._child: Child = spawn(command, self._said.append, lambda data: self._launcher.send("output", data))
         self._child.channel.send("serve", **self._order, address=self._endpoint.address, parts=self._endpoint.parts)
         self._launcher.send("process", role="server", pid=self._child.process.pid)

@@ -4,21 +4,21 @@ import os
 import sys
 from pathlib import Path
 
+from graphshard.common.lifetime import die_with_parent
+from graphshard.common.mailbox import Mailbox
 from graphshard.errors import GraphshardError
-from graphshard.launcher.channel import Message
-from graphshard.launcher.failures import failure_fields
-from graphshard.launcher.spawn import parent_channel
-from graphshard.partition.lifetime import die_with_parent
-from graphshard.server.mailbox import Mailbox
+from graphshard.launcher.protocol.channel import Message
+from graphshard.launcher.protocol.failures import failure_fields
+from graphshard.launcher.protocol.spawn import parent_channel
 
 
 def main() -> None:
     die_with_parent(int(sys.argv[1]))
-    from graphshard.partition.manifest import read_manifest
+    from graphshard.partition.store.manifest import read_manifest
     from graphshard.server.allocator import keep_freed_memory
     from graphshard.server.host import HostParts
-    from graphshard.server.service import start_server
-    from graphshard.server.wire import Credentials
+    from graphshard.server.rpc.service import start_server
+    from graphshard.server.rpc.wire import Credentials
 
     keep_freed_memory()
     inbox: Mailbox[Message] = Mailbox()

@@ -7,7 +7,7 @@ import gc
 import os
 import sys
 
-from graphshard.partition.lifetime import die_with_parent, module_command
+from graphshard.common.lifetime import die_with_parent, module_command
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
         _store = TCPStore(
             ip, port, None, True, wait_for_workers=False, multi_tenant=True, master_listen_fd=int(listener)
         )
-    worker = module_command("graphshard.launcher.worker", os.getpid(), agent_folder)
+    worker = module_command("graphshard.launcher.host.worker", os.getpid(), agent_folder)
     options.append(f"--log-dir={agent_folder}/torchrun")  # or it leaves a folder in /tmp when it is killed
     run.main([*options, "--rdzv-backend=static", "--max-restarts=0", "--monitor-interval=0.1", "--no-python", *worker])
     gc.freeze()  # spares a second of collecting torch's modules

@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from graphshard.launcher.channel import CLOSED, Channel, Message, pump
-from graphshard.partition.lifetime import module_command
+from graphshard.common.lifetime import module_command
+from graphshard.launcher.protocol.channel import CLOSED, Channel, Message, pump
 
 # Huge pages spare a CPU step most of its page faults.
 _TORCH_DEFAULTS = {"TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
@@ -53,7 +53,7 @@ class TrainerKeeper:
             store.listen(4096)
         output, writer = os.pipe()
         self._torchrun = subprocess.Popen(
-            module_command("graphshard.launcher.torchrun_main", os.getpid(), listener, folder, *order["torchrun"]),
+            module_command("graphshard.launcher.host.torchrun_main", os.getpid(), listener, folder, *order["torchrun"]),
             stdin=subprocess.DEVNULL,
             stdout=writer,
             stderr=writer,

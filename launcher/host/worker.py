@@ -12,16 +12,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphshard.common.disk import is_out_of_room, write_error
+from graphshard.common.lifetime import die_with_parent
+from graphshard.common.mailbox import Mailbox
 from graphshard.errors import STOPPED_EXIT_CODE, GraphshardError, InputError
-from graphshard.launcher.channel import CLOSED, Channel, Message
-from graphshard.launcher.failures import failure_fields
-from graphshard.launcher.trainer_keeper import socket_path
-from graphshard.partition.disk import is_out_of_room, write_error
-from graphshard.partition.lifetime import die_with_parent
-from graphshard.server.mailbox import Mailbox
+from graphshard.launcher.host.trainer_keeper import socket_path
+from graphshard.launcher.protocol.channel import CLOSED, Channel, Message
+from graphshard.launcher.protocol.failures import failure_fields
 
 if TYPE_CHECKING:
-    from graphshard.trainer.runtime import Runtime
+    from graphshard.trainer.runtime.supervisor import Runtime
 
 # Heartbeats find lost hosts long before this. It only ends ranks that disagree on their collectives.
 _COLLECTIVE_LIMIT = timedelta(hours=1)
@@ -77,12 +77,12 @@ def _join(line: AgentLine) -> "Runtime":
     import torch.distributed as dist
 
     from graphshard.server.allocator import keep_freed_memory
-    from graphshard.server.peer import Endpoint
-    from graphshard.server.wire import Credentials
-    from graphshard.trainer.placement import Placement
-    from graphshard.trainer.ranks import Ranks
-    from graphshard.trainer.run_folder import RunFolder
-    from graphshard.trainer.runtime import Runtime, Supervisor
+    from graphshard.server.rpc.peer import Endpoint
+    from graphshard.server.rpc.wire import Credentials
+    from graphshard.trainer.run.store import RunFolder
+    from graphshard.trainer.runtime.placement import Placement
+    from graphshard.trainer.runtime.ranks import Ranks
+    from graphshard.trainer.runtime.supervisor import Runtime, Supervisor
 
     keep_freed_memory()
     given, local_rank = dict(line.welcome["placement"]), int(os.environ["LOCAL_RANK"])
@@ -114,9 +114,9 @@ def _join(line: AgentLine) -> "Runtime":
 
 
 def _run_program(runtime: "Runtime", program: dict[str, Any]) -> None:
-    from graphshard.partition.dgl_import import prepare_dgl
-    from graphshard.trainer.config import PredictConfig, TrainConfig
-    from graphshard.trainer.job import Job, set_launched
+    from graphshard.common.dgl_import import prepare_dgl
+    from graphshard.trainer.api.job import Job, set_launched
+    from graphshard.trainer.config.settings import PredictConfig, TrainConfig
 
     if program["kind"] == "script":
         script = runtime.placement.user_file(Path(program["script"]))

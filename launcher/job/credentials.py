@@ -4,7 +4,7 @@ import secrets
 import subprocess
 
 from graphshard.errors import InputError
-from graphshard.server.wire import TLS_NAME, Credentials
+from graphshard.server.rpc.wire import TLS_NAME, Credentials
 
 _CERTIFICATE_START = "-----BEGIN CERTIFICATE-----"
 

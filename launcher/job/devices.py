@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from graphshard.errors import InputError
-from graphshard.launcher.channel import Message
-from graphshard.launcher.cluster import ClusterConfig
+from graphshard.launcher.backends.config import ClusterConfig
+from graphshard.launcher.protocol.channel import Message
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 import graphshard
+from graphshard.common.mailbox import Mailbox
 from graphshard.errors import ClusterError, InputError
-from graphshard.launcher.channel import CLOSED, NOISE, PATIENCE, Channel, Message
-from graphshard.launcher.cluster import Host, HostsConfig
-from graphshard.launcher.failures import Crash, Failure
-from graphshard.launcher.spawn import Child, spawn
-from graphshard.server.mailbox import Mailbox
-from graphshard.server.peer import describe_parts
+from graphshard.launcher.backends.config import Host, HostsConfig
+from graphshard.launcher.protocol.channel import CLOSED, NOISE, PATIENCE, Channel, Message
+from graphshard.launcher.protocol.failures import Crash, Failure
+from graphshard.launcher.protocol.spawn import Child, spawn
+from graphshard.server.rpc.peer import describe_parts
 
 _START_SECONDS = 120  # at least; a cold network disk makes the first import slow
 _LEAVE_SECONDS = 15

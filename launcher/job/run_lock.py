@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from graphshard.errors import InputError
-from graphshard.launcher.display import JOB_FILE, LOG_FOLDER
-from graphshard.trainer import checkpoint_index
-from graphshard.trainer.run_folder import EPOCH_LOG, METRICS_FILE, MODEL_FILE, STEP_LOG
+from graphshard.launcher.report.display import JOB_FILE, LOG_FOLDER
+from graphshard.trainer.run import checkpoint_index
+from graphshard.trainer.run.store import EPOCH_LOG, METRICS_FILE, MODEL_FILE, STEP_LOG
 
 REPORT_FILE, RUN_FILE = "report.html", "run.json"
 _LOCK = ".graphshard.lock"

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from graphshard.errors import STOPPED_EXIT_CODE, ClusterError, InputError
-from graphshard.launcher.channel import Message
-from graphshard.launcher.cluster import ClusterConfig, find_hosts, share_parts
-from graphshard.launcher.devices import plan_devices
-from graphshard.launcher.display import Display
-from graphshard.launcher.failures import Crash, Failure
-from graphshard.launcher.fleet import Fleet
-from graphshard.launcher.server_keeper import describe_status
-from graphshard.launcher.servers import Graph, Servers, bring_up
-from graphshard.launcher.signals import handling_signals
-from graphshard.launcher.staging import code_beside
-from graphshard.partition.output import in_use
-from graphshard.trainer.run_folder import RunFiles
+from graphshard.launcher.backends.config import ClusterConfig, find_hosts, share_parts
+from graphshard.launcher.host.server_keeper import describe_status
+from graphshard.launcher.job.devices import plan_devices
+from graphshard.launcher.job.fleet import Fleet
+from graphshard.launcher.job.servers import Graph, Servers, bring_up
+from graphshard.launcher.job.signals import handling_signals
+from graphshard.launcher.job.staging import code_beside
+from graphshard.launcher.protocol.channel import Message
+from graphshard.launcher.protocol.failures import Crash, Failure
+from graphshard.launcher.report.display import Display
+from graphshard.partition.write.output import in_use
+from graphshard.trainer.run.store import RunFiles
 
 _CAUSE_SECONDS = 3  # how long an error that may be an effect waits for its cause to show
 _JOIN_SECONDS = 600

@@ -6,18 +6,18 @@ from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
+from graphshard.common.files import write_atomically
 from graphshard.errors import InputError
-from graphshard.launcher import staging
-from graphshard.launcher.addresses import Address, choose_addresses
-from graphshard.launcher.channel import Message
-from graphshard.launcher.cluster import HostsConfig
-from graphshard.launcher.credentials import new_credentials
-from graphshard.launcher.fleet import Fleet
-from graphshard.partition.files import write_atomically
-from graphshard.partition.manifest import Manifest, read_manifest
-from graphshard.partition.verify import check_sizes
-from graphshard.server.peer import Endpoint
-from graphshard.server.wire import Credentials
+from graphshard.launcher.backends.config import HostsConfig
+from graphshard.launcher.job import staging
+from graphshard.launcher.job.addresses import Address, choose_addresses
+from graphshard.launcher.job.credentials import new_credentials
+from graphshard.launcher.job.fleet import Fleet
+from graphshard.launcher.protocol.channel import Message
+from graphshard.partition.store.manifest import Manifest, read_manifest
+from graphshard.partition.store.verify import check_sizes
+from graphshard.server.rpc.peer import Endpoint
+from graphshard.server.rpc.wire import Credentials
 
 
 @dataclass(frozen=True)

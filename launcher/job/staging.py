@@ -4,13 +4,13 @@ import hashlib
 import shutil
 from pathlib import Path
 
+from graphshard.common.disk import write_error
+from graphshard.common.files import partial_name, publish
+from graphshard.common.settings import format_size
 from graphshard.errors import InputError
-from graphshard.launcher.channel import Channel, Message
-from graphshard.partition.disk import write_error
-from graphshard.partition.files import partial_name, publish
-from graphshard.partition.manifest import MANIFEST_NAME, Manifest, StoredFile
-from graphshard.partition.settings import format_size
-from graphshard.partition.verify import is_intact
+from graphshard.launcher.protocol.channel import Channel, Message
+from graphshard.partition.store.manifest import MANIFEST_NAME, Manifest, StoredFile
+from graphshard.partition.store.verify import is_intact
 
 _CHUNK_BYTES = 4 << 20
 MAX_CODE_BYTES = 16 << 20

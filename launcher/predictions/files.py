@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 
+from graphshard.common.disk import write_error
+from graphshard.common.files import atomic_writer
 from graphshard.errors import InputError
-from graphshard.launcher.spreadsheets import SheetWriter, first_formula, require_sheet_rows
-from graphshard.partition.disk import write_error
-from graphshard.partition.files import atomic_writer
+from graphshard.launcher.predictions.spreadsheets import SheetWriter, first_formula, require_sheet_rows
 
 
 def check_target(out: Path, force: bool, least_rows: int) -> None:

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from graphshard.errors import InputError
-from graphshard.partition.output import locked_folder
-from graphshard.trainer.checkpoint_index import FOLDER, MANIFEST
+from graphshard.partition.write.output import locked_folder
+from graphshard.trainer.run.checkpoint_index import FOLDER, MANIFEST
 
 _TRIES = 20
 

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from graphshard.common.disk import needing_room
 from graphshard.errors import InputError
-from graphshard.partition import ids
-from graphshard.partition.disk import needing_room
-from graphshard.partition.manifest import Manifest
-from graphshard.partition.tables import Table, first_true
-from graphshard.partition.text_options import TextOptions
-from graphshard.trainer.choices import choose_edge_types
-from graphshard.trainer.config import TrainConfig
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.store.manifest import Manifest
+from graphshard.partition.tables import ids
+from graphshard.partition.tables.table import Table, first_true
+from graphshard.trainer.config.choices import choose_edge_types
+from graphshard.trainer.config.settings import TrainConfig
 
 _RELATION_COLUMNS = ("relation", "rel")
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphshard.server.mailbox import Mailbox
+from graphshard.common.mailbox import Mailbox
 
 _MARK = b"\x1egraphshard "
 _HEARTBEAT_SECONDS = 0.5

@@ -8,7 +8,7 @@ from threading import Thread
 from typing import Any
 
 from graphshard.errors import ClusterError
-from graphshard.launcher.channel import Channel, Message, pump
+from graphshard.launcher.protocol.channel import Channel, Message, pump
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphshard.launcher.pages.html import Html, tag
+from graphshard.launcher.report.html import Html, tag
 
 _WIDTH, _HEIGHT = 480, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 16, 30, 40

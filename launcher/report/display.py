@@ -8,9 +8,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from graphshard.launcher.channel import Message
-from graphshard.partition.disk import needing_room
-from graphshard.partition.files import write_atomically
+from graphshard.common.disk import needing_room
+from graphshard.common.files import write_atomically
+from graphshard.launcher.protocol.channel import Message
 
 JOB_FILE, LOG_FOLDER = "job.json", "logs"
 

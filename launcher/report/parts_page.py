@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from graphshard.launcher.pages.html import Html, bar_cell, page, table, tag
-from graphshard.partition.manifest import Manifest
-from graphshard.partition.settings import format_size
-from graphshard.partition.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
+from graphshard.common.settings import format_size
+from graphshard.launcher.report.html import Html, bar_cell, page, table, tag
+from graphshard.partition.store.manifest import Manifest
+from graphshard.partition.store.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
 
 _MOST_COLUMNS = 16
 

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from graphshard.common.files import write_atomically
+from graphshard.common.settings import flag, format_size, format_value
 from graphshard.errors import InputError
-from graphshard.launcher.pages.chart import line_chart
-from graphshard.launcher.pages.html import Html, bar_cell, page, table, tag
-from graphshard.launcher.run_lock import REPORT_FILE, RUN_FILE
-from graphshard.partition.files import write_atomically
-from graphshard.partition.settings import flag, format_size, format_value
-from graphshard.trainer.choices import unused_settings
-from graphshard.trainer.run_folder import EPOCH_LOG, METRICS_FILE, STEP_LOG
+from graphshard.launcher.job.run_lock import REPORT_FILE, RUN_FILE
+from graphshard.launcher.report.chart import line_chart
+from graphshard.launcher.report.html import Html, bar_cell, page, table, tag
+from graphshard.trainer.config.choices import unused_settings
+from graphshard.trainer.run.store import EPOCH_LOG, METRICS_FILE, STEP_LOG
 
 Record = dict[str, Any]
 _STEP_STAGES = {"compute": "Compute", "sync": "Gradient sync", "wait": "Waiting for batches"}

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from graphshard.partition.manifest import LabelKind
-from graphshard.partition.settings import Settings, parse_size
-from graphshard.partition.spec import Shares
-from graphshard.partition.text_options import TextOptions
+from graphshard.common.settings import Settings, parse_size
+from graphshard.partition.config.spec import Shares
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.store.manifest import LabelKind
 
 MAX_PARTS = 4096
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from graphshard.partition.manifest import LabelKind
-from graphshard.partition.settings import Settings, split_commas
-from graphshard.partition.text_options import TextOptions
+from graphshard.common.settings import Settings, split_commas
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.store.manifest import LabelKind
 
 
 def _check_shares(shares: list[float]) -> list[float]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from graphshard.partition.settings import Settings
+from graphshard.common.settings import Settings
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.features import numbers
-from graphshard.partition.matrices import load_matrix
-from graphshard.partition.nodes import NodeSet
-from graphshard.partition.tables import Table
+from graphshard.partition.graph.nodes import NodeSet
+from graphshard.partition.tables.matrices import load_matrix
+from graphshard.partition.tables.numbers import numbers
+from graphshard.partition.tables.table import Table
 
 
 def read_assignment(path: Path, nodes: list[NodeSet], parts: int) -> np.ndarray:

@@ -6,7 +6,7 @@
 import numpy as np
 from numba import njit
 
-from graphshard.partition.intrinsics import prefetch_row
+from graphshard.common.intrinsics import prefetch_row
 
 LIMIT = 1.03
 # Moves aim below the limit. The slack lets a part take a node that it has no room for, and shed another.

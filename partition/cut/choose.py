@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
+from graphshard.common.hashing import Purpose, shuffled_range, stream
 from graphshard.errors import InputError
-from graphshard.partition.adjacency import Adjacency, windows
-from graphshard.partition.balance import balance
-from graphshard.partition.coarsen import Level, contract, find_clusters, unweighted
-from graphshard.partition.hashing import Purpose, shuffled_range, stream
-from graphshard.partition.metis import run_metis
-from graphshard.partition.options import PartitionOptions
+from graphshard.partition.config.options import PartitionOptions
+from graphshard.partition.cut.balance import balance
+from graphshard.partition.cut.coarsen import Level, contract, find_clusters, unweighted
+from graphshard.partition.cut.metis import run_metis
+from graphshard.partition.graph.adjacency import Adjacency, windows
 from graphshard.partition.work import METIS_BYTES_PER_ENTRY, Work
 
 # Past this size METIS takes most of the time and memory, and coarsening first cuts as well.

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from numba import njit
 
-from graphshard.partition.adjacency import windows
-from graphshard.partition.files import ArrayWriter
-from graphshard.partition.hashing import mix, unit
-from graphshard.partition.intrinsics import prefetch_row
+from graphshard.common.files import ArrayWriter
+from graphshard.common.hashing import mix, unit
+from graphshard.common.intrinsics import prefetch_row
+from graphshard.partition.graph.adjacency import windows
 
 _ROUNDS = 5
 _WINDOW_ENTRIES = 2 << 20

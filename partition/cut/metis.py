@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from graphshard.common.files import save_array
+from graphshard.common.lifetime import die_with_parent, module_command
 from graphshard.errors import GraphshardError
-from graphshard.partition.files import save_array
-from graphshard.partition.lifetime import die_with_parent, module_command
 
 _ARRAYS = ("indptr", "neighbour", "edge_weight", "node_weight")
 # A backstop for a hang: METIS takes about a second for each million entries.

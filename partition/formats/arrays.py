@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphshard.common.files import NpzArray
 from graphshard.errors import InputError
-from graphshard.partition.files import NpzArray
-from graphshard.partition.matrices import CHUNK_BYTES
-from graphshard.partition.tables import reading
-from graphshard.partition.text import TextFile
+from graphshard.partition.tables.matrices import CHUNK_BYTES
+from graphshard.partition.tables.table import reading
+from graphshard.partition.tables.text import TextFile
 
 
 def parse_words(path: Path, lines: np.ndarray, words: pa.Array, dtype: type) -> np.ndarray:

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from graphshard.common.files import ArrayWriter
+from graphshard.common.settings import validate
 from graphshard.errors import InputError
-from graphshard.partition.files import ArrayWriter
-from graphshard.partition.matrices import is_matrix_file
-from graphshard.partition.options import InputOptions
-from graphshard.partition.settings import validate
-from graphshard.partition.spec import GraphSpec
-from graphshard.partition.tables import Table
+from graphshard.partition.config.options import InputOptions
+from graphshard.partition.config.spec import GraphSpec
+from graphshard.partition.tables.matrices import is_matrix_file
+from graphshard.partition.tables.table import Table
 from graphshard.partition.work import Work
 
 Pieces = Iterable[np.ndarray]  # consecutive rows of one array

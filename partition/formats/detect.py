@@ -5,7 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from graphshard.common.settings import validate
+from graphshard.common.yaml_files import read_yaml
 from graphshard.errors import InputError
+from graphshard.partition.config.options import InputOptions
+from graphshard.partition.config.spec import GraphSpec
+from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.formats import (
     adjacency_npz,
     dgl_chunked,
@@ -18,15 +23,10 @@ from graphshard.partition.formats import (
     tu,
 )
 from graphshard.partition.formats.description import Builder, Description
-from graphshard.partition.matrices import is_matrix_file
-from graphshard.partition.options import InputOptions
-from graphshard.partition.settings import validate
-from graphshard.partition.spec import GraphSpec
-from graphshard.partition.tables import reading
-from graphshard.partition.text import first_line
-from graphshard.partition.text_options import TextOptions
+from graphshard.partition.tables.matrices import is_matrix_file
+from graphshard.partition.tables.table import reading
+from graphshard.partition.tables.text import first_line
 from graphshard.partition.work import Work
-from graphshard.partition.yaml_files import read_yaml
 
 Reader = Callable[[Path, Builder], None]
 _BY_SUFFIX: dict[str, Reader] = {

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from graphshard.common.yaml_files import MAX_YAML_BYTES
 from graphshard.errors import InputError
-from graphshard.partition.features import numbers
 from graphshard.partition.formats.arrays import as_edges, text_rows
 from graphshard.partition.formats.description import Builder, Fields, edge_type_names, in_pieces
-from graphshard.partition.matrices import load_matrix
-from graphshard.partition.tables import Table, reading
-from graphshard.partition.yaml_files import MAX_YAML_BYTES
+from graphshard.partition.tables.matrices import load_matrix
+from graphshard.partition.tables.numbers import numbers
+from graphshard.partition.tables.table import Table, reading
 
 _MAX_METADATA_BYTES = 64 * MAX_YAML_BYTES
 

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphshard.common.yaml_files import read_yaml
 from graphshard.errors import InputError
-from graphshard.partition import ids
-from graphshard.partition.features import numbers
 from graphshard.partition.formats.description import Builder, Fields, edge_type_names
-from graphshard.partition.tables import Chunk
-from graphshard.partition.yaml_files import read_yaml
+from graphshard.partition.tables import ids
+from graphshard.partition.tables.numbers import numbers
+from graphshard.partition.tables.table import Chunk
 
 
 def read(path: Path, builder: Builder) -> None:

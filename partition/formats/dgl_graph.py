@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from graphshard.common.dgl_import import import_dgl
 from graphshard.errors import InputError
-from graphshard.partition.dgl_import import import_dgl
 from graphshard.partition.formats.description import Builder, Fields, Pieces, edge_type_names, in_pieces
 
 MAGIC = bytes.fromhex("3fa1b446f04f2edd")

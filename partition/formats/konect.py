@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from graphshard.partition.text import TextFile
+from graphshard.partition.tables.text import TextFile
 
 HEADER = re.compile(r"%\s*(sym|asym|bip)\s+(\w+)")
 

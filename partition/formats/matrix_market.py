@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from graphshard.errors import InputError
 from graphshard.partition.formats.arrays import parse_words, require_width
 from graphshard.partition.formats.description import Builder
-from graphshard.partition.text import TextFile
+from graphshard.partition.tables.text import TextFile
 
 BANNER = re.compile(r"%%?\s?matrixmarket ", re.IGNORECASE)  # Network Repository writes one %
 _VALUES = {"pattern": 0, "integer": 1, "real": 1, "double": 1}

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from graphshard.errors import InputError
 from graphshard.partition.formats.arrays import parse_words
 from graphshard.partition.formats.description import Builder
-from graphshard.partition.text import TextFile
+from graphshard.partition.tables.text import TextFile
 
 
 def read(path: Path, builder: Builder) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from graphshard.errors import InputError
 from graphshard.partition.formats.arrays import as_edges, npz_names, npz_rows, read_column, text_rows
 from graphshard.partition.formats.description import Builder, Pieces, edge_type_names
-from graphshard.partition.tables import reading
-from graphshard.partition.text import TextFile
+from graphshard.partition.tables.table import reading
+from graphshard.partition.tables.text import TextFile
 
 Found = dict[str, Callable[[], Pieces]]
 # Whether a set lists each undirected edge once is recorded in OGB's package, not in the folder.

@@ -11,11 +11,11 @@ from functools import partial
 import numpy as np
 from numba import njit
 
-from graphshard.partition.edge_types import EdgeTypes
-from graphshard.partition.edges import EdgeRows
-from graphshard.partition.files import ArrayWriter
-from graphshard.partition.intrinsics import prefetch_row
-from graphshard.partition.manifest import SPLIT_SHIFT, Split, View, index_dtype, relations
+from graphshard.common.files import ArrayWriter
+from graphshard.common.intrinsics import prefetch_row
+from graphshard.partition.graph.edge_types import EdgeTypes
+from graphshard.partition.graph.edges import EdgeRows
+from graphshard.partition.store.manifest import SPLIT_SHIFT, Split, View, index_dtype, relations
 from graphshard.partition.work import Work
 
 GHOST = 0x80

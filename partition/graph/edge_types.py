@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.edges import EdgeRows
-from graphshard.partition.manifest import MAX_EDGE_TYPES, EdgeType
+from graphshard.partition.graph.edges import EdgeRows
+from graphshard.partition.store.manifest import MAX_EDGE_TYPES, EdgeType
 
 
 @dataclass(frozen=True)

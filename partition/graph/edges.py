@@ -8,18 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphshard.common.files import ArrayWriter
+from graphshard.common.hashing import Purpose, stream
 from graphshard.errors import InputError
-from graphshard.partition import ids
-from graphshard.partition.features import ColumnSpill, feature_columns, numbers, open_features
-from graphshard.partition.files import ArrayWriter
-from graphshard.partition.hashing import Purpose, stream
-from graphshard.partition.manifest import MAX_EDGE_TYPES, Split, index_dtype
-from graphshard.partition.matrices import Matrix
-from graphshard.partition.nodes import NodeSet
-from graphshard.partition.options import PartitionOptions
-from graphshard.partition.spec import EdgeSpec
-from graphshard.partition.splits import SPLIT_NAMED, draw_edge_split, split_column
-from graphshard.partition.tables import Chunk, Table, first_true, is_text
+from graphshard.partition.config.options import PartitionOptions
+from graphshard.partition.config.spec import EdgeSpec
+from graphshard.partition.graph.nodes import NodeSet
+from graphshard.partition.graph.splits import SPLIT_NAMED, draw_edge_split, split_column
+from graphshard.partition.store.manifest import MAX_EDGE_TYPES, Split, index_dtype
+from graphshard.partition.tables import ids
+from graphshard.partition.tables.matrices import Matrix
+from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, numbers, open_features
+from graphshard.partition.tables.table import Chunk, Table, first_true, is_text
 from graphshard.partition.work import Work
 
 

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.errors import InputError
-from graphshard.partition.decimals import MISSING_NUMBERS
-from graphshard.partition.features import NUMBER
-from graphshard.partition.ids import exact_integers
-from graphshard.partition.manifest import UNKNOWN_MARK, LabelKind, Labels
-from graphshard.partition.matrices import CHUNK_BYTES, row_chunks
-from graphshard.partition.tables import first_true, is_text
+from graphshard.partition.store.manifest import UNKNOWN_MARK, LabelKind, Labels
+from graphshard.partition.tables.decimals import MISSING_NUMBERS
+from graphshard.partition.tables.ids import exact_integers
+from graphshard.partition.tables.matrices import CHUNK_BYTES, row_chunks
+from graphshard.partition.tables.numbers import NUMBER
+from graphshard.partition.tables.table import first_true, is_text
 
 _MISSING_NUMBERS = pa.array(MISSING_NUMBERS, pa.large_string())
 _NO_LABEL_NUMBERS = (-1, -100)

@@ -3,9 +3,9 @@
 import numpy as np
 from numba import njit
 
-from graphshard.partition.edge_types import EdgeTypes
-from graphshard.partition.edges import EdgeRows
-from graphshard.partition.hashing import mix, unit
+from graphshard.common.hashing import mix, unit
+from graphshard.partition.graph.edge_types import EdgeTypes
+from graphshard.partition.graph.edges import EdgeRows
 
 _SAMPLED_ROWS = 1 << 19
 _MIRRORED_SHARE = 0.8

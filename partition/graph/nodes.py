@@ -8,18 +8,19 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from graphshard.common.hashing import Purpose, stream
 from graphshard.errors import InputError
-from graphshard.partition import ids, labels
-from graphshard.partition.features import ColumnSpill, feature_columns, open_features
-from graphshard.partition.hashing import Purpose, stream
-from graphshard.partition.ids import IdIndex
-from graphshard.partition.labels import NodeLabels
-from graphshard.partition.manifest import Split
-from graphshard.partition.matrices import Matrix, is_matrix_file, load_matrix, row_chunks
-from graphshard.partition.options import PartitionOptions
-from graphshard.partition.spec import NodeSpec
-from graphshard.partition.splits import draw_node_split, split_column
-from graphshard.partition.tables import Table
+from graphshard.partition.config.options import PartitionOptions
+from graphshard.partition.config.spec import NodeSpec
+from graphshard.partition.graph import labels
+from graphshard.partition.graph.labels import NodeLabels
+from graphshard.partition.graph.splits import draw_node_split, split_column
+from graphshard.partition.store.manifest import Split
+from graphshard.partition.tables import ids
+from graphshard.partition.tables.ids import IdIndex
+from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix, row_chunks
+from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, open_features
+from graphshard.partition.tables.table import Table
 from graphshard.partition.work import Work
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.cut import deal_out
-from graphshard.partition.edges import EdgeReader, EdgeRows
-from graphshard.partition.nodes import NodeSet
+from graphshard.partition.cut.choose import deal_out
+from graphshard.partition.graph.edges import EdgeReader, EdgeRows
+from graphshard.partition.graph.nodes import NodeSet
 
 _ROWS_AT_ONCE = 1 << 20
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 
+from graphshard.common.files import fingerprint_of
 from graphshard.errors import InputError
-from graphshard.partition.files import fingerprint_of
 
 FORMAT_VERSION = 2  # the newest that is read. Parts get the oldest version that can hold them.
 UNKNOWN_MARK = 255  # a cell of a multi-label row that has no value; needs version 2

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from graphshard.common.files import map_array
 from graphshard.errors import InputError
-from graphshard.partition.files import map_array
-from graphshard.partition.manifest import Manifest
-from graphshard.partition.verify import REMEDY, check_sizes, identity, is_intact
+from graphshard.partition.store.manifest import Manifest
+from graphshard.partition.store.verify import REMEDY, check_sizes, identity, is_intact
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphshard.partition.manifest import Manifest, PartInfo, Split
+from graphshard.partition.store.manifest import Manifest, PartInfo, Split
 
 
 def training_nodes(part: PartInfo) -> int:

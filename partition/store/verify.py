@@ -5,9 +5,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from graphshard.common.files import checksum
 from graphshard.errors import InputError
-from graphshard.partition.files import checksum
-from graphshard.partition.manifest import Manifest, StoredFile
+from graphshard.partition.store.manifest import Manifest, StoredFile
 
 REMEDY = "Copy the part again, or partition again."
 SMALL_BYTES = 1 << 20

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.errors import InputError
-from graphshard.partition.delimited import DelimitedFile
+from graphshard.partition.tables.delimited import DelimitedFile
 
 MISSING_NUMBERS = ("nan", "na", "n/a", "#n/a", "null", "none")
 _EXPONENT = r"([eE][-+]?\d+)?"

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from graphshard.errors import InputError
-from graphshard.partition.dialect import MARKED_ID, SAMPLE_LINES, WHITESPACE, cells_of, matching_columns, sniff
-from graphshard.partition.text import BLOCK_BYTES, TextFile
-from graphshard.partition.text_options import TextOptions
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.tables.dialect import MARKED_ID, SAMPLE_LINES, WHITESPACE, cells_of, matching_columns, sniff
+from graphshard.partition.tables.text import BLOCK_BYTES, TextFile
 
 Rows = tuple[np.ndarray, list[pa.Array]]  # line numbers, and columns
 Note = Callable[[str, np.ndarray | list[int]], None]  # counts lines under a key of `_REMARKS`

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphshard.errors import InputError
-from graphshard.partition.text_options import TextOptions
+from graphshard.partition.config.text_options import TextOptions
 
 SAMPLE_LINES = 500
 WHITESPACE = " "

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.errors import InputError
-from graphshard.partition.tables import Chunk, first_true, is_text
+from graphshard.partition.tables.table import Chunk, first_true, is_text
 
 MAX_NODES_PER_TYPE = 2**31 - 1  # Arrow's hash lookups return int32
 FLOAT_IDS = "Read the IDs of {} that are written like 2.0 as integers."

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from graphshard.common.files import NpzArray, map_array
 from graphshard.errors import InputError
-from graphshard.partition.files import NpzArray, map_array
 
 CHUNK_BYTES = 16 << 20
 

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphshard.common.files import ArrayWriter
 from graphshard.errors import InputError
-from graphshard.partition.files import ArrayWriter
-from graphshard.partition.matrices import Matrix, is_matrix_file, load_matrix
-from graphshard.partition.tables import Chunk, first_true, is_text
+from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix
+from graphshard.partition.tables.table import Chunk, first_true, is_text
 
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from graphshard.common.disk import is_out_of_room
 from graphshard.errors import InputError
-from graphshard.partition.decimals import Decimals
-from graphshard.partition.delimited import DelimitedFile, Rows
-from graphshard.partition.dialect import matching_columns
-from graphshard.partition.disk import is_out_of_room
-from graphshard.partition.file_lists import find_files
-from graphshard.partition.text_options import TextOptions
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.tables.decimals import Decimals
+from graphshard.partition.tables.delimited import DelimitedFile, Rows
+from graphshard.partition.tables.dialect import matching_columns
+from graphshard.partition.tables.file_lists import find_files
 
 _PARQUET_CHUNK_BYTES = 16 << 20
 NumberReader = Callable[[str, pa.Array], pa.Array]

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from graphshard.common.files import sync
 from graphshard.errors import InputError
-from graphshard.partition.files import sync
-from graphshard.partition.manifest import MANIFEST_NAME
+from graphshard.partition.store.manifest import MANIFEST_NAME
 
 
 def check_target(out: Path, force: bool) -> None:

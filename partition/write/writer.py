@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numba import njit
 
-from graphshard.partition.adjacency import GHOST, Adjacency, windows
-from graphshard.partition.edges import EdgeRows
-from graphshard.partition.files import ArrayWriter, checksum, map_array, save_array, sync, write_atomically
-from graphshard.partition.intrinsics import prefetch_row
-from graphshard.partition.manifest import (
+from graphshard.common.files import ArrayWriter, checksum, map_array, save_array, sync, write_atomically
+from graphshard.common.intrinsics import prefetch_row
+from graphshard.partition.config.options import PartitionOptions
+from graphshard.partition.graph.adjacency import GHOST, Adjacency, windows
+from graphshard.partition.graph.edges import EdgeRows
+from graphshard.partition.graph.nodes import NodeSet
+from graphshard.partition.store.manifest import (
     MANIFEST_NAME,
     EdgeSet,
     EdgeType,
@@ -30,9 +32,7 @@ from graphshard.partition.manifest import (
     View,
     index_dtype,
 )
-from graphshard.partition.matrices import CHUNK_BYTES, Matrix
-from graphshard.partition.nodes import NodeSet
-from graphshard.partition.options import PartitionOptions
+from graphshard.partition.tables.matrices import CHUNK_BYTES, Matrix
 from graphshard.partition.work import Work
 
 _WINDOW_ENTRIES = 2 << 20

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import njit
 
-from graphshard.partition.intrinsics import LINE_BYTES, copy_bytes, fence, prefetch, stream_line
+from graphshard.common.intrinsics import LINE_BYTES, copy_bytes, fence, prefetch, stream_line
 
 IN_ORDER = np.empty(0, np.int64)  # in place of row numbers: 0, 1, 2, ...
 Routed = tuple[np.ndarray, np.ndarray]  # positions in a list of IDs, and the IDs there

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from graphshard.partition.intrinsics import prefetch
+from graphshard.common.intrinsics import prefetch
 
 _AHEAD = 24
 _SCATTER = 0x2545F4914F6CDD1D

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
-from graphshard.partition.hashing import mix, unit
-from graphshard.partition.intrinsics import prefetch
-from graphshard.partition.manifest import View
-from graphshard.partition.store import Part
+from graphshard.common.hashing import mix, unit
+from graphshard.common.intrinsics import prefetch
+from graphshard.partition.store.manifest import View
+from graphshard.partition.store.part import Part
 
 ALL = -1  # as a fan-out
 _FLOYD_UP_TO = 64  # Floyd's algorithm is quadratic in the fan-out

@@ -10,8 +10,8 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from graphshard.errors import ClusterError, InputError
-from graphshard.server import graph_pb2, wire
-from graphshard.server.wire import Credentials
+from graphshard.server.rpc import graph_pb2, wire
+from graphshard.server.rpc.wire import Credentials
 
 _RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 _RETRY_PAUSE = 0.1

@@ -11,12 +11,12 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 
 from graphshard.errors import InputError
-from graphshard.partition.manifest import Split, View
-from graphshard.server import graph_pb2, wire
+from graphshard.partition.store.manifest import Split, View
 from graphshard.server.host import HostParts, Selection
-from graphshard.server.sampling import ALL, Query
+from graphshard.server.kernels.sampling import ALL, Query
+from graphshard.server.rpc import graph_pb2, wire
+from graphshard.server.rpc.wire import BadRequest, Credentials
 from graphshard.server.tables import TableName
-from graphshard.server.wire import BadRequest, Credentials
 
 MAX_SAMPLED_EDGES = 2 << 20  # in one reply
 

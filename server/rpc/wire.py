@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from graphshard.server import graph_pb2
+from graphshard.server.rpc import graph_pb2
 
 SERVICE = "graphshard.v1.GraphServer"
 MAX_REQUEST_BYTES = 16 << 20

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from graphshard.server.mailbox import Mailbox
+from graphshard.common.mailbox import Mailbox
 
 
 @pytest.mark.timeout(30)

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import graphshard as gs
-from graphshard.partition import machine, work
-from graphshard.partition.manifest import read_manifest
+from graphshard.common import machine
+from graphshard.partition import work
+from graphshard.partition.store.manifest import read_manifest
 from graphshard.partition.synthetic import write_graph
 from tests.support import cli, cut, cut_files, running
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import grpc
 
-from graphshard.server import graph_pb2, wire
+from graphshard.server.rpc import graph_pb2, wire
 
 servers = json.loads(Path(sys.argv[1]).read_text())
 channel = grpc.insecure_channel(servers["hosts"][0]["address"], [("grpc.enable_http_proxy", 0)])

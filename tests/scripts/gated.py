@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from graphshard.trainer.loader import Loader
+from graphshard.trainer.loaders.loader import Loader
 from graphshard.trainer.models.layers import Sage
-from graphshard.trainer.run_folder import RunFolder
+from graphshard.trainer.run.store import RunFolder
 
 GATE = Path(os.environ.get("GATE", "/nonexistent"))
 

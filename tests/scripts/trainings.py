@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 import torch
 
 import graphshard as gs
-from graphshard.server.cache import FeatureCache
-from graphshard.trainer.choices import resolve
-from graphshard.trainer.config import PredictConfig, TrainConfig
+from graphshard.trainer.config.choices import resolve
+from graphshard.trainer.config.settings import PredictConfig, TrainConfig
+from graphshard.trainer.features.cache import FeatureCache
 from graphshard.trainer.loop import Training
-from graphshard.trainer.run_folder import RunFiles, RunFolder
+from graphshard.trainer.run.store import RunFiles, RunFolder
 
 
 def recording(loader, client, path):

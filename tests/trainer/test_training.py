@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from sklearn import metrics as reference
 
 import graphshard as gs
-from graphshard.trainer import metrics
-from graphshard.trainer.timing import STAGES, bottleneck
+from graphshard.trainer.run import metrics
+from graphshard.trainer.run.timing import STAGES, bottleneck
 from tests import graphs
 from tests.support import SCRIPTS, cut, cut_files, losses, predict_here, read_lines, result_of, train_here
 

@@ -13,23 +13,23 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from graphshard.common.machine import usable_cores
 from graphshard.errors import STOPPED_EXIT_CODE, InputError
-from graphshard.partition.machine import usable_cores
-from graphshard.partition.manifest import read_manifest
-from graphshard.partition.output import locked_folder
-from graphshard.partition.verify import check_contents
-from graphshard.server.peer import Endpoint
-from graphshard.trainer import checkpoint
-from graphshard.trainer.loader import Loader
+from graphshard.partition.store.manifest import read_manifest
+from graphshard.partition.store.verify import check_contents
+from graphshard.partition.write.output import locked_folder
+from graphshard.server.rpc.peer import Endpoint
+from graphshard.trainer.config.schema import Schema, schema_of
+from graphshard.trainer.loaders.loader import Loader
+from graphshard.trainer.loaders.whole_graph import whole_graph
 from graphshard.trainer.models.zero_in_degree import allow_zero_in_degree
 from graphshard.trainer.own_nodes import own_share
-from graphshard.trainer.placement import Placement
-from graphshard.trainer.ranks import Ranks
-from graphshard.trainer.run_folder import RunFiles, RunFolder
-from graphshard.trainer.runtime import Runtime, Supervisor
-from graphshard.trainer.schema import Schema, schema_of
-from graphshard.trainer.torch_seeds import TORCH_SEEDS
-from graphshard.trainer.whole_graph import whole_graph
+from graphshard.trainer.run import checkpoint
+from graphshard.trainer.run.store import RunFiles, RunFolder
+from graphshard.trainer.runtime.placement import Placement
+from graphshard.trainer.runtime.ranks import Ranks
+from graphshard.trainer.runtime.supervisor import Runtime, Supervisor
+from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
 
 _GENERATORS = "_torch_generators"
 _launched: list[Runtime] = []  # holds this process's runtime when the launcher started it

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.manifest import Features, Manifest
-from graphshard.trainer.config import BUILT_IN_MODELS, TrainConfig
+from graphshard.partition.store.manifest import Features, Manifest
+from graphshard.trainer.config.settings import BUILT_IN_MODELS, TrainConfig
 
 
 @dataclass(frozen=True)

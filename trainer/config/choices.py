@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from graphshard.common.settings import flag
 from graphshard.errors import InputError
-from graphshard.partition.manifest import Manifest, Split
-from graphshard.partition.settings import flag
-from graphshard.trainer.config import BUILT_IN_MODELS, TrainConfig, parse_fanout
+from graphshard.partition.store.manifest import Manifest, Split
+from graphshard.trainer.config.settings import BUILT_IN_MODELS, TrainConfig, parse_fanout
 
 LINK_METRICS = ("mrr", "roc_auc", "average_precision", "hits@1", "hits@3", "hits@10")
 _MODEL_OF_SETTING = {"heads": "gat", "order": "cheb", "bases": "rgcn", "blocks": "rgcn"}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from graphshard.partition.manifest import Manifest
+from graphshard.partition.store.manifest import Manifest
 
 
 @dataclass(frozen=True)

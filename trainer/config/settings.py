@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from graphshard.partition.settings import Settings, split_commas
+from graphshard.common.settings import Settings, split_commas
 
 BUILT_IN_MODELS = ("sage", "gcn", "gat", "gin", "cheb", "rgcn", "vgae")
 ALL = -1

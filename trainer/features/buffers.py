@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
-from graphshard.server.mailbox import Mailbox
+from graphshard.common.mailbox import Mailbox
 
 _SMALLEST = 1 << 20
 _LARGE = 32 << 20

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from numba import njit
 
-from graphshard.partition.files import map_array
-from graphshard.partition.intrinsics import count_ones
+from graphshard.common.files import map_array
+from graphshard.common.intrinsics import count_ones
 from graphshard.server.tables import TableName
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphshard.server.sampling import ALL, Query
+from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.tables import Table, degree_table
+from graphshard.trainer.features.scratch import ScratchTable
 from graphshard.trainer.own_nodes import in_windows, own_share
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.scratch import ScratchTable
-from graphshard.trainer.seen_graph import every_edge
+from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.sampling.seen_graph import every_edge
 
 _EDGES_AT_ONCE = 1 << 21
 

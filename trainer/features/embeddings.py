@@ -9,17 +9,17 @@ import torch
 from numba import njit
 from torch import Tensor
 
+from graphshard.common.hashing import Purpose, mix, stream, unit
+from graphshard.common.machine import require_memory
 from graphshard.errors import InputError
-from graphshard.partition.hashing import Purpose, mix, stream, unit
-from graphshard.partition.machine import require_memory
 from graphshard.server.tables import key_table
-from graphshard.trainer.batch import Batch
-from graphshard.trainer.checkpoint import Sharded
-from graphshard.trainer.config import MAX_WIDTH
-from graphshard.trainer.loader import require_count
+from graphshard.trainer.config.settings import MAX_WIDTH
+from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.loader import require_count
+from graphshard.trainer.run.checkpoint import Sharded
 
 if TYPE_CHECKING:
-    from graphshard.trainer.job import Job
+    from graphshard.trainer.api.job import Job
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _SHARD_BYTES = 64 << 20

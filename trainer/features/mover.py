@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.trainer.buffers import BufferPool
-from graphshard.trainer.subgraph import map_tensors
+from graphshard.trainer.features.buffers import BufferPool
+from graphshard.trainer.loaders.subgraph import map_tensors
 
 T = TypeVar("T")
 

@@ -16,14 +16,14 @@ from typing import IO
 import numpy as np
 from numba import njit
 
+from graphshard.common.disk import needing_room
+from graphshard.common.files import ArrayWriter, partial_name, save_array
 from graphshard.errors import ClusterError
-from graphshard.partition.disk import needing_room
-from graphshard.partition.files import ArrayWriter, partial_name, save_array
-from graphshard.partition.manifest import Manifest
-from graphshard.server.cache import FeatureCache, IdSet, cache_paths, open_cache
+from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
-from graphshard.server.sampling import ALL, Query
+from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.tables import features_table
+from graphshard.trainer.features.cache import FeatureCache, IdSet, cache_paths, open_cache
 
 _NODES_AT_ONCE = 1 << 15
 _EDGES_SEEN = 256  # of a hub; a sample this large stands in for all its edges

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.server.cache import IdSet
 from graphshard.server.client import GraphClient
-from graphshard.server.popularity import likeliest
 from graphshard.server.tables import features_table
+from graphshard.trainer.features.cache import IdSet
+from graphshard.trainer.features.popularity import likeliest
 
 _UPLOAD_BYTES = 64 << 20
 

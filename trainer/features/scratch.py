@@ -6,12 +6,12 @@ import shutil
 
 import numpy as np
 
+from graphshard.common.disk import needing_room
+from graphshard.common.settings import format_size
 from graphshard.errors import InputError
-from graphshard.partition.disk import needing_room
-from graphshard.partition.settings import format_size
-from graphshard.server.gather import IN_ORDER, copy_rows, route
+from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route
 from graphshard.server.tables import Table, TableName
-from graphshard.trainer.runtime import Runtime
+from graphshard.trainer.runtime.supervisor import Runtime
 
 _PAGE_BYTES = 4096
 

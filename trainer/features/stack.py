@@ -6,12 +6,12 @@ from functools import cache
 import numpy as np
 import torch
 
-from graphshard.partition.settings import budget_bytes
-from graphshard.server.popularity import own_feature_bytes, reach_hazards, shared_cache
-from graphshard.server.sampling import Query
-from graphshard.trainer.resident import load_resident
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.seeds import NODE, Seeds
+from graphshard.common.settings import budget_bytes
+from graphshard.server.kernels.sampling import Query
+from graphshard.trainer.features.popularity import own_feature_bytes, reach_hazards, shared_cache
+from graphshard.trainer.features.resident import load_resident
+from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.sampling.seeds import NODE, Seeds
 
 _SEEDS_CONSIDERED = 1 << 20
 _FILL_TIMEOUTS = 60  # filling the cache takes many calls, each with a --timeout of its own

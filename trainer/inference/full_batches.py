@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.hashing import shuffled_range
+from graphshard.common.hashing import shuffled_range
 from graphshard.server.client import GraphClient
-from graphshard.server.sampling import Neighbours, Query
-from graphshard.trainer.neighbourhood import Hop, Neighbourhood, add_hop
-from graphshard.trainer.subgraph import Subgraph
+from graphshard.server.kernels.sampling import Neighbours, Query
+from graphshard.trainer.loaders.subgraph import Subgraph
+from graphshard.trainer.sampling.neighbourhood import Hop, Neighbourhood, add_hop
 
 _FIRST_SEEDS, _TRIAL_SEEDS, _TRIAL_FANOUT = 1024, 128, 2
 

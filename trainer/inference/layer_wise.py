@@ -8,24 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.server.sampling import Neighbours, Query
+from graphshard.server.kernels.sampling import Neighbours, Query
 from graphshard.server.tables import Table
-from graphshard.trainer.alignment import Alignment
-from graphshard.trainer.assembler import Assembler, Needs
-from graphshard.trainer.batch import Batch
-from graphshard.trainer.degrees import Degrees
-from graphshard.trainer.device import InFlight
-from graphshard.trainer.embeddings import Embeddings
-from graphshard.trainer.full_batches import full_batches, split_off_rim, try_degree_reads, with_out_degrees
+from graphshard.trainer.config.alignment import Alignment
+from graphshard.trainer.features.degrees import Degrees
+from graphshard.trainer.features.embeddings import Embeddings
+from graphshard.trainer.features.mover import InFlight
+from graphshard.trainer.features.scratch import ScratchTable
+from graphshard.trainer.inference.full_batches import full_batches, split_off_rim, try_degree_reads, with_out_degrees
+from graphshard.trainer.loaders.assembler import Assembler, Needs
+from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models.encoder import Encoder, Inputs, Stack
-from graphshard.trainer.neighbourhood import Neighbourhood, add_hop, type_shares
 from graphshard.trainer.own_nodes import in_windows, own_share
-from graphshard.trainer.prefetch import run_ahead
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.scratch import ScratchTable
-from graphshard.trainer.seen_graph import SeenGraph
-from graphshard.trainer.subgraph import Subgraph
-from graphshard.trainer.timing import BatchCost
+from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.prefetch import run_ahead
+from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.sampling.neighbourhood import Neighbourhood, add_hop, type_shares
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 CHUNK_VALUES = 1 << 24  # edges times row width, in one chunk
 _REACH_EDGES = 1 << 21

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.manifest import UNKNOWN_MARK
+from graphshard.partition.store.manifest import UNKNOWN_MARK
 from graphshard.server.tables import Table, edge_features_table, features_table, labels_table
-from graphshard.trainer.alignment import Alignment
-from graphshard.trainer.device import Mover
-from graphshard.trainer.neighbourhood import Hop, Neighbourhood
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.subgraph import Block, Subgraph
-from graphshard.trainer.timing import BatchCost
+from graphshard.trainer.config.alignment import Alignment
+from graphshard.trainer.features.mover import Mover
+from graphshard.trainer.loaders.subgraph import Block, Subgraph
+from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.sampling.neighbourhood import Hop, Neighbourhood
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from graphshard.errors import InputError
-from graphshard.trainer import convert
-from graphshard.trainer.subgraph import Subgraph
+from graphshard.trainer.loaders import convert
+from graphshard.trainer.loaders.subgraph import Subgraph
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphshard.common.dgl_import import dgl_for
 from graphshard.errors import InputError
-from graphshard.partition.dgl_import import dgl_for
-from graphshard.trainer.schema import schema_of
-from graphshard.trainer.subgraph import Block, Subgraph
+from graphshard.trainer.config.schema import schema_of
+from graphshard.trainer.loaders.subgraph import Block, Subgraph
 
 TypedEdges = tuple[tuple[str, str, str], Tensor, Tensor, Tensor | None]
 

@@ -3,18 +3,18 @@
 import numpy as np
 
 from graphshard.server.host import Selection
-from graphshard.server.sampling import Query
-from graphshard.trainer.assembler import Assembler, Needs
-from graphshard.trainer.batch import GraphBatch
-from graphshard.trainer.choices import choose_split, require_graphs
-from graphshard.trainer.config import Shuffle
-from graphshard.trainer.job import Job
-from graphshard.trainer.loader import Loader, Share
-from graphshard.trainer.neighbourhood import sample_neighbourhood
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.seeds import KEY, NODE
-from graphshard.trainer.seen_graph import SeenGraph
-from graphshard.trainer.timing import BatchCost
+from graphshard.server.kernels.sampling import Query
+from graphshard.trainer.api.job import Job
+from graphshard.trainer.config.choices import choose_split, require_graphs
+from graphshard.trainer.config.settings import Shuffle
+from graphshard.trainer.loaders.assembler import Assembler, Needs
+from graphshard.trainer.loaders.batch import GraphBatch
+from graphshard.trainer.loaders.loader import Loader, Share
+from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.sampling.neighbourhood import sample_neighbourhood
+from graphshard.trainer.sampling.seeds import KEY, NODE
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 
 class GraphLoader(Loader[GraphBatch]):

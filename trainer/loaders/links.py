@@ -6,21 +6,21 @@ from dataclasses import replace
 import numpy as np
 from numba import njit
 
+from graphshard.common.hashing import Purpose, mix, stream
+from graphshard.common.machine import require_memory
 from graphshard.errors import InputError
-from graphshard.partition.hashing import Purpose, mix, stream
-from graphshard.partition.machine import require_memory
 from graphshard.server.host import Selection
-from graphshard.server.relabel import relabel
+from graphshard.server.kernels.relabel import relabel
 from graphshard.server.tables import id_table
-from graphshard.trainer.assembler import Needs
-from graphshard.trainer.batch import LinkBatch
-from graphshard.trainer.choices import choose_edge_types, choose_split
-from graphshard.trainer.config import MAX_NEGATIVES, Exclusion, Shuffle
-from graphshard.trainer.job import Job
-from graphshard.trainer.loader import Loader, Share, UserFanout, require_count
-from graphshard.trainer.neighbourhood import Excluded, sample_neighbourhood
-from graphshard.trainer.seeds import DST, KEY, SRC, TYPE
-from graphshard.trainer.seen_graph import SeenGraph
+from graphshard.trainer.api.job import Job
+from graphshard.trainer.config.choices import choose_edge_types, choose_split
+from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, Shuffle
+from graphshard.trainer.loaders.assembler import Needs
+from graphshard.trainer.loaders.batch import LinkBatch
+from graphshard.trainer.loaders.loader import Loader, Share, UserFanout, require_count
+from graphshard.trainer.sampling.neighbourhood import Excluded, sample_neighbourhood
+from graphshard.trainer.sampling.seeds import DST, KEY, SRC, TYPE
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 _BYTES_PER_PAIR = 64  # the index arrays alone
 

@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
+from graphshard.common.hashing import Purpose, stream
 from graphshard.errors import InputError
-from graphshard.partition.hashing import Purpose, stream
-from graphshard.partition.manifest import Split
+from graphshard.partition.store.manifest import Split
 from graphshard.server.host import Selection
-from graphshard.server.sampling import Query
-from graphshard.trainer.assembler import Assembler, Needs
-from graphshard.trainer.batch import Batch
-from graphshard.trainer.config import Shuffle
-from graphshard.trainer.degrees import Degrees
-from graphshard.trainer.device import InFlight
-from graphshard.trainer.prefetch import run_ahead
-from graphshard.trainer.seeds import KEY, Position, Seeds, Step
-from graphshard.trainer.seen_graph import SeenGraph
-from graphshard.trainer.timing import BatchCost
-from graphshard.trainer.torch_seeds import TORCH_SEEDS, set_seed
-from graphshard.trainer.warm_up import warm_up
+from graphshard.server.kernels.sampling import Query
+from graphshard.trainer.config.settings import Shuffle
+from graphshard.trainer.features.degrees import Degrees
+from graphshard.trainer.features.mover import InFlight
+from graphshard.trainer.features.stack import warm_up
+from graphshard.trainer.loaders.assembler import Assembler, Needs
+from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.prefetch import run_ahead
+from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS, set_seed
+from graphshard.trainer.sampling.seeds import KEY, Position, Seeds, Step
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 if TYPE_CHECKING:
-    from graphshard.trainer.job import Job
+    from graphshard.trainer.api.job import Job
 
 B = TypeVar("B", bound=Batch)
 UserFanout = Sequence[int | str | Mapping[str, int | str]]

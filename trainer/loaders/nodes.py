@@ -3,15 +3,15 @@
 import numpy as np
 
 from graphshard.server.host import Selection
-from graphshard.trainer.assembler import Needs
-from graphshard.trainer.batch import Batch
-from graphshard.trainer.choices import choose_node_type, choose_split
-from graphshard.trainer.config import Shuffle
-from graphshard.trainer.job import Job
-from graphshard.trainer.loader import Loader, Share, UserFanout
-from graphshard.trainer.neighbourhood import sample_neighbourhood
-from graphshard.trainer.seeds import KEY, NODE
-from graphshard.trainer.seen_graph import SeenGraph
+from graphshard.trainer.api.job import Job
+from graphshard.trainer.config.choices import choose_node_type, choose_split
+from graphshard.trainer.config.settings import Shuffle
+from graphshard.trainer.loaders.assembler import Needs
+from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.loader import Loader, Share, UserFanout
+from graphshard.trainer.sampling.neighbourhood import sample_neighbourhood
+from graphshard.trainer.sampling.seeds import KEY, NODE
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 
 class NodeLoader(Loader[Batch]):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.manifest import Manifest
+from graphshard.partition.store.manifest import Manifest
 
 T = TypeVar("T")
 

@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 import psutil
 
+from graphshard.common.settings import format_size
 from graphshard.errors import InputError
-from graphshard.partition.manifest import Split, View
-from graphshard.partition.settings import format_size
-from graphshard.partition.summary import stored_bytes
-from graphshard.server.sampling import Query
+from graphshard.partition.store.manifest import Split, View
+from graphshard.partition.store.summary import stored_bytes
+from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import id_table, split_table
-from graphshard.trainer import convert
-from graphshard.trainer.assembler import Assembler, Needs
-from graphshard.trainer.neighbourhood import sample_neighbourhood
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.timing import BatchCost
+from graphshard.trainer.loaders import convert
+from graphshard.trainer.loaders.assembler import Assembler, Needs
+from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.sampling.neighbourhood import sample_neighbourhood
 
 
 def whole_graph(runtime: Runtime, edges: str) -> Any:

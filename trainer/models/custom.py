@@ -9,18 +9,18 @@ from typing import Any
 import yaml
 from torch import Tensor, nn
 
+from graphshard.common.dgl_import import prepare_dgl
+from graphshard.common.yaml_files import require_bounded
 from graphshard.errors import InputError
-from graphshard.partition.dgl_import import prepare_dgl
-from graphshard.partition.yaml_files import require_bounded
-from graphshard.trainer import convert
-from graphshard.trainer.assembler import Needs
-from graphshard.trainer.batch import Batch
-from graphshard.trainer.config import TrainConfig
+from graphshard.trainer.config.schema import Schema
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.loaders import convert
+from graphshard.trainer.loaders.assembler import Needs
+from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.pyg_arguments import as_data, pyg_arguments, takes_data, takes_edge_index
-from graphshard.trainer.placement import Placement
-from graphshard.trainer.schema import Schema
-from graphshard.trainer.subgraph import Subgraph
+from graphshard.trainer.runtime.placement import Placement
 
 _GRAPH_NAMES = ("graph", "g")
 _PYG_NAMES = {

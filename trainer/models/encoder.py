@@ -2,13 +2,13 @@
 
 from torch import Tensor, nn
 
-from graphshard.trainer.assembler import Needs
-from graphshard.trainer.batch import Batch
-from graphshard.trainer.config import TrainConfig
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.loaders.assembler import Needs
+from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models import layers
 from graphshard.trainer.models.layers import Layer
 from graphshard.trainer.models.ops import relu_dropout
-from graphshard.trainer.subgraph import Subgraph
 
 Inputs = dict[str, Tensor]  # by node type
 

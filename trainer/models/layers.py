@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from graphshard.trainer.loaders.subgraph import Block
 from graphshard.trainer.models.ops import WithLeadingRows, segment_sum
-from graphshard.trainer.subgraph import Block
 
 Collected = tuple[Tensor, ...]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from graphshard.errors import InputError
-from graphshard.trainer import convert
-from graphshard.trainer.batch import Batch, GraphBatch
+from graphshard.trainer.loaders import convert
+from graphshard.trainer.loaders.batch import Batch, GraphBatch
 from graphshard.trainer.models.encoder import Inputs
 
 

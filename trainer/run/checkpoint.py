@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from graphshard.errors import InputError
-from graphshard.trainer import checkpoint_index as index
-from graphshard.trainer.run_folder import RunFolder
-from graphshard.trainer.runtime import Runtime
+from graphshard.trainer.run import checkpoint_index as index
+from graphshard.trainer.run.store import RunFolder
+from graphshard.trainer.runtime.supervisor import Runtime
 
 _STATE = "state.pt"
 _KEPT = 2

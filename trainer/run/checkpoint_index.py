@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from graphshard.common.files import fingerprint_of
 from graphshard.errors import InputError
-from graphshard.partition.files import fingerprint_of
-from graphshard.trainer.run_folder import RunFolder
+from graphshard.trainer.run.store import RunFolder
 
 FORMAT_VERSION = 2
 FOLDER = "checkpoints"

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from graphshard.errors import InputError
-from graphshard.trainer.metrics import Metrics
-from graphshard.trainer.run_folder import EPOCH_LOG, STEP_LOG
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.timing import ROW_SOURCES, STAGES, BatchCost, bottleneck
+from graphshard.trainer.run.metrics import Metrics
+from graphshard.trainer.run.store import EPOCH_LOG, STEP_LOG
+from graphshard.trainer.run.timing import ROW_SOURCES, STAGES, BatchCost, bottleneck
+from graphshard.trainer.runtime.supervisor import Runtime
 
 _GPU_STEPS_PER_FLUSH = 25  # reading a loss makes the host wait for the GPU
 

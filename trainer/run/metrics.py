@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphshard.trainer.ranks import Ranks
+from graphshard.trainer.runtime.ranks import Ranks
 
 Metrics = dict[str, float]
 LOWER_IS_BETTER = ("loss", "rmse", "mae")

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from graphshard.common.disk import is_out_of_room, write_error
+from graphshard.common.files import checksum, partial_name, publish
 from graphshard.errors import InputError
-from graphshard.partition.disk import is_out_of_room, write_error
-from graphshard.partition.files import checksum, partial_name, publish
 
 STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE = "log.jsonl", "epochs.jsonl", "metrics.json", "model.pt"
 CHUNK_BYTES = 4 << 20

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphshard.server.peer import Endpoint
-from graphshard.server.wire import Credentials
+from graphshard.server.rpc.peer import Endpoint
+from graphshard.server.rpc.wire import Credentials
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from graphshard.partition.manifest import read_manifest
+from graphshard.partition.store.manifest import read_manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.host import HostParts
-from graphshard.server.peer import Peer
-from graphshard.trainer.placement import Placement
-from graphshard.trainer.ranks import Ranks
-from graphshard.trainer.resident import ResidentRows
-from graphshard.trainer.run_folder import RunFolder
+from graphshard.server.rpc.peer import Peer
+from graphshard.trainer.features.resident import ResidentRows
+from graphshard.trainer.run.store import RunFolder
+from graphshard.trainer.runtime.placement import Placement
+from graphshard.trainer.runtime.ranks import Ranks
 
 
 @dataclass

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
-from graphshard.partition.hashing import mix
-from graphshard.partition.manifest import Manifest
+from graphshard.common.hashing import mix
+from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
-from graphshard.server.relabel import relabel
-from graphshard.server.sampling import Neighbours, Query
+from graphshard.server.kernels.relabel import relabel
+from graphshard.server.kernels.sampling import Neighbours, Query
 
 _NONE = np.empty(0, np.int64)
 

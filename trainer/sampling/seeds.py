@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphshard.partition.hashing import Purpose, shuffled_range, stream
+from graphshard.common.hashing import Purpose, shuffled_range, stream
 from graphshard.server.host import Selection
-from graphshard.trainer.config import Shuffle
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.schedule import NO_HOME, Run, share_out
+from graphshard.trainer.config.settings import Shuffle
+from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.sampling.schedule import NO_HOME, Run, share_out
 
 KEY, TYPE, NODE = 0, 1, 2  # the columns of a seed row
 SRC, DST = 2, 3

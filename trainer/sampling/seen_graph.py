@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphshard.partition.hashing import Purpose, stream
-from graphshard.partition.manifest import Manifest, View
-from graphshard.server.sampling import ALL, Query
-from graphshard.trainer.choices import choose_fanouts, require_weights
+from graphshard.common.hashing import Purpose, stream
+from graphshard.partition.store.manifest import Manifest, View
+from graphshard.server.kernels.sampling import ALL, Query
+from graphshard.trainer.config.choices import choose_fanouts, require_weights
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphshard.trainer.batch import LinkBatch
+from graphshard.trainer.loaders.batch import LinkBatch
 
 
 class Decoder(nn.Module):

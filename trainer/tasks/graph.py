@@ -8,23 +8,23 @@ import numpy as np
 from torch import Tensor, nn
 
 from graphshard.errors import InputError
-from graphshard.partition.manifest import Split, View
+from graphshard.partition.store.manifest import Split, View
 from graphshard.server.host import Selection
 from graphshard.server.tables import degree_table
-from graphshard.trainer.assembler import Assembler
-from graphshard.trainer.batch import GraphBatch
-from graphshard.trainer.choices import require_graphs
-from graphshard.trainer.config import BUILT_IN_MODELS, PredictConfig
-from graphshard.trainer.device import InFlight
-from graphshard.trainer.graph_loader import GraphLoader, graph_batch
-from graphshard.trainer.metrics import Metrics
+from graphshard.trainer.config.choices import require_graphs
+from graphshard.trainer.config.settings import BUILT_IN_MODELS, PredictConfig
+from graphshard.trainer.features.mover import InFlight
+from graphshard.trainer.loaders.assembler import Assembler
+from graphshard.trainer.loaders.batch import GraphBatch
+from graphshard.trainer.loaders.graphs import GraphLoader, graph_batch
 from graphshard.trainer.models.encoder import Inputs
-from graphshard.trainer.prefetch import run_ahead
-from graphshard.trainer.seeds import NODE
-from graphshard.trainer.seen_graph import SeenGraph
+from graphshard.trainer.run.metrics import Metrics
+from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.prefetch import run_ahead
+from graphshard.trainer.sampling.seeds import NODE
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
 from graphshard.trainer.tasks.task import Network, Task
-from graphshard.trainer.timing import BatchCost
 
 if TYPE_CHECKING:
     import pyarrow as pa

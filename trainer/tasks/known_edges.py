@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from graphshard.partition.manifest import View
+from graphshard.partition.store.manifest import View
 from graphshard.server.client import GraphClient
-from graphshard.server.sampling import ALL, Query, concatenated_ranges
+from graphshard.server.kernels.sampling import ALL, Query, concatenated_ranges
 
 
 def in_edges(

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from graphshard.partition.manifest import Split
+from graphshard.partition.store.manifest import Split
 from graphshard.server.host import Selection
-from graphshard.trainer.choices import choose_edge_types
-from graphshard.trainer.config import PredictConfig
-from graphshard.trainer.inference import Plan
-from graphshard.trainer.link_loader import LinkLoader
-from graphshard.trainer.metrics import Metrics
-from graphshard.trainer.seeds import SRC
-from graphshard.trainer.seen_graph import SeenGraph
+from graphshard.trainer.config.choices import choose_edge_types
+from graphshard.trainer.config.settings import PredictConfig
+from graphshard.trainer.inference.layer_wise import Plan
+from graphshard.trainer.loaders.links import LinkLoader
+from graphshard.trainer.run.metrics import Metrics
+from graphshard.trainer.sampling.seeds import SRC
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.decoder import Decoder, VariationalDecoder
 from graphshard.trainer.tasks.ranking import Embed, Ranker
 from graphshard.trainer.tasks.task import Network, Task

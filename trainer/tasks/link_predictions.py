@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import torch
 
 from graphshard.errors import InputError
-from graphshard.partition.manifest import View
-from graphshard.trainer.config import QUERIES_FILE, PredictConfig
+from graphshard.partition.store.manifest import View
+from graphshard.trainer.config.settings import QUERIES_FILE, PredictConfig
 from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
 from graphshard.trainer.tasks.predictions import UserIds, vectors
 from graphshard.trainer.tasks.ranking import SCORES_AT_ONCE, Embed

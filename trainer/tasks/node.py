@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from graphshard.errors import InputError
-from graphshard.partition.manifest import Split
+from graphshard.partition.store.manifest import Split
 from graphshard.server.host import Selection
-from graphshard.trainer.assembler import Assembler
-from graphshard.trainer.batch import Batch
-from graphshard.trainer.choices import labelled_type
-from graphshard.trainer.config import PredictConfig
-from graphshard.trainer.inference import Plan
-from graphshard.trainer.metrics import Metrics
-from graphshard.trainer.node_loader import NodeLoader
-from graphshard.trainer.seeds import NODE
-from graphshard.trainer.seen_graph import SeenGraph
+from graphshard.trainer.config.choices import labelled_type
+from graphshard.trainer.config.settings import PredictConfig
+from graphshard.trainer.inference.layer_wise import Plan
+from graphshard.trainer.loaders.assembler import Assembler
+from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.nodes import NodeLoader
+from graphshard.trainer.run.metrics import Metrics
+from graphshard.trainer.sampling.seeds import NODE
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
 from graphshard.trainer.tasks.task import Network, Task
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphshard.partition.manifest import Labels
-from graphshard.trainer.metrics import Metrics, mean_roc_auc
-from graphshard.trainer.ranks import Ranks
+from graphshard.partition.store.manifest import Labels
+from graphshard.trainer.run.metrics import Metrics, mean_roc_auc
+from graphshard.trainer.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from graphshard.server.gather import route
-from graphshard.trainer.runtime import Runtime
+from graphshard.server.kernels.gather import route
+from graphshard.trainer.runtime.supervisor import Runtime
 
 
 def vectors(rows: np.ndarray) -> pa.Array:
@@ -32,7 +32,7 @@ class UserIds:
 
     def find(self, ids: pa.Array) -> np.ndarray:
         """A collective: the stored ID of each of the user's `ids`, on whichever host it is, or -1."""
-        from graphshard.partition.ids import IdIndex
+        from graphshard.partition.tables.ids import IdIndex
 
         found = np.full(len(ids), -1)
         for part, own in self._of_part.items():

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.hashing import Purpose, mix_each, shuffled_range, stream
+from graphshard.common.hashing import Purpose, mix_each, shuffled_range, stream
 from graphshard.server.tables import id_table
-from graphshard.trainer.metrics import Metrics, average_precision, roc_auc
-from graphshard.trainer.runtime import Runtime
-from graphshard.trainer.seeds import DST, KEY, SRC, TYPE
+from graphshard.trainer.run.metrics import Metrics, average_precision, roc_auc
+from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.sampling.seeds import DST, KEY, SRC, TYPE
 from graphshard.trainer.tasks.decoder import Decoder
 from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
 

@@ -9,22 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphshard.partition.machine import require_memory
-from graphshard.partition.manifest import Manifest, Split
+from graphshard.common.machine import require_memory
+from graphshard.partition.store.manifest import Manifest, Split
 from graphshard.server.host import Selection
-from graphshard.trainer.alignment import align
-from graphshard.trainer.batch import Batch
-from graphshard.trainer.config import BUILT_IN_MODELS, PredictConfig, TrainConfig
-from graphshard.trainer.embeddings import Embeddings
-from graphshard.trainer.inference import Inference
-from graphshard.trainer.job import Job
-from graphshard.trainer.loader import Loader
-from graphshard.trainer.metrics import Metrics
+from graphshard.trainer.api.job import Job
+from graphshard.trainer.config.alignment import align
+from graphshard.trainer.config.schema import schema_of
+from graphshard.trainer.config.settings import BUILT_IN_MODELS, PredictConfig, TrainConfig
+from graphshard.trainer.features.embeddings import Embeddings
+from graphshard.trainer.inference.layer_wise import Inference
+from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.loader import Loader
 from graphshard.trainer.models.custom import Custom
 from graphshard.trainer.models.encoder import Encoder, Inputs, Stack, least_parameters
-from graphshard.trainer.schema import schema_of
-from graphshard.trainer.seeds import Seeds
-from graphshard.trainer.seen_graph import SeenGraph
+from graphshard.trainer.run.metrics import Metrics
+from graphshard.trainer.sampling.seeds import Seeds
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 if TYPE_CHECKING:
     import pyarrow as pa

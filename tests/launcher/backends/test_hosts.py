@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphshard import InputError
-from graphshard.launcher.addresses import Address, choose_addresses
-from graphshard.launcher.channel import CLOSED, NOISE, Channel, Message
-from graphshard.launcher.cluster import ClusterConfig, find_hosts, share_parts
-from graphshard.launcher.devices import plan_devices
-from graphshard.launcher.flags import settings_from
-from graphshard.launcher.hosts_file import Entry, read_hosts
-from graphshard.server.mailbox import Mailbox
+from graphshard.common.mailbox import Mailbox
+from graphshard.launcher.backends.config import ClusterConfig, find_hosts, share_parts
+from graphshard.launcher.backends.ssh import Entry, read_hosts
+from graphshard.launcher.cli.flags import settings_from
+from graphshard.launcher.job.addresses import Address, choose_addresses
+from graphshard.launcher.job.devices import plan_devices
+from graphshard.launcher.protocol.channel import CLOSED, NOISE, Channel, Message
 from tests.support import ROOT
 
 LOOPBACK, DOCKER = Address("lo", "127.0.0.1", "8"), Address("docker0", "172.17.0.1", "16")

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphshard as gs
+from graphshard.common.hashing import mix, shuffled_range
 from graphshard.partition import cut as cut_module
-from graphshard.partition.coarsen import contract, find_clusters, unweighted
-from graphshard.partition.hashing import mix, shuffled_range
-from graphshard.partition.manifest import read_manifest
-from graphshard.partition.summary import summarize
+from graphshard.partition.cut.coarsen import contract, find_clusters, unweighted
+from graphshard.partition.store.manifest import read_manifest
+from graphshard.partition.store.summary import summarize
 from graphshard.partition.synthetic import write_graph
 from tests.graphs import write_table
 from tests.support import DATA, cli, cut, needs_data, read_back

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import graphshard as gs
 from graphshard.partition.formats import arrays
-from graphshard.partition.manifest import read_manifest
-from graphshard.partition.store import Part
+from graphshard.partition.store.manifest import read_manifest
+from graphshard.partition.store.part import Part
 from tests.support import DATA, cut, needs_data, read_back
 
 PUBLISHED = {

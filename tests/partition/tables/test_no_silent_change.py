@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.partition import delimited, dialect, text
+from graphshard.partition.tables import delimited, dialect, text
 from tests.graphs import write_table
 from tests.support import cli, cut, cut_files, read_back, read_with_remarks, table
 

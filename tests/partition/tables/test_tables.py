@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.partition import delimited, text
-from graphshard.partition.tables import Table
+from graphshard.partition.tables import delimited, text
+from graphshard.partition.tables.table import Table
 from tests.graphs import write_table
 from tests.support import cut, cut_files, read_back
 

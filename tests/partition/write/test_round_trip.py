@@ -12,9 +12,11 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphshard.partition import adjacency, matrices, writer
-from graphshard.partition.manifest import View, read_manifest
-from graphshard.partition.store import Part
+from graphshard.partition.graph import adjacency
+from graphshard.partition.store.manifest import View, read_manifest
+from graphshard.partition.store.part import Part
+from graphshard.partition.tables import matrices
+from graphshard.partition.write import writer
 from tests.graphs import write_table
 from tests.support import cut, cut_files, read_back
 

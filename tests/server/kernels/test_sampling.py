@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from graphshard.partition.hashing import Purpose, stream
-from graphshard.partition.manifest import View, read_manifest
-from graphshard.server.cache import IdSet
-from graphshard.server.gather import IN_ORDER, copy_rows, route, route_sorted
+from graphshard.common.hashing import Purpose, stream
+from graphshard.partition.store.manifest import View, read_manifest
 from graphshard.server.host import HostParts
-from graphshard.server.relabel import relabel
-from graphshard.server.sampling import ALL, Query
+from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route, route_sorted
+from graphshard.server.kernels.relabel import relabel
+from graphshard.server.kernels.sampling import ALL, Query
+from graphshard.trainer.features.cache import IdSet
 from tests.support import cut_files, read_back
 
 
@@ -109,7 +109,7 @@ def test_an_id_set_gives_ranks(members):
 
 @pytest.mark.parametrize(("rows", "width"), [(50, 3), (40_000, 128)])
 def test_copying_rows_equals_indexing(rows, width):
-    from graphshard.trainer.buffers import BufferPool
+    from graphshard.trainer.features.buffers import BufferPool
 
     random = np.random.default_rng(0)
     source = random.random((100, width), np.float32)

@@ -13,16 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphshard import ClusterError, InputError
-from graphshard.partition.files import fingerprint_of
-from graphshard.partition.manifest import Split, View, read_manifest
-from graphshard.server import graph_pb2, wire
+from graphshard.common.files import fingerprint_of
+from graphshard.partition.store.manifest import Split, View, read_manifest
 from graphshard.server.host import HostParts, Selection
-from graphshard.server.peer import Peer, ServerUnreachable
-from graphshard.server.popularity import reach_hazards, shared_cache
-from graphshard.server.sampling import ALL, Query
-from graphshard.server.service import start_server
+from graphshard.server.kernels.sampling import ALL, Query
+from graphshard.server.rpc import graph_pb2, wire
+from graphshard.server.rpc.peer import Peer, ServerUnreachable
+from graphshard.server.rpc.service import start_server
 from graphshard.server.tables import degree_table, edge_features_table, features_table, key_table
-from graphshard.trainer.neighbourhood import sample_neighbourhood
+from graphshard.trainer.features.popularity import reach_hazards, shared_cache
+from graphshard.trainer.sampling.neighbourhood import sample_neighbourhood
 from tests.support import ROOT, cut_files, served
 
 ids = lambda *nodes: wire.pack_ids(np.array(nodes), np.dtype(np.int64))  # noqa: E731
@@ -164,7 +164,7 @@ def test_tls_serves_only_those_who_use_it(plain, tmp_path):
 
 def test_the_compiled_proto_is_current(tmp_path):
     pytest.importorskip("grpc_tools")
-    command = ["grpc_tools.protoc", "-I.", f"--descriptor_set_out={tmp_path}/set", "graphshard/server/graph.proto"]
+    command = ["grpc_tools.protoc", "-I.", f"--descriptor_set_out={tmp_path}/set", "graphshard/server/rpc/graph.proto"]
     subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True, timeout=60)
     (compiled,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
     for message in [*compiled.message_type, *(inner for outer in compiled.message_type for inner in outer.nested_type)]:
@@ -241,7 +241,7 @@ def test_offsets_past_two_to_the_31(tmp_path):
     server, port = start_server(host, "127.0.0.1:0", credentials, 1)
     try:
         from graphshard.server.client import GraphClient
-        from graphshard.server.peer import Endpoint
+        from graphshard.server.rpc.peer import Endpoint
 
         peer = Peer(Endpoint("h", f"127.0.0.1:{port}", (0,)), credentials, host.manifest.fingerprint, 30)
         client = GraphClient(HostParts(parts, host.manifest, [], tmp_path), [peer])
@@ -256,7 +256,7 @@ def test_offsets_past_two_to_the_31(tmp_path):
 
 
 def test_rows_past_two_to_the_31_bytes(tmp_path):
-    from graphshard.server.gather import IN_ORDER, copy_rows
+    from graphshard.server.kernels.gather import IN_ORDER, copy_rows
 
     table = np.lib.format.open_memmap(tmp_path / "sparse.npy", "w+", np.float32, (2**31 + 5, 2))
     table[-1], out = (3, 4), np.empty((1, 2), np.float32)

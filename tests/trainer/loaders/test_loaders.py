@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.trainer import buffers
-from graphshard.trainer.schedule import NO_HOME, share_out
+from graphshard.trainer.features import buffers
+from graphshard.trainer.sampling.schedule import NO_HOME, share_out
 from tests.support import keys_of
 
 
@@ -178,7 +178,7 @@ def test_the_whole_graph_is_the_input(dgl, plain, job):
 
 def test_resident_rows_change_no_batch(plain):
     """The GPU's resident rows, here on the CPU."""
-    from graphshard.trainer.resident import load_resident
+    from graphshard.trainer.features.resident import load_resident
 
     with gs.connect(plain.parts(2)) as job:
         runtime = job._runtime

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import graphshard as gs
-from graphshard.partition.manifest import Split
+from graphshard.partition.store.manifest import Split
 from graphshard.server.tables import key_table
-from graphshard.trainer import inference
-from graphshard.trainer.choices import resolve
-from graphshard.trainer.config import TrainConfig
+from graphshard.trainer.config.choices import resolve
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.inference import layer_wise as inference
 from graphshard.trainer.models.ops import relu_dropout
 from graphshard.trainer.tasks.registry import TASKS
 

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import graphshard as gs
-from graphshard.partition.hashing import Purpose, shuffled_range, stream
-from graphshard.partition.manifest import Split, View
+from graphshard.common.hashing import Purpose, shuffled_range, stream
+from graphshard.partition.store.manifest import Split, View
 from graphshard.server.tables import key_table
-from graphshard.trainer.seen_graph import SeenGraph
+from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.decoder import Decoder
 from tests.support import cut_files, keys_of, losses, predict_here, read_back, read_with_remarks, train_here
-from tests.trainer.test_models import task_of
+from tests.trainer.models.test_models import task_of
 
 Rows = st.lists(
     st.tuples(st.integers(0, 6), st.integers(0, 6), st.sampled_from("ab"), st.sampled_from(["train", "val", "test"])),

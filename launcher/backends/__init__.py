@@ -1,0 +1,1 @@
+"""How an agent is started on each host: locally, over ssh or under SLURM."""

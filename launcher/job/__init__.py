@@ -1,0 +1,1 @@
+"""The launcher's side of a job: agents, servers, staging and restarts."""

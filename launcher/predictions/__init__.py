@@ -1,0 +1,1 @@
+"""The launcher's side of `predict`: queries in, and one file of rows out."""

@@ -1,0 +1,1 @@
+"""The channel between launcher, agents and trainers, and its messages."""

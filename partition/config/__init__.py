@@ -1,0 +1,1 @@
+"""graph.yaml and the options of `partition`."""

@@ -1,0 +1,1 @@
+"""Chooses the part of each node."""

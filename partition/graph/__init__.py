@@ -1,0 +1,1 @@
+"""From columns to nodes, edges, labels and splits."""

@@ -1,0 +1,1 @@
+"""From bytes to typed columns: text, Parquet and matrix files."""

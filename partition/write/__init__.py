@@ -1,0 +1,1 @@
+"""Writes the parts, and publishes their folder whole."""

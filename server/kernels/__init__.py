@@ -1,0 +1,1 @@
+"""Compiled loops: sampling, row copies and relabelling."""

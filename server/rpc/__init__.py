@@ -1,0 +1,1 @@
+"""The gRPC service, its wire format, and the connection to one server."""

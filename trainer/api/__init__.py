@@ -1,0 +1,1 @@
+"""The classes that users' scripts call. `graphshard` exports them."""

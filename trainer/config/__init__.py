@@ -1,0 +1,1 @@
+"""Training settings, and their checks against a graph. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Builds batches ahead of the training step, and converts them for DGL and PyG."""

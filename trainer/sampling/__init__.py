@@ -1,0 +1,1 @@
+"""Which seeds a step has, and which neighbours they get."""
