@@ -37,6 +37,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p graphshard
+	$(BIN)/lint-imports --no-cache
 
 accuracy: setup
 	$(BIN)/python -m benchmarks.accuracy $(ONLY)

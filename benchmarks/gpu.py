@@ -16,8 +16,7 @@ from benchmarks.common import print_table
 from benchmarks.speed import our_parts
 from graphshard.trainer.config.choices import resolve
 from graphshard.trainer.config.settings import TrainConfig
-from graphshard.trainer.features.mover import Mover
-from graphshard.trainer.loaders.subgraph import map_tensors
+from graphshard.trainer.features.mover import Mover, map_tensors
 from graphshard.trainer.tasks.node import NodeTask
 
 Batches = Callable[[gs.NodeLoader, torch.device], Iterable[gs.Batch]]
@@ -25,9 +24,9 @@ Batches = Callable[[gs.NodeLoader, torch.device], Iterable[gs.Batch]]
 
 def synchronous(loader: gs.NodeLoader, device: torch.device) -> Iterator[gs.Batch]:
     """The same sampler and gather, but in the step's own thread, with blocking copies from pageable memory."""
-    loader._assembler.mover = Mover(torch.device("cpu"), 1)
+    loader._maker.assembler.mover = Mover(torch.device("cpu"), 1)
     for step in loader._seeds.steps(loader._position, loader._batch_size):
-        yield map_tensors(loader._prepare(step)[1].claim(), lambda tensor: tensor.to(device))
+        yield map_tensors(loader._prepare(step)[2].claim(), lambda tensor: tensor.to(device))
         loader._position = step.after
     loader._end_epoch()
 
@@ -47,9 +46,9 @@ CASES: dict[str, tuple[Batches, str, bool]] = {  # the loader, --gpu-cache, and 
 def measure(parts: Path, batches: Batches, gpu_cache: str, bf16: bool, epochs: int) -> tuple[list[float], float]:
     """Each epoch's seconds, after one to warm up, and the last loss."""
     with gs.connect(parts) as job:
-        runtime = job._runtime
-        runtime.placement = replace(runtime.placement, gpu_cache=gpu_cache)
-        task = NodeTask(job, resolve(TrainConfig(fanout=[15, 10, 5]), runtime.manifest), runtime.manifest)
+        own = job._components
+        own.features.placement = replace(own.features.placement, gpu_cache=gpu_cache)
+        task = NodeTask(own.features, own.scratch, resolve(TrainConfig(fanout=[15, 10, 5]), own.manifest), own.manifest)
         loader, optimizer = task.loader(), torch.optim.Adam(task.network.parameters(), 0.003, fused=True)
         autocast, seconds = partial(torch.autocast, job.device.type, torch.bfloat16, enabled=bf16), []
         for _ in range(1 + epochs):

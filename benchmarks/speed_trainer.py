@@ -15,7 +15,7 @@ def built_in_epoch(training: Training) -> Iterator[int]:
     """The steps of `graphshard train`, without the validation that DistDGL's side does not run either."""
     rows = training._train_epoch().cost.rows
     steps = len(training._loader)
-    yield from [(rows.local + rows.cached + rows.remote) // steps] * steps
+    yield from [rows.total() // steps] * steps
 
 
 def loader_only(job: gs.Job, epochs: int) -> None:
@@ -35,7 +35,7 @@ def main() -> None:
                 dropout=workload.DROPOUT,
                 lr=workload.LEARNING_RATE,
             )
-            training = Training(job, resolve(config, job._runtime.manifest))
+            training = Training(job._components, resolve(config, job._components.manifest))
             for _ in range(built_in_epochs):
                 workload.timed("built_in", built_in_epoch(training))
 

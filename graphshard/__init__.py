@@ -11,13 +11,10 @@ from graphshard.errors import ClusterError, GraphshardError, InputError
 if TYPE_CHECKING:
     from graphshard.common.dgl_import import import_dgl
     from graphshard.partition.api import partition_graph
-    from graphshard.trainer.api.job import Job, connect
+    from graphshard.trainer.api.job import Embeddings, Job, connect
+    from graphshard.trainer.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.trainer.config.schema import Schema
-    from graphshard.trainer.features.embeddings import Embeddings
     from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
-    from graphshard.trainer.loaders.graphs import GraphLoader
-    from graphshard.trainer.loaders.links import LinkLoader
-    from graphshard.trainer.loaders.nodes import NodeLoader
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,23 +36,17 @@ __all__ = [
 ]
 
 # Imported on first use, so that commands which do not train never load torch.
-_MODULE_OF = {
-    "Batch": "trainer.loaders.batch",
-    "Embeddings": "trainer.features.embeddings",
-    "GraphBatch": "trainer.loaders.batch",
-    "GraphLoader": "trainer.loaders.graphs",
-    "Job": "trainer.api.job",
-    "LinkBatch": "trainer.loaders.batch",
-    "LinkLoader": "trainer.loaders.links",
-    "NodeLoader": "trainer.loaders.nodes",
-    "Schema": "trainer.config.schema",
-    "connect": "trainer.api.job",
-    "import_dgl": "common.dgl_import",
-    "partition_graph": "partition.api",
+_NAMES_IN = {
+    "common.dgl_import": ["import_dgl"],
+    "partition.api": ["partition_graph"],
+    "trainer.api.job": ["Embeddings", "Job", "connect"],
+    "trainer.api.loaders": ["GraphLoader", "LinkLoader", "NodeLoader"],
+    "trainer.config.schema": ["Schema"],
+    "trainer.loaders.batch": ["Batch", "GraphBatch", "LinkBatch"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module 'graphshard' has no attribute {name!r}")
-    return getattr(import_module(f"graphshard.{_MODULE_OF[name]}"), name)
+    for module in (module for module, names in _NAMES_IN.items() if name in names):
+        return getattr(import_module(f"graphshard.{module}"), name)
+    raise AttributeError(f"module 'graphshard' has no attribute {name!r}")

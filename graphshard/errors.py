@@ -4,7 +4,7 @@ STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL: a checkpoint was written on request, and 
 
 
 class GraphshardError(Exception):
-    """A failure whose message says all that the user needs."""
+    """The base of graphshard's errors. The command line prints the message, and exits with `exit_code`."""
 
     exit_code = 1
 

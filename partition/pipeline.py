@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from graphshard.common.disk import needing_room
+from graphshard.common.files import locked_folder, needing_room
 from graphshard.common.machine import free_memory
 from graphshard.errors import InputError
-from graphshard.partition.config.options import InputOptions, PartitionOptions
+from graphshard.partition.config.options import AllOptions, PartitionOptions
 from graphshard.partition.config.spec import GRAPH_TYPE, GraphSpec
-from graphshard.partition.cut.assignment import read_assignment
+from graphshard.partition.cut.assignment import assign_graphs, read_assignment
 from graphshard.partition.cut.choose import cut_graph
 from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
@@ -26,7 +26,7 @@ from graphshard.partition.graph.mirrors import mirror_remarks
 from graphshard.partition.graph.nodes import NodeReader, NodeSet
 from graphshard.partition.store.manifest import Manifest, Split
 from graphshard.partition.work import Watcher, Work
-from graphshard.partition.write.output import locked_folder, new_output
+from graphshard.partition.write.output import new_output
 from graphshard.partition.write.writer import PartWriter
 
 
@@ -36,10 +36,8 @@ class Outcome:
     remarks: list[str]  # what was merged or left out
 
 
-def partition(
-    source: Any, out: Path, given: InputOptions, options: PartitionOptions, watcher: Watcher | None = None
-) -> Outcome:
-    """`source` is a path, a DGL graph, or None if `given` names the files."""
+def partition(source: Any, out: Path, options: AllOptions, watcher: Watcher | None = None) -> Outcome:
+    """`source` is a path, a DGL graph, or None if `options` name the files."""
     with needing_room(f"{out} or its --scratch files"), ExitStack() as stack:
         folder, scratch = stack.enter_context(new_output(out, options.force))
         if options.scratch:
@@ -48,7 +46,7 @@ def partition(
         work = Work(scratch, options.memory or free_memory(), watcher or Watcher())
         work.require_memory(0)
         work.watcher.stage("Opening the input", 1)
-        description = describe(source, given, work)
+        description = describe(source, options, work)
         with description.naming_originals():
             manifest = _run(description, folder, options, work)
         return Outcome(manifest, list(map(description.with_original_names, work.all_remarks())))
@@ -72,7 +70,7 @@ def _run(description: Description, folder: Path, options: PartitionOptions, work
     if graph_of is not None:
         for reader, table in zip(readers, tables, strict=True):
             small_graphs.require_inner_edges(graph_of, reader, table)
-        owner = small_graphs.assign_graphs(graph_of, nodes[-1], options.parts)
+        owner = assign_graphs(graph_of, nodes[-1], options.parts)
     pa.default_memory_pool().release_unused()
 
     is_seed = np.concatenate([node_set.split == Split.TRAIN for node_set in nodes])

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from graphshard.common.files import ArrayWriter
+from graphshard.common.arrays import ArrayWriter
 
 _COMMUNITY, _REGION = 500, 20_000
 _CLASSES = 40

@@ -22,7 +22,7 @@ _MOST_THREADS = 3  # each holds a chunk, within BASE_BYTES
 
 
 class Watcher:
-    """Hears of progress. This one ignores it."""
+    """Receives progress. This base class ignores it."""
 
     def stage(self, name: str, total: int) -> None:
         pass
@@ -44,11 +44,11 @@ class Work:
 
     @property
     def spare(self) -> int:
-        """What a stage may use for a window of edges."""
+        """The bytes of the memory budget that a stage may use for its edges."""
         return self.budget - self.held
 
     def side_by_side(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-        """Each task's result. After an error or Ctrl-C, the others end at their next `advance`."""
+        """Run the tasks in threads and return their results. After an error or Ctrl-C, the rest stop at `advance`."""
         with ThreadPoolExecutor(self.threads) as pool:
             futures = [pool.submit(task) for task in tasks]
             try:

@@ -1,9 +1,8 @@
 """The whole graph as a trainer sees it: this host's parts by memory map, all others by gRPC."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from google.protobuf.message import Message
@@ -14,35 +13,28 @@ from graphshard.server.kernels.gather import IN_ORDER, Routed, copy_rows, route_
 from graphshard.server.kernels.sampling import Neighbours, Query, merge, sample_part
 from graphshard.server.rpc import graph_pb2, wire
 from graphshard.server.rpc.peer import Peer
+from graphshard.server.sources import FeatureSource, LocalParts, RowCounts, Wanted
 from graphshard.server.tables import Table
-from graphshard.trainer.features.cache import FeatureCache
 
 # Smaller messages cost more calls. Larger ones leave the CPU's cache while gRPC copies them several times.
 MESSAGE_BYTES = 4 << 20
 _CALLS_PER_PEER = 2
 
 
-@dataclass
-class RowCounts:
-    """Where fetched rows came from."""
-
-    local: int = 0
-    cached: int = 0
-    remote: int = 0
-
-
 class GraphClient:
-    """Safe to use from several threads. IDs are int64 arrays."""
+    """Samples and fetches from any part. Safe to use from several threads. IDs are int64 arrays.
+
+    Each part has one *owner*: the host that trains on its seeds, and holds the tables that the job writes for it.
+    Any host that has the part's files can *read* its stored data. `local` has the parts that this host can read.
+    """
 
     def __init__(self, local: HostParts, peers: Sequence[Peer], message_bytes: int = MESSAGE_BYTES) -> None:
-        self.local = local
-        self.manifest = local.manifest
-        self.cache = FeatureCache({})
+        """Each peer owns its endpoint's parts, and this host owns the rest."""
+        self.local, self.manifest, self._message_bytes = local, local.manifest, message_bytes
         self._peers = [peer for peer in peers if peer.endpoint.parts]
-        self._peer_of = {part: peer for peer in self._peers for part in peer.endpoint.parts}
-        self._message_bytes = message_bytes
+        self._owner_of = {part: peer for peer in self._peers for part in peer.endpoint.parts}
+        self.owned = {part: local.parts[part] for part in range(len(self.manifest.parts)) if part not in self._owner_of}
         self._calls = ThreadPoolExecutor(min(64, _CALLS_PER_PEER * len(peers) + 1), "graphshard-rpc")
-        assert sorted([*local.parts, *self._peer_of]) == list(range(len(self.manifest.parts)))
 
     @property
     def bytes_received(self) -> int:
@@ -56,42 +48,46 @@ class GraphClient:
             peer.close()
         self._calls.shutdown(cancel_futures=True)
 
-    def sample(self, nodes: np.ndarray, query: Query) -> Neighbours:
-        local, remote = self._split(nodes, self.manifest.part_starts)
-        calls = [(at, self._calls.submit(self._sample_remote, peer, own, query)) for peer, (at, own) in remote]
-        pieces = [(at, sample_part(self.local.parts[part], own, query)) for part, (at, own) in local]
-        pieces += [(at, call.result()) for at, call in calls]
-        return merge(len(nodes), pieces, query)
+    def readable(self, table: Table | None = None) -> Collection[int]:
+        """The parts whose edges, or whose rows of `table`, need no network. Only its owner has a job's own table."""
+        return self.owned if table and table.name.job else self.local.parts
 
-    def fetch(
-        self, table: Table, ids: np.ndarray, out: np.ndarray | None = None, counts: RowCounts | None = None
-    ) -> np.ndarray:
+    def sample(self, nodes: np.ndarray, query: Query) -> Neighbours:
+        by_part = route_sorted(nodes, self.manifest.part_starts)
+        local = {part: by_part.pop(part) for part in self.readable() if part in by_part}
+        calls = [
+            (at, self._calls.submit(self._sample_remote, peer, ids, query)) for peer, at, ids in self._by_peer(by_part)
+        ]
+        pieces = [(at, sample_part(self.local.parts[part], ids, query)) for part, (at, ids) in local.items()]
+        return merge(len(nodes), pieces + [(at, call.result()) for at, call in calls], query)
+
+    def fetch(self, table: Table, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The rows of `ids`, written into `out` if that is given."""
         out = np.empty((len(ids), *table.row_shape), table.dtype) if out is None else out
-        counts = counts or RowCounts()
+        self.fill(self.wanted(table, ids), out, RowCounts())
+        return out
+
+    def wanted(self, table: Table, ids: np.ndarray) -> Wanted:
         starts = self.manifest.edge_starts if table.name.is_by_edge else self.manifest.part_starts
-        local, remote = self._split(ids, starts)
+        return Wanted(table, route_sorted(ids, starts))
+
+    def fill(
+        self, wanted: Wanted, out: np.ndarray, counts: RowCounts, caches: Sequence[FeatureSource[np.ndarray]] = ()
+    ) -> None:
+        """Write the rows into `out`: from this host's parts, then from `caches`, and the rest from their owners."""
+        table, writes, calls = wanted.table, [], []
+        for source in (LocalParts(self.local, self.readable(table)), *caches):
+            write, wanted = source.supply(wanted, counts)
+            writes.append(write)
         step = max(1, self._message_bytes // max(table.row_bytes, 8))
-        calls: list[Future[None]] = []
-        hits = []
-        for peer, (at, own) in remote:
-            if cached := self.cache.tables.get(table.name):
-                slots = cached.index.ranks_of(own)
-                hit, missed = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
-                hits.append((cached.rows, slots[hit], at[hit]))
-                at, own = at[missed], own[missed]
-            counts.remote += len(at)
+        for peer, at, ids in self._by_peer(wanted.by_part):  # first, so that the calls overlap the copies
+            counts["remote"] += len(at)
             for span in (slice(start, start + step) for start in range(0, len(at), step)):
-                calls.append(self._calls.submit(self._fetch_remote, peer, table, own[span], out, at[span]))
-        for rows, slots, at in hits:
-            copy_rows(rows, slots, out, at)
-            counts.cached += len(at)
-        for part, (at, own) in local:
-            self.local.gather_part(part, table.name, own, out, at)
-            counts.local += len(at)
+                calls.append(self._calls.submit(self._fetch_remote, peer, table, ids[span], out, at[span]))
+        for write in writes:
+            write(out)
         for call in calls:
             call.result()
-        return out
 
     def seed_counts(self, selection: Selection) -> np.ndarray:
         """How many seeds each part has."""
@@ -103,16 +99,13 @@ class GraphClient:
         pages = range(0, max(len(indices), 1), step)
         return np.concatenate([self._seeds(part, selection, indices[start : start + step])[1] for start in pages])
 
-    def _split(self, ids: np.ndarray, starts: np.ndarray) -> tuple[list[tuple[int, Routed]], list[tuple[Peer, Routed]]]:
-        """The share of `ids` of each local part, and of each peer."""
-        local, remote = [], defaultdict(list)
-        for part, routed in route_sorted(ids, starts).items():
-            if part in self.local.parts:
-                local.append((part, routed))
-            else:
-                remote[self._peer_of[part]].append(routed)
-        joined: dict[Peer, np.ndarray] = {peer: np.concatenate(shares, axis=1) for peer, shares in remote.items()}
-        return local, [(peer, (rows[0], rows[1])) for peer, rows in joined.items()]
+    def _by_peer(self, by_part: dict[int, Routed]) -> list[tuple[Peer, np.ndarray, np.ndarray]]:
+        """Each owner, with the positions and IDs of all its parts joined for one call."""
+        shares = defaultdict(list)
+        for part, routed in by_part.items():
+            shares[self._owner_of[part]].append(routed)
+        joined: dict[Peer, np.ndarray] = {peer: np.concatenate(routed, axis=1) for peer, routed in shares.items()}
+        return [(peer, at, ids) for peer, (at, ids) in joined.items()]
 
     def _sample_remote(self, peer: Peer, nodes: np.ndarray, query: Query) -> Neighbours:
         request = graph_pb2.SampleRequest(
@@ -151,7 +144,7 @@ class GraphClient:
         copy_rows(rows, IN_ORDER, out, at)
 
     def _seeds(self, part: int, selection: Selection, indices: np.ndarray) -> tuple[int, np.ndarray]:
-        if part in self.local.parts:
+        if part in self.readable():
             return self.local.seeds(part, selection, indices)
         request = graph_pb2.SeedsRequest(
             part=part,
@@ -160,7 +153,7 @@ class GraphClient:
             split=selection.split,
             indices=wire.pack_ids(indices, np.dtype(np.int64)),
         )
-        total, rows = _call(self._peer_of[part], "Seeds", request)
+        total, rows = _call(self._owner_of[part], "Seeds", request)
         return int(total[0]), rows
 
 

@@ -1,4 +1,4 @@
-"""The parts on one host. Its server and its trainers both answer from this class."""
+"""Reads the parts on one host. Both its server and its trainers use this class."""
 
 import threading
 from collections.abc import Iterable
@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from graphshard.common.files import map_array
+from graphshard.common.arrays import map_array
 from graphshard.partition.store.manifest import SPLIT_SHIFT, Manifest, Split
 from graphshard.partition.store.part import Part
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route
 from graphshard.server.kernels.sampling import Neighbours, Query, merge, sample_part
-from graphshard.server.rpc.wire import BadRequest
-from graphshard.server.tables import STORED, TableName
+from graphshard.server.tables import STORED, BadRequest, TableName
 
 _SEED_LISTS_PER_PART = 8
 _SCAN_ROWS = 1 << 22
@@ -55,7 +54,10 @@ class HostParts:
         return merge(len(nodes), pieces, query)
 
     def stored_degrees(self, nodes: np.ndarray, members: bool = False) -> np.ndarray:
-        """How many in-edges each node has in all, self loops too; or how many members."""
+        """Each node's number of stored in-edges, self loops included.
+
+        With `members`, each small graph's number of nodes.
+        """
         degrees = np.empty(len(nodes), np.int64)
         for part, at in self._route(nodes):
             rows = nodes[at] - part.start
@@ -92,7 +94,7 @@ class HostParts:
         path = table.scratch_path(self.scratch, index)
         with self._lock:
             if path not in self._published:
-                # A map keeps a deleted file's space, so drop those first.
+                # A mapped file keeps its disk space after it is deleted, so unmap deleted ones first.
                 self._published = {old: rows for old, rows in self._published.items() if old.exists()}
                 if not path.exists():
                     raise BadRequest(f"job {table.job} has published no table {table.stem!r}")

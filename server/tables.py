@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from graphshard.partition.store.manifest import Manifest, View
-from graphshard.server.rpc.wire import BadRequest
 
 BY_NODE_TYPE = ("features", "labels")
 BY_EDGE = "edge_features"
 STORED = (*BY_NODE_TYPE, BY_EDGE, "degree", "split", "node_key", "id_of_key")
+
+
+class BadRequest(ValueError):
+    """An invalid request, which must not be retried."""
 
 
 @dataclass(frozen=True)

@@ -32,16 +32,16 @@ FAULTS = {
     ),
     "sampling._sample": ("out[size + j] = top if taken else pick", "out[size + j] = pick", "test_sampling"),
     "relabel._by_hashing": ("out[i] = table[slot] - 1", "out[i] = count - 1", "test_sampling"),
-    "GraphClient.fetch": ("slots[hit], at[hit]", "slots[hit][::-1], at[hit]", "test_service"),
+    "IdSet.split": ("(at[hit], ranks[hit])", "(at[hit], ranks[hit][::-1])", "test_service"),
     "load_resident": ("table, ids[start : start + step]", "table, ids[::-1][start : start + step]", "test_loaders"),
     "share_out": (
         "cursors[pool], cursors[pool] + count))",
         "cursors[pool], cursors[pool] + max(count - 1, 1)))",
         "test_loaders",
     ),
-    "Loader._queries": (
-        "self._seed, step.after.step, hop)",
-        "self._seed, step.after.step)",
+    "NeighbourSampler.sample": (
+        "*request.key, depth)",
+        "*request.key)",
         "test_loaders or test_models",
     ),
     "Batch.mean": ("per_seed[: self._size].sum()", "per_seed.sum()", "test_shares_of_no_graph"),
@@ -53,16 +53,16 @@ FAULTS = {
         "test_links",
     ),
     "Ranker candidates": (
-        "[node_type] = runtime.client.fetch(id_table(manifest), keys)",
-        "[node_type] = runtime.client.fetch(id_table(manifest), keys if size == count else keys * 0)",
+        "[node_type] = client.fetch(id_table(manifest), keys)",
+        "[node_type] = client.fetch(id_table(manifest), keys if size == count else keys * 0)",
         "test_links",
     ),
     "ranking._rank": ("(scores >= true - margin).sum(1)", "(scores > true + margin).sum(1)", "test_links"),
     "Ranker.measure": ("truth = np.tile([1, 0], len(scores))", "truth = np.repeat([1, 0], len(scores))", "test_links"),
     "Embeddings.step": ("gradient /= ranks.size", "gradient /= 1", "TestTypedGraphsWithEmbeddings"),
     "Embeddings._use_best": (
-        'self._tables.pop("best", self._tables["weight"])',
-        'self._tables["weight"]',
+        'self.tables.pop("best", self.tables["weight"])',
+        'self.tables["weight"]',
         "test_training",
     ),
     "Assembler.rows": (

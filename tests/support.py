@@ -112,7 +112,7 @@ def read_back(folder):
 @contextmanager
 def served(folder, hosts, scratch, tls=False, **client_options):
     """Real servers in this process for hosts 1 and up, and host 0's client."""
-    from graphshard.launcher.backends.config import share_parts
+    from graphshard.launcher.backends.choice import share_parts
     from graphshard.launcher.job.credentials import new_credentials
     from graphshard.server.client import GraphClient
     from graphshard.server.host import HostParts
@@ -140,7 +140,7 @@ def keys_of(job, batch):
     """Each input node's key, from the stored keys and so independently of its features."""
     from graphshard.server.tables import key_table
 
-    return job._runtime.client.fetch(key_table(job._runtime.manifest), batch._subgraph.nodes)
+    return job._components.client.fetch(key_table(job._components.manifest), batch._subgraph.nodes)
 
 
 def train_here(parts, out, **settings):
@@ -150,7 +150,7 @@ def train_here(parts, out, **settings):
     from graphshard.trainer.loop import Training
 
     with gs.connect(parts, out=out) as job:
-        training = Training(job, resolve(TrainConfig(**settings), job._runtime.manifest))
+        training = Training(job._components, resolve(TrainConfig(**settings), job._components.manifest))
         training.run()
     return training
 
@@ -167,12 +167,15 @@ def predict_here(parts, run, queries=None, **request):
     from graphshard.trainer.run import checkpoint_index
 
     with gs.connect(parts, out=run) as job:
-        runtime = job._runtime
-        saved, exchange = checkpoint_index.latest(runtime.run, verify=False).manifest, runtime.placement.scratch
+        own = job._components
+        saved, exchange = (
+            checkpoint_index.latest(own.supervisor.run, verify=False).manifest,
+            own.ranks.placement.scratch,
+        )
         config, trained_on = saved_config(saved["config"]), Manifest.model_validate(saved["trained_on"])
         if queries:
             write_queries(queries, "top_k" not in request, trained_on, config, exchange / QUERIES_FILE)
-        predict(job, config, PredictConfig(queries=queries and str(queries), **request))
+        predict(own, config, PredictConfig(queries=queries and str(queries), **request))
         prediction_files.merge(sorted(exchange.glob("rows/*")), exchange / "out.parquet", request.get("top_k"))
         return pq.read_table(exchange / "out.parquet").to_pylist()
 

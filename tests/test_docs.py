@@ -1,7 +1,9 @@
 """The manual's commands run, and its flags and links exist."""
 
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +16,10 @@ from graphshard.common.settings import validate
 from graphshard.common.yaml_files import read_yaml
 from graphshard.launcher.cli.main import build_app
 from graphshard.partition.config.spec import GraphSpec
-from tests.support import ROOT, cut, table
+from tests.support import DATA, ROOT, cut, needs_data, table
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"])
+TUTORIAL = ROOT / "docs/tutorial.md"
 OTHER_PROGRAMS = {"--gpus-per-node", "--gpus-per-task", "--signal", "--workspace", "--only", "--rounds", "--ours-only"}
 
 
@@ -37,21 +40,41 @@ def write_a_users_files(graph, folder):
     np.save(folder / "x.npy", graph.x)
 
 
+def run_block(text, folder):
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # PyPI's DGL has no CUDA
+    done = subprocess.run(
+        ["bash", "-ec", text], cwd=folder, env=environment, capture_output=True, text=True, timeout=380
+    )
+    assert done.returncode == 0, text + done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
 @pytest.mark.manual
-@pages([page for page in PAGES if blocks(page, "sh")])
+@needs_data
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    """But for the figures, and the bottleneck, which depend on the machine. `...` stands for anything."""
+    shutil.copy(DATA / "formats/facebook_combined.txt.gz", tmp_path)
+    found = [text for _, text in blocks(TUTORIAL, "sh", "text")]
+    for commands, shown in zip(found[::2], found[1::2], strict=True):
+        printed = run_block(commands, tmp_path)
+        for line in (line for line in shown.splitlines() if "bottleneck" not in line):
+            pattern = re.sub(r"\d[\d,]*", r"[\\d,]+", re.escape(line)).replace(re.escape("..."), ".*")
+            assert re.search(f"^{pattern}$", printed, re.MULTILINE), f"{line}\n{printed}"
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["test"]["hits@10"] == pytest.approx(0.36, abs=0.04)
+
+
+@pytest.mark.manual
+@pages([page for page in PAGES if blocks(page, "sh") and page != TUTORIAL])
 def test_a_pages_commands_run(dgl, plain, tmp_path, page):
     """A block that starts with a file's name in a comment is that file."""
     write_a_users_files(plain, tmp_path)
     if "--out parts/" not in "".join(text for _, text in blocks(page, "sh")):
         files = {"edges": "edges.csv", "nodes": "nodes.csv", "features": "x.npy"}
         cut(None, tmp_path / "parts", 4, **{flag: str(tmp_path / name) for flag, name in files.items()})
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    environment["CUDA_VISIBLE_DEVICES"] = ""  # PyPI's DGL has no CUDA
     for language, text in blocks(page, "sh", "yaml", "python"):
         if language == "sh":
-            options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 380}
-            done = subprocess.run(["bash", "-ec", text], **options)
-            assert done.returncode == 0, text + done.stderr[-3000:]
+            run_block(text, tmp_path)
             for line in text.replace("\\\n", "").splitlines():
                 assert all((tmp_path / name).exists() for name in re.findall(r"(?:--out|>) (\S+)", line)[-1:])
         elif name := re.match(r"# (\S+)\n", text):

@@ -46,6 +46,13 @@ def test_a_dgl_script_learns_and_resumes(dgl, plain, tmp_path):
     assert re.findall(r"epoch (\d)", first + second) == ["1", "2", "3", "4"]
 
 
+def test_a_pyg_model_in_the_built_in_loop(plain, tmp_path):
+    flags = "--hidden 16 --fanout 10,10 --batch-size 10 --epochs 4 --lr 0.02 --model-args heads=2"
+    assert (
+        train(plain.parts(4), tmp_path, "--model", [f"{EXAMPLES / 'pyg_gat.py'}:Gat"], flags)["test"]["accuracy"] > 0.8
+    )
+
+
 def test_a_deep_chebnet_stops_early(plain, tmp_path):
     result = train(plain.parts(4), tmp_path, "--config", EXAMPLES / "chebnet.yaml", "--batch-size 30")
     assert len(read_lines(tmp_path / "epochs.jsonl")) == result["epoch"] + 5 < 100

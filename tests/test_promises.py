@@ -1,6 +1,5 @@
 """What every later release must keep: the public surface, and the files that this one stored."""
 
-import ast
 import dataclasses
 import inspect
 import json
@@ -16,7 +15,6 @@ from graphshard.server.rpc import graph_pb2
 from tests.support import ROOT, cli, losses, predict_here, read_back, train_here
 
 FIXTURES = ROOT / "tests" / "fixtures"
-LAYERS = ["errors", "partition", "server", "trainer", "launcher"]
 
 
 def signature(function):
@@ -51,20 +49,6 @@ def other_surfaces():
 def test_the_public_surface_is_as_pinned():
     """Add a line to the file for what is new. A line may change only by gaining an optional argument."""
     assert [*python_surface(), *other_surfaces()] == (FIXTURES / "public_surface.txt").read_text().splitlines()
-
-
-@pytest.mark.parametrize("layer", LAYERS[1:])
-def test_imports_run_one_way(layer):
-    imported = set()
-    for path in (ROOT / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), f"{path} has a relative import"
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                imported |= {(prefix + alias.name, path) for alias in node.names}
-    allowed = LAYERS[: LAYERS.index(layer) + 1]
-    ours = [(name, path) for name, path in imported if name.startswith("graphshard.")]
-    assert ours and not [(name, path) for name, path in ours if name.split(".")[1] not in allowed]
 
 
 def contents(parts):

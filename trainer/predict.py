@@ -1,32 +1,29 @@
 """A trainer's part of `graphshard predict`: its share of the rows, sent to the launcher as Parquet."""
 
-import pyarrow as pa
+import io
+
 import pyarrow.parquet as pq
 import torch
 
 from graphshard.partition.store.manifest import Manifest
-from graphshard.trainer.api.job import Job
+from graphshard.trainer.components import Components
 from graphshard.trainer.config.settings import PredictConfig, TrainConfig
-from graphshard.trainer.models.zero_in_degree import allow_zero_in_degree
-from graphshard.trainer.run import checkpoint
+from graphshard.trainer.models.wrapping import allow_zero_in_degree
+from graphshard.trainer.run.checkpoint import load_state
 from graphshard.trainer.tasks.registry import TASKS
 
 
-def predict(job: Job, config: TrainConfig, request: PredictConfig) -> None:
-    runtime = job._runtime
-    saved = checkpoint.choose(runtime, for_prediction=True)
+def predict(own: Components, config: TrainConfig, request: PredictConfig) -> None:
+    saved, exchange = own.checkpoints.choose(for_prediction=True), own.supervisor.exchange
     assert saved
-    task = TASKS[config.task](job, config, Manifest.model_validate(saved.manifest["trained_on"]))
-    objects = {"model": task.network, "embeddings": task.embeddings}
-    best = checkpoint.restore(runtime, saved, objects, any_graph=True)["best"]
+    task = TASKS[config.task](own.features, own.scratch, config, Manifest.model_validate(saved.manifest["trained_on"]))
+    best = own.checkpoints.restore({"model": task.network, "embeddings": task.embeddings}, saved)["best"]
     if best["epoch"]:
-        checkpoint.load_state("model", task.network, best["weights"])
-        task.embeddings._use_best()
+        load_state("model", task.network, best["weights"])
+        task.embeddings.use_best()
     allow_zero_in_degree(task.network.eval())
     with torch.no_grad():
-        for number, table in enumerate(task.predict(request)):
-            sink = pa.BufferOutputStream()
-            pq.write_table(table, sink, compression="none", use_dictionary=False)
-            name = f"rows/{job.rank:06d}-{number:09d}.parquet"
-            runtime.supervisor.exchange.write(name, pa.BufferReader(sink.getvalue()))
-    runtime.client.local.require_not_overwritten()
+        for number, table in enumerate(task.predict(request, exchange)):
+            pq.write_table(table, sink := io.BytesIO(), compression="none", use_dictionary=False)
+            exchange.write(f"rows/{own.ranks.rank:06d}-{number:09d}.parquet", sink.getvalue())
+    own.client.local.require_not_overwritten()

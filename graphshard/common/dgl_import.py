@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def prepare_dgl() -> bool:
-    """Let a later `import dgl` work, without paying for it now. Returns whether DGL is installed."""
+    """Make a later `import dgl` work, without importing it now. Returns whether DGL is installed."""
     if "dgl" in sys.modules:
         return sys.modules["dgl"] is not None
     spec = importlib.util.find_spec("dgl")
@@ -34,7 +34,11 @@ def prepare_dgl() -> bool:
 
 
 def import_dgl() -> Any:
-    """Import and return `dgl`. Scripts run by `graphshard launch` can simply `import dgl`."""
+    """Import and return `dgl`, which fails by itself beside a current torch. Under `launch`, `import dgl` works.
+
+    Example:
+        dgl = gs.import_dgl()
+    """
     if not prepare_dgl():
         raise InputError(
             "This needs DGL, which is not installed. DGL has Linux wheels for Python 3.12 and older: use such "

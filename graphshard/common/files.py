@@ -1,19 +1,25 @@
-"""Writing files so that a reader sees all of one or none of it."""
+"""Atomic writes, checksums, temporary folders, and the message for a full disk."""
 
+import errno
+import fcntl
+import glob
 import hashlib
-import io
 import json
 import os
-import zipfile
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-import numpy.typing as npt
+from graphshard.errors import InputError
 
-from graphshard.common.disk import write_error
+_REMEDIES = {
+    errno.ENOSPC: "the disk is full. Free some space, or choose another disk",
+    errno.EDQUOT: "the disk quota is used up. Free some space, or choose another disk",
+    errno.EFBIG: "a file would pass the size limit. Raise `ulimit -f`, or choose another file system",
+}
 
 
 def sync(path: Path) -> None:
@@ -29,7 +35,7 @@ def partial_name(path: Path) -> Path:
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Give a finished file its name, durably."""
+    """Flush a finished file to disk, and rename it to its final name."""
     sync(partial)
     partial.replace(path)
     sync(path.parent)
@@ -65,61 +71,43 @@ def fingerprint_of(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def map_array(path: Path) -> np.ndarray:
-    """A read-only map of a .npy file, as a plain array: np.memmap is slow to slice."""
-    return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+@contextmanager
+def locked_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A private folder that is removed afterwards or, if this process is killed, by the next one."""
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        for stale in parent.glob(f"{glob.escape(prefix)}*/lock"):
+            with suppress(OSError), open(stale, "r+") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(stale.parent)
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    except OSError as error:
+        raise InputError(f"Cannot write in {parent}: {error.strerror}. Choose another folder.") from None
+    with open(folder / "unlocked", "w") as lock:
+        with suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (folder / "unlocked").rename(folder / "lock")
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-class NpzArray:
-    """Reads one array of a .npz archive in stored order. Raises ValueError if it is not whole, or not numbers."""
-
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        self._member = archive.open(f"{name}.npy")
-        is_first_version = np.lib.format.read_magic(self._member) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        self.shape, self.is_fortran, self.dtype = read_header(self._member)
-        if self.dtype.kind not in "biuf":
-            raise ValueError(self.dtype)
-
-    def skip(self, count: int) -> None:
-        self._member.seek(count * self.dtype.itemsize, os.SEEK_CUR)
-
-    def read(self, count: int) -> np.ndarray:
-        return np.frombuffer(self._member.read(int(count) * self.dtype.itemsize), self.dtype, count)
+def is_out_of_room(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _REMEDIES
 
 
-class ArrayWriter:
-    """Grows a .npy file by rows. It holds no open file, so thousands can be in use at once."""
-
-    def __init__(self, path: Path, dtype: npt.DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
-        self.path = path
-        self.dtype = np.dtype(dtype)
-        self.row_shape = row_shape
-        self.rows = 0
-        path.write_bytes(self._header())
-
-    def _header(self) -> bytes:
-        # NumPy pads the header so that the row count can grow without moving the data.
-        header = io.BytesIO()
-        shape = (self.rows, *self.row_shape)
-        np.lib.format.write_array_header_1_0(header, {"descr": self.dtype.str, "fortran_order": False, "shape": shape})
-        return header.getvalue()
-
-    def append(self, rows: np.ndarray) -> None:
-        assert rows.shape[1:] == self.row_shape
-        if rows.size:
-            with open(self.path, "ab") as file:
-                file.write(np.ascontiguousarray(rows, self.dtype).data)
-        self.rows += len(rows)
-
-    def finish(self) -> np.ndarray:
-        with open(self.path, "r+b") as file:
-            file.write(self._header())
-        return map_array(self.path)
+def write_error(error: OSError, place: object) -> InputError:
+    """The message for a failed write to `place`, which is a path or a description."""
+    return InputError(f"Cannot write {place}: {_REMEDIES.get(error.errno or 0, error.strerror or error)}.")
 
 
-def save_array(path: Path, array: np.ndarray) -> None:
-    """Write a .npy file. Unlike `np.save`, a failed write raises an OSError that has its errno."""
-    writer = ArrayWriter(path, array.dtype, array.shape[1:])
-    writer.append(array)
-    writer.finish()
+@contextmanager
+def needing_room(place: object) -> Iterator[None]:
+    """Raise an InputError that names `place` if a write in the context runs out of room."""
+    try:
+        yield
+    except OSError as error:
+        if not is_out_of_room(error):
+            raise
+        raise write_error(error, place) from None

@@ -1,7 +1,9 @@
 """What this process may use of its machine."""
 
+import ctypes
 import math
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import psutil
 from graphshard.common.settings import format_size
 from graphshard.errors import InputError
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -51,3 +54,12 @@ def _own_cgroups(controller: str) -> list[Path]:
                 own = Path(name.lstrip("/"))
                 groups += [_CGROUPS / controllers / folder for folder in (own, *own.parents)]
     return groups
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep freed buffers. Otherwise each is mapped afresh, and page faults cost more than the copy."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_M_ARENA_MAX, 2)  # each arena keeps its own freed memory

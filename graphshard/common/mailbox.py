@@ -43,5 +43,5 @@ class Mailbox(Generic[T]):
                 raise queue.Empty
 
     def _ring(self) -> None:
-        with suppress(RuntimeError):  # it is ringing already
+        with suppress(RuntimeError):  # already released
             self._bell.release()

@@ -1,22 +1,14 @@
-"""The CLUSTER flags, and the command that starts an agent on each host: local, ssh or SLURM."""
+"""The CLUSTER flags, and the `Backend` seam that turns them into hosts."""
 
 import os
-import re
-import shlex
-import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Protocol
 
 from pydantic import AfterValidator, Field, model_validator
 
-from graphshard.common.lifetime import module_command
 from graphshard.common.settings import Settings, budget_bytes
-from graphshard.errors import InputError
-from graphshard.launcher.backends.ssh import read_hosts
 
-_AGENT = "graphshard.launcher.host.agent"
 _FORWARDED = ("NCCL_", "TORCH_", "PYTORCH_", "DGL", "OMP_NUM_THREADS", "PYTHONPATH")
 
 
@@ -51,7 +43,7 @@ class HostsConfig(Settings):
         return self
 
     def environment(self) -> dict[str, str]:
-        """What the hosts' processes get besides their own environment, which ssh leaves nearly empty."""
+        """The variables to set on the hosts: --env, and the torch, NCCL and DGL ones that ssh would not pass on."""
         return {**{name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}, **self.env}
 
 
@@ -77,53 +69,9 @@ class Host:
     is_local: bool = False
 
 
-def find_hosts(config: HostsConfig) -> list[Host]:
-    agent = module_command(_AGENT, python=config.python or sys.executable)
-    if config.hosts:
-        return _ssh_hosts(config, config.hosts, agent)
-    if not config.local_hosts and "SLURM_JOB_ID" in os.environ and "SLURM_JOB_NODELIST" in os.environ:
-        return _slurm_hosts(agent)
-    return [Host(f"local-{index}", agent, is_local=True) for index in range(config.local_hosts or 1)]
+class Backend(Protocol):
+    def __call__(self, config: HostsConfig, agent: list[str]) -> list[Host]:
+        """Return the job's hosts, each with a command that runs `agent` there; [] if another back end is meant.
 
-
-def _ssh_hosts(config: HostsConfig, path: Path, agent: list[str]) -> list[Host]:
-    try:
-        ssh = shlex.split(config.ssh)
-    except ValueError as error:
-        raise InputError(f"--ssh: {error}.") from None
-    if not ssh or not shutil.which(ssh[0]):
-        raise InputError(f"--hosts needs an ssh client, and {config.ssh!r} was not found. Install one, or set --ssh.")
-    if search_path := config.environment().get("PYTHONPATH"):
-        agent = ["env", f"PYTHONPATH={search_path}", *agent]
-    # No terminal, no prompts and no escapes: the connection carries messages.
-    ssh += ["-T", "-e", "none", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={max(1, int(config.timeout / 2))}"]
-    return [
-        Host(entry.name, [*ssh, *entry.ssh_options(), "--", entry.host, "exec " + shlex.join(agent)])
-        for entry in read_hosts(path)
-    ]
-
-
-def _slurm_hosts(agent: list[str]) -> list[Host]:
-    import hostlist  # not scontrol, which containers lack
-
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        raise InputError("Run graphshard once in the batch script, without srun. It starts itself on every node.")
-    nodes = hostlist.expand_hostlist(os.environ["SLURM_JOB_NODELIST"])
-    if not shutil.which("srun"):
-        if len(nodes) > 1:
-            raise InputError(f"The allocation has {len(nodes)} nodes, and srun is not on PATH. Add it, or use --hosts.")
-        return [Host(nodes[0], agent, is_local=True)]
-    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
-    cpus = [count for count, repeats in counts for _ in range(int(repeats or 1))]
-    srun = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--kill-on-bad-exit=1", "--export=ALL", "--quiet"]
-    # Some versions of srun do not inherit the allocation's CPUs.
-    extras = [[f"--cpus-per-task={count}"] for count in cpus] if len(cpus) == len(nodes) else [[]] * len(nodes)
-    return [
-        Host(node, [*srun, f"--nodelist={node}", *extra, *agent]) for node, extra in zip(nodes, extras, strict=True)
-    ]
-
-
-def share_parts(parts: int, hosts: int) -> list[tuple[int, ...]]:
-    """Consecutive parts for each host. With more hosts than parts, the last ones only train."""
-    bounds = [host * (parts // hosts) + min(host, parts % hosts) for host in range(hosts + 1)]
-    return [tuple(range(bounds[host], bounds[host + 1])) for host in range(hosts)]
+        The command must connect its standard input and output to the agent's, with no terminal between.
+        """

@@ -1,11 +1,14 @@
-"""Reads a hosts file, or DGL's ip_config.txt."""
+"""The ssh back end: the hosts of a hosts file, or of DGL's ip_config.txt."""
 
 import re
+import shlex
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphshard.common.yaml_files import read_small_file
 from graphshard.errors import InputError
+from graphshard.launcher.backends.config import Host, HostsConfig
 
 # DGL's second column is its own server's port, not ssh's. Ours need none, so it is ignored.
 _LINE = re.compile(r"(?:(?P<user>\w[\w.@\\-]*)@)?(?P<host>\w[\w.-]*)(?::(?P<port>\d{1,5}))?(?:\s+\d+)*", re.ASCII)
@@ -43,3 +46,22 @@ def read_hosts(path: Path) -> list[Entry]:
     if not entries:
         raise InputError(f"{path} lists no hosts. Write one [user@]host[:port] a line.")
     return entries
+
+
+def ssh_hosts(config: HostsConfig, agent: list[str]) -> list[Host]:
+    if not config.hosts:
+        return []
+    try:
+        ssh = shlex.split(config.ssh)
+    except ValueError as error:
+        raise InputError(f"--ssh: {error}.") from None
+    if not ssh or not shutil.which(ssh[0]):
+        raise InputError(f"--hosts needs an ssh client, and {config.ssh!r} was not found. Install one, or set --ssh.")
+    if search_path := config.environment().get("PYTHONPATH"):
+        agent = ["env", f"PYTHONPATH={search_path}", *agent]
+    # No terminal, no prompts and no escapes: the connection carries messages.
+    ssh += ["-T", "-e", "none", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={max(1, int(config.timeout / 2))}"]
+    return [
+        Host(entry.name, [*ssh, *entry.ssh_options(), "--", entry.host, "exec " + shlex.join(agent)])
+        for entry in read_hosts(config.hosts)
+    ]

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphshard.errors import ClusterError, GraphshardError
-from graphshard.launcher.backends.config import ClusterConfig, Host, find_hosts, share_parts
+from graphshard.launcher.backends.choice import find_hosts, share_parts
+from graphshard.launcher.backends.config import ClusterConfig, Host
 from graphshard.launcher.cli.flags import settings_from, with_flags
 
 if TYPE_CHECKING:
@@ -48,18 +49,19 @@ def _examine(
     """The lines to print, whether the host is fit, and its version of torch."""
     from graphshard.launcher.job.fleet import Fleet
     from graphshard.launcher.job.servers import bring_up
+    from graphshard.launcher.protocol.messages import Diagnose, Diagnosed
     from graphshard.server.rpc.peer import describe_parts
 
     lines, torch = [], ""
     try:
         with Fleet([host], [parts], config, lambda *_: None) as fleet:
             (facts,) = fleet.start(count_gpus=False)
-            lines.append(f"graphshard {facts['version']}, Python {facts['python']}, {facts['cores']} core(s)")
-            fleet.send(0, "diagnose")
-            (found,) = fleet.gather("diagnosed")
-            torch = found["torch"].partition("+")[0]
-            lines.append(f"torch {found['torch']}, GPUs: {', '.join(found['gpus']) or 'none'}")
-            lines.append(f"DGL {found['dgl']}" if found["dgl"] else f"Note: {found['dgl_problem']}")
+            lines.append(f"graphshard {facts.version}, Python {facts.python}, {facts.cores} core(s)")
+            fleet.send(0, Diagnose())
+            (found,) = fleet.gather(Diagnosed)
+            torch = found.torch.partition("+")[0]
+            lines.append(f"torch {found.torch}, GPUs: {', '.join(found.gpus) or 'none'}")
+            lines.append(f"DGL {found.dgl}" if found.dgl else f"Note: {found.dgl_problem}")
             if graph and not config.servers:
                 bring_up(fleet, [facts], graph, config)
                 lines.append(f"has {describe_parts(parts)}")

@@ -22,9 +22,10 @@ def launch(
     from graphshard.launcher.job.run_lock import claimed_run
     from graphshard.launcher.job.runner import Program, run_job
     from graphshard.launcher.job.servers import Graph
+    from graphshard.launcher.protocol.messages import RunScript
 
     cluster, graph, path = settings_from(ClusterConfig, flags), Graph.at(parts), Path(script[0]).absolute()
     if not path.is_file():
         raise InputError(f"There is no script {script[0]}. Write: graphshard launch parts/ -- script.py ARGS")
     with claimed_run(out) if out else nullcontext() as run:
-        run_job(graph, cluster, Program({"kind": "script", "script": str(path), "arguments": script[1:]}, path, run))
+        run_job(graph, cluster, Program(RunScript(script=path, arguments=script[1:]), path, run))

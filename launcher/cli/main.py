@@ -6,21 +6,12 @@ from typing import Annotated
 import typer
 
 import graphshard
-from graphshard.common.disk import needing_room
+from graphshard.common.files import needing_room
 from graphshard.errors import GraphshardError
 from graphshard.launcher.cli import demo, doctor, inspect, launch, partition, predict, serve, slurm, train
 
-_COMMANDS = (
-    partition.partition,
-    inspect.inspect,
-    train.train,
-    predict.predict,
-    launch.launch,
-    serve.serve,
-    slurm.slurm,
-    doctor.doctor,
-    demo.demo,
-)
+_WORKFLOW = (partition.partition, inspect.inspect, train.train, predict.predict, launch.launch)
+_HELPERS = (serve.serve, slurm.slurm, doctor.doctor, demo.demo)
 
 
 def _new_app() -> typer.Typer:
@@ -48,7 +39,7 @@ def _root(
 def build_app() -> typer.Typer:
     app = _new_app()
     app.callback()(_root)
-    for command in _COMMANDS:
+    for command in _WORKFLOW + _HELPERS:
         app.command()(command)
     return app
 

@@ -5,15 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from graphshard.common.settings import only
 from graphshard.launcher.cli.flags import settings_from, with_flags
 from graphshard.launcher.cli.inspect import print_summary
 from graphshard.launcher.job.signals import handling_signals
-from graphshard.partition.config.options import InputOptions, PartitionOptions
-
-
-class _Flags(InputOptions, PartitionOptions):
-    pass
+from graphshard.partition.config.options import AllOptions, InputOptions, PartitionOptions
 
 
 @with_flags(input=InputOptions, cut=PartitionOptions)
@@ -25,12 +20,12 @@ def partition(
     **flags: Any,
 ) -> None:
     """Cut a graph into parts."""
-    settings = settings_from(_Flags, flags)
+    settings = settings_from(AllOptions, flags)
     from graphshard.launcher.cli.stage_bars import StageBars
     from graphshard.partition import pipeline
 
     with handling_signals(), StageBars() as bars:
-        outcome = pipeline.partition(graph, out, only(InputOptions, settings), only(PartitionOptions, settings), bars)
+        outcome = pipeline.partition(graph, out, settings, bars)
     for remark in outcome.remarks:
         print(remark)
     print_summary(outcome.manifest)

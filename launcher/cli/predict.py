@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from graphshard.common.files import locked_folder
 from graphshard.common.settings import only, validate
 from graphshard.errors import InputError
 from graphshard.launcher.backends.config import ClusterConfig
@@ -17,12 +18,11 @@ from graphshard.launcher.cli.train import locate_model
 from graphshard.launcher.predictions.pinned_run import pinned_run
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.store.manifest import Manifest
-from graphshard.partition.write.output import locked_folder
 from graphshard.trainer.config.alignment import align
 from graphshard.trainer.config.choices import labelled_type
 from graphshard.trainer.config.settings import QUERIES_FILE, PredictConfig, TrainConfig, saved_config
 from graphshard.trainer.run import checkpoint_index
-from graphshard.trainer.run.store import METRICS_FILE, RunFiles, RunFolder
+from graphshard.trainer.run.store import METRICS_FILE, RUN_FILE, FolderStore
 
 _LEFT_OUT = {
     "all": "Left out partners from the train, val and test edges (--known all). For recall on held-out edges, "
@@ -58,6 +58,7 @@ def predict(
     from graphshard.launcher.job.servers import Graph
     from graphshard.launcher.predictions import files as prediction_files
     from graphshard.launcher.predictions.queries import write_queries
+    from graphshard.launcher.protocol.messages import RunPrediction
 
     settings = settings_from(_Flags, flags)
     cluster, text = only(ClusterConfig, settings), only(TextOptions, settings)
@@ -65,7 +66,7 @@ def predict(
         raise InputError(f"--{min(text.model_fields_set)} describes the file of --pairs or --nodes, and none is given.")
     with ExitStack() as stack:
         pinned = stack.enter_context(pinned_run(run))
-        saved = checkpoint_index.latest(RunFolder(RunFiles(pinned)), verify=False)
+        saved = checkpoint_index.latest(FolderStore(pinned), verify=False)
         if saved is None or "config" not in saved.manifest:
             raise InputError(f"{run} holds no checkpoint of `graphshard train`. Give the folder that was its --out.")
         config, model_file = _with_model(saved_config(saved.manifest["config"]), model)
@@ -90,7 +91,7 @@ def predict(
             remarks += write_queries(queries, bool(pairs), trained_on, config, exchange / QUERIES_FILE, text)
         for remark in remarks:
             _warn(remark)
-        order = {"kind": "predict", "config": config.model_dump(), "request": request.model_dump()}
+        order = RunPrediction(config=config, request=request)
         clear = lambda: shutil.rmtree(exchange / "rows", ignore_errors=True)  # noqa: E731
         run_job(parts, cluster, Program(order, model_file, pinned, False, exchange, clear))
         rows = prediction_files.merge(sorted(exchange.glob("rows/[0-9]*")), out, request.top_k, _warn)
@@ -112,8 +113,6 @@ def _with_model(config: TrainConfig, model: str | None) -> tuple[TrainConfig, Pa
 
 
 def _trained_parts(run: Path) -> Path:
-    from graphshard.launcher.job.run_lock import RUN_FILE
-
     try:
         folder = Path(json.loads((run / RUN_FILE).read_bytes())["parts"])
     except (OSError, ValueError, KeyError, TypeError):

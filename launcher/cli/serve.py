@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from graphshard.errors import InputError
-from graphshard.launcher.backends.config import HostsConfig, find_hosts, share_parts
+from graphshard.launcher.backends.choice import find_hosts, share_parts
+from graphshard.launcher.backends.config import HostsConfig
 from graphshard.launcher.cli.flags import settings_from, with_flags
 
 
@@ -22,7 +23,7 @@ def serve(
     from graphshard.launcher.job.servers import Graph, bring_up
     from graphshard.launcher.job.signals import Interrupted, handling_signals
     from graphshard.launcher.report.display import Display
-    from graphshard.partition.write.output import in_use
+    from graphshard.partition.store.manifest import manifest_lock
 
     config, graph = settings_from(HostsConfig, flags), Graph.at(parts)
     if out.exists():
@@ -30,7 +31,7 @@ def serve(
     hosts = find_hosts(config)
     display = Display([host.name for host in hosts], None)
     with (
-        in_use(graph.folder),
+        manifest_lock(graph.folder),
         handling_signals(),
         Fleet(hosts, share_parts(len(graph.manifest.parts), len(hosts)), config, display.hear) as fleet,
     ):

@@ -49,12 +49,8 @@ def slurm(
         "account": account,
         "partition": queue,
     }
-    script = fill(
-        command,
-        {name: str(value) for name, value in directives.items() if value is not None},
-        setup or [],
-        arguments or [],
-    )
+    given = {name: str(value) for name, value in directives.items() if value is not None}
+    script = fill(command, given, setup or [], arguments or [])
     if not submit:
         print(script, end="")
         return

@@ -17,7 +17,7 @@ from graphshard.launcher.cli.flags import settings_from, with_flags
 from graphshard.trainer.config.choices import cautions, resolve, unused_settings
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig, saved_config
 from graphshard.trainer.run import checkpoint_index
-from graphshard.trainer.run.store import RunFiles, RunFolder
+from graphshard.trainer.run.store import REPORT_FILE, RUN_FILE, FolderStore
 
 
 class _Flags(TrainConfig, ClusterConfig):
@@ -34,9 +34,10 @@ def train(
     **flags: Any,
 ) -> None:
     """Train a model, or resume training it."""
-    from graphshard.launcher.job.run_lock import REPORT_FILE, RUN_FILE, claimed_run
+    from graphshard.launcher.job.run_lock import claimed_run
     from graphshard.launcher.job.runner import Program, run_job
     from graphshard.launcher.job.servers import Graph
+    from graphshard.launcher.protocol.messages import RunTraining
     from graphshard.launcher.report.run_page import write_report
     from graphshard.launcher.report.tensorboard_log import TensorBoardLog
 
@@ -58,9 +59,9 @@ def train(
             "cluster": cluster.model_dump(mode="json", exclude={"env"}),
         }
         write_atomically(run / RUN_FILE, json.dumps(about, indent=1))
-        program = Program({"kind": "train", "config": training.model_dump()}, model_file, run)
+        program = Program(RunTraining(config=training), model_file, run)
         if training.tensorboard:
-            program = replace(program, on_report=stack.enter_context(closing(TensorBoardLog(run))).hear)
+            program = replace(program, on_message=stack.enter_context(closing(TensorBoardLog(run))).hear)
         stack.callback(write_report, run)
         run_job(graph, cluster, program)
     print(f"Wrote {out / REPORT_FILE}")
@@ -79,7 +80,7 @@ def locate_model(config: TrainConfig) -> tuple[TrainConfig, Path | None]:
 
 def _settings_of_run(out: Path, fingerprint: str) -> TrainConfig | None:
     """Those of the run that `out` holds, which must be on this graph."""
-    saved = checkpoint_index.latest(RunFolder(RunFiles(out)), verify=False)
+    saved = checkpoint_index.latest(FolderStore(out), verify=False)
     if saved is None:
         return None
     if "config" not in saved.manifest:

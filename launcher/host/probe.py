@@ -1,7 +1,6 @@
 """What an agent tells the launcher about its host."""
 
 import ctypes
-import json
 import os
 import platform
 import socket
@@ -9,33 +8,52 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+import psutil
 
 import graphshard
 from graphshard.common.lifetime import module_command
 from graphshard.common.machine import usable_cores
 from graphshard.errors import InputError
-from graphshard.launcher.job.addresses import own_addresses
+from graphshard.launcher.protocol.messages import Address, Described, Diagnosed
 
 _IMPORT_SECONDS = 300
 
 
-def describe_host(resolve_name: bool, count_gpus: bool) -> dict[str, Any]:
+def describe_host(resolve_name: bool, count_gpus: bool) -> Described:
     machine, network = socket.gethostname(), ""
     with suppress(OSError):
         machine, network = (Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net"))
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    return {
-        "version": graphshard.__version__,
-        "python": platform.python_version(),
-        "addresses": own_addresses(resolve_name),
-        "cores": usable_cores(),
-        "gpus": len(libraries()["gpus"]) if count_gpus and _has_cuda_driver() else 0,
-        # Hosts that agree on one of these share that thing.
-        "loopback_id": machine + network,
-        "cores_id": f"{machine}{cores}",
-        "gpus_id": machine + os.environ.get("CUDA_VISIBLE_DEVICES", ""),
-    }
+    return Described(
+        version=graphshard.__version__,
+        python=platform.python_version(),
+        addresses=_own_addresses(resolve_name),
+        cores=usable_cores(),
+        gpus=len(libraries().gpus) if count_gpus and _has_cuda_driver() else 0,
+        loopback_id=machine + network,
+        cores_id=f"{machine}{cores}",
+        gpus_id=machine + os.environ.get("CUDA_VISIBLE_DEVICES", ""),
+    )
+
+
+def _own_addresses(resolve_name: bool) -> list[Address]:
+    """This host's addresses, best first: the one that ssh came to, its name's, the default route's."""
+    is_up = {name: stats.isup for name, stats in psutil.net_if_stats().items()}
+    addresses = [
+        Address(name, entry.address, entry.netmask or "32")
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and is_up.get(name.partition(":")[0], True)
+    ]
+    reached_at, named, routed = os.environ.get("SSH_CONNECTION", "").split()[2:3], "", []
+    if resolve_name and not reached_at:
+        with suppress(OSError):
+            named = socket.gethostbyname(socket.gethostname())
+    with suppress(OSError):
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        routed = [route[0] for route in routes if route[1] == "00000000"]
+    return sorted(addresses, key=lambda a: (a.ip not in reached_at, a.ip != named, a.interface not in routed))
 
 
 def _has_cuda_driver() -> bool:
@@ -46,8 +64,8 @@ def _has_cuda_driver() -> bool:
     return True
 
 
-def libraries() -> dict[str, Any]:
-    """Asked of a child process, so that the agent stays small."""
+def libraries() -> Diagnosed:
+    """The versions of torch and DGL, and the GPUs. A child process imports them, so that the agent stays small."""
     try:
         child = subprocess.run(module_command(__name__), capture_output=True, text=True, timeout=_IMPORT_SECONDS)
     except subprocess.TimeoutExpired:
@@ -56,7 +74,7 @@ def libraries() -> dict[str, Any]:
         ) from None
     if child.returncode:
         raise InputError(f"torch does not load in {sys.executable}: {child.stderr.strip()[-300:]}")
-    return dict(json.loads(child.stdout.splitlines()[-1]))
+    return Diagnosed.model_validate_json(child.stdout.splitlines()[-1])
 
 
 def _print_libraries() -> None:
@@ -69,7 +87,7 @@ def _print_libraries() -> None:
         dgl, problem = dgl_for(torch.device("cuda" if gpus else "cpu")).__version__, None
     except InputError as error:
         dgl, problem = None, str(error)
-    print(json.dumps({"torch": torch.__version__, "gpus": gpus, "dgl": dgl, "dgl_problem": problem}))
+    print(Diagnosed(torch=torch.__version__, gpus=gpus, dgl=dgl, dgl_problem=problem).model_dump_json())
 
 
 if __name__ == "__main__":

@@ -6,14 +6,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 from graphshard.common.lifetime import module_command
+from graphshard.common.messages import Message
 from graphshard.errors import ClusterError, InputError
-from graphshard.launcher.protocol.channel import Channel, Message
-from graphshard.launcher.protocol.failures import Failure
+from graphshard.launcher.protocol.channel import Channel
+from graphshard.launcher.protocol.failures import Failure, describe_status
+from graphshard.launcher.protocol.messages import Failed, Listening, Output, Process, Serve
 from graphshard.launcher.protocol.spawn import Child, spawn
 from graphshard.server.rpc.peer import Endpoint, Peer
+from graphshard.trainer.run.events import Notice
 
 _START_SECONDS = 600  # the first start on a host compiles the kernels
 _CRASH_LOOP = (5, 60)  # this many restarts within this many seconds
@@ -59,37 +62,40 @@ def reserve_port(ip: str, port: int = 0) -> socket.socket:
 
 
 class ServerKeeper:
-    """Use it from the agent's main thread only: a child's life is tied to the thread that started it."""
+    """Starts and restarts a server. Use it from the main thread only: a child dies with the thread that started it."""
 
     def __init__(
         self,
         launcher: Channel,
         endpoint: Endpoint,
-        order: dict[str, Any],
+        order: Serve,
         watch: Callable[[Endpoint], HealthWatch],
         frozen_after: float,
     ) -> None:
-        self._launcher, self._endpoint, self._order, self._frozen_after = (launcher, endpoint, order, frozen_after)
+        self._launcher, self.endpoint, self._order, self._frozen_after = (launcher, endpoint, order, frozen_after)
         self._restarts: deque[float] = deque(maxlen=_CRASH_LOOP[0])
         self._health = watch(endpoint)
         self._start()
 
     @property
     def is_listening(self) -> bool:
-        return any(message.kind == "listening" for message in self._said)
+        return any(isinstance(message, Listening) for message in self._said)
 
     def _start(self) -> None:
         self._said: list[Message] = []
         self._started = time.monotonic()
         command = module_command("graphshard.launcher.host.server_main", os.getpid())
-        self._child: Child = spawn(command, self._said.append, lambda data: self._launcher.send("output", data))
-        self._child.channel.send("serve", **self._order, address=self._endpoint.address, parts=self._endpoint.parts)
-        self._launcher.send("process", role="server", pid=self._child.process.pid)
+        self._child: Child = spawn(command, partial(self._hear, self._said))
+        self._child.channel.send(self._order)
+        self._launcher.send(Process(role="server", pid=self._child.process.pid))
+
+    def _hear(self, said: list[Message], message: Message) -> None:
+        self._launcher.send(message) if isinstance(message, Output) else said.append(message)
 
     def check(self) -> None:
         for message in self._said:
-            if message.kind == "failure":
-                raise Failure(f"Host {self._endpoint.host}: {message['message']}", message["exit_code"])
+            if isinstance(message, Failed):
+                raise Failure(message.model_copy(update={"text": f"Host {self.endpoint.host}: {message.text}"}))
         if not self.is_listening:
             self._health.reset()
         if (status := self._child.process.poll()) is not None:
@@ -97,19 +103,15 @@ class ServerKeeper:
         elif self._health.silent_seconds > self._frozen_after:
             self._restart(f"gave no answer for {self._health.silent_seconds:.0f} seconds")
         elif not self.is_listening and time.monotonic() - self._started > _START_SECONDS:
-            raise ClusterError(f"The server on {self._endpoint} did not start in {_START_SECONDS} seconds.")
+            raise ClusterError(f"The server on {self.endpoint} did not start in {_START_SECONDS} seconds.")
 
     def _restart(self, reason: str) -> None:
         now = time.monotonic()
         if len(self._restarts) == _CRASH_LOOP[0] and now - self._restarts[0] < _CRASH_LOOP[1]:
-            raise ClusterError(f"The server on {self._endpoint} {reason} again and again. See that host's log.")
+            raise ClusterError(f"The server on {self.endpoint} {reason} again and again. See that host's log.")
         self._restarts.append(now)
-        self._launcher.send("notice", text=f"The server on {self._endpoint} {reason}. Restarting it.")
+        self._launcher.send(Notice(text=f"The server on {self.endpoint} {reason}. Restarting it."))
         self._child.process.kill()
         self._child.process.wait(60)
         self._child.channel.close()
         self._start()
-
-
-def describe_status(status: int) -> str:
-    return f"signal {-status}" if status < 0 else f"exit code {status}"

@@ -2,39 +2,35 @@
 
 import os
 import sys
-from pathlib import Path
 
 from graphshard.common.lifetime import die_with_parent
+from graphshard.common.machine import keep_freed_memory
 from graphshard.common.mailbox import Mailbox
+from graphshard.common.messages import Message
 from graphshard.errors import GraphshardError
-from graphshard.launcher.protocol.channel import Message
-from graphshard.launcher.protocol.failures import failure_fields
+from graphshard.launcher.protocol.failures import report_of
+from graphshard.launcher.protocol.messages import Listening, Serve
 from graphshard.launcher.protocol.spawn import parent_channel
+from graphshard.partition.store.manifest import read_manifest
+from graphshard.server.host import HostParts
+from graphshard.server.rpc.service import start_server
 
 
 def main() -> None:
     die_with_parent(int(sys.argv[1]))
-    from graphshard.partition.store.manifest import read_manifest
-    from graphshard.server.allocator import keep_freed_memory
-    from graphshard.server.host import HostParts
-    from graphshard.server.rpc.service import start_server
-    from graphshard.server.rpc.wire import Credentials
-
     keep_freed_memory()
     inbox: Mailbox[Message] = Mailbox()
     agent = parent_channel(inbox.put)
-    order = inbox.get()
+    order, host = inbox.get(), None
+    assert isinstance(order, Serve) and order.scratch
     try:
-        folder = order["parts_folder"] and Path(order["parts_folder"])
-        host = None
-        if folder:
-            manifest = read_manifest(folder, order["fingerprint"])
-            host = HostParts(folder, manifest, order["parts"], Path(order["scratch"]))
-        _server, port = start_server(host, order["address"], Credentials(**order["credentials"]), order["threads"])
+        if folder := order.parts_folder:
+            host = HostParts(folder, read_manifest(folder, order.fingerprint), order.parts, order.scratch)
+        _server, _ = start_server(host, f"{order.ip}:{order.port}", order.credentials, max(2, min(16, order.cores)))
     except GraphshardError as error:
-        agent.send("failure", **failure_fields(error))
+        agent.send(report_of(error))
     else:
-        agent.send("listening", port=port)
+        agent.send(Listening())
     inbox.get()  # the agent says nothing more, so this is its end
     os._exit(0)
 

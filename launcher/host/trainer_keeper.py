@@ -8,13 +8,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from graphshard.common.lifetime import module_command
-from graphshard.launcher.protocol.channel import CLOSED, Channel, Message, pump
+from graphshard.common.messages import Message
+from graphshard.launcher.protocol.channel import Channel, pump
+from graphshard.launcher.protocol.messages import Closed, Finished, Gone, Output, Process, Start, Stop, StoreReply
+from graphshard.trainer.run.events import Notice
 
 # Huge pages spare a CPU step most of its page faults.
 _TORCH_DEFAULTS = {"TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
@@ -34,8 +37,8 @@ def socket_path(folder: Path) -> Iterator[str]:
 
 
 class TrainerKeeper:
-    def __init__(self, launcher: Channel, folder: Path, order: dict[str, Any], store: socket.socket | None) -> None:
-        """`folder` is private to the job's user, which is what guards the socket in it."""
+    def __init__(self, launcher: Channel, folder: Path, order: Start, store: socket.socket | None) -> None:
+        """Start torchrun. The trainers' socket is in `folder`, which only the job's user can open."""
         self._launcher, self._order = launcher, order
         self._channels: dict[int, Channel] = {}
         self._processes: dict[int, psutil.Process] = {}
@@ -53,36 +56,36 @@ class TrainerKeeper:
             store.listen(4096)
         output, writer = os.pipe()
         self._torchrun = subprocess.Popen(
-            module_command("graphshard.launcher.host.torchrun_main", os.getpid(), listener, folder, *order["torchrun"]),
+            module_command("graphshard.launcher.host.torchrun_main", os.getpid(), listener, folder, *order.torchrun),
             stdin=subprocess.DEVNULL,
             stdout=writer,
             stderr=writer,
-            env={**_TORCH_DEFAULTS, "OMP_NUM_THREADS": str(order["placement"]["cores"]), **os.environ},
+            env={**_TORCH_DEFAULTS, "OMP_NUM_THREADS": str(order.placement.cores), **os.environ},
             pass_fds=[listener] if store else [],
         )
         os.close(writer)
-        self._pumps.append(pump(output, lambda data: launcher.send("output", data)))
+        self._pumps.append(pump(output, lambda data: launcher.send(Output(data=data))))
 
-    def reply(self, message: Message) -> None:
-        self._channels[message["rank"]].send("reply", message.data, **message.fields)
+    def reply(self, message: StoreReply) -> None:
+        self._channels[message.rank].send(message)
 
     def request_stop(self) -> None:
         self._stop_requested = True
         for channel in list(self._channels.values()):
-            channel.send("stop")
+            channel.send(Stop())
 
     def check(self, frozen_after: float) -> None:
         if not self._has_finished and (status := self._torchrun.poll()) is not None:
             self._has_finished = True
             self.drain(1)
-            self._launcher.send("finished", status=status)
+            self._launcher.send(Finished(status=status))
         now = time.monotonic()
         for rank, process in list(self._processes.items()):
             with suppress(psutil.Error):
                 if process.status() != psutil.STATUS_STOPPED:
                     self._stopped_since.pop(rank, None)
                 elif now - self._stopped_since.setdefault(rank, now) > frozen_after:
-                    self._launcher.send("notice", text=f"Rank {rank} is stopped by a signal, so it is ended.")
+                    self._launcher.send(Notice(text=f"Rank {rank} is stopped by a signal, so it is ended."))
                     process.kill()
 
     def drain(self, seconds: float) -> None:
@@ -103,20 +106,17 @@ class TrainerKeeper:
 
     def _attach(self, stream: str, rank: int, descriptor: int) -> None:
         if stream != "control":
-            self._pumps.append(
-                pump(os.dup(descriptor), lambda data: self._launcher.send("output", data, rank=rank, stream=stream))
-            )
+            output = partial(Output, rank=rank, is_stdout=stream == "stdout")
+            self._pumps.append(pump(os.dup(descriptor), lambda data: self._launcher.send(output(data=data))))
             return
 
         def relay(message: Message) -> None:
-            if message.kind == "process":
+            if isinstance(message, Process):
                 with suppress(psutil.Error):
-                    self._processes[rank] = psutil.Process(message["pid"])
-            self._launcher.send(
-                "gone" if message.kind == CLOSED else message.kind, message.data, **message.fields, rank=rank
-            )
+                    self._processes[rank] = psutil.Process(message.pid)
+            self._launcher.send(Gone(rank=rank) if isinstance(message, Closed) else message)
 
         self._channels[rank] = channel = Channel(os.dup(descriptor), os.dup(descriptor), relay)
-        channel.send("welcome", placement=self._order["placement"], program=self._order["program"])
+        channel.send(self._order)
         if self._stop_requested:
-            channel.send("stop")
+            channel.send(Stop())

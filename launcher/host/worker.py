@@ -7,23 +7,29 @@ import socket
 import sys
 import threading
 import traceback
+from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphshard.common.disk import is_out_of_room, write_error
+from graphshard.common.dgl_import import prepare_dgl
+from graphshard.common.files import is_out_of_room, write_error
 from graphshard.common.lifetime import die_with_parent
+from graphshard.common.machine import keep_freed_memory
 from graphshard.common.mailbox import Mailbox
+from graphshard.common.messages import Message
 from graphshard.errors import STOPPED_EXIT_CODE, GraphshardError, InputError
 from graphshard.launcher.host.trainer_keeper import socket_path
-from graphshard.launcher.protocol.channel import CLOSED, Channel, Message
-from graphshard.launcher.protocol.failures import failure_fields
+from graphshard.launcher.protocol import messages
+from graphshard.launcher.protocol.channel import Channel
+from graphshard.launcher.protocol.failures import report_of
+from graphshard.launcher.protocol.remote_store import RemoteStore
+from graphshard.trainer.run.supervisor import Supervisor
 
 if TYPE_CHECKING:
-    from graphshard.trainer.runtime.supervisor import Runtime
+    from graphshard.trainer.components import Components
 
-# Heartbeats find lost hosts long before this. It only ends ranks that disagree on their collectives.
+# Heartbeats find lost hosts much sooner. This limit only ends ranks that call different collectives.
 _COLLECTIVE_LIMIT = timedelta(hours=1)
 _REPLY_SECONDS = 3600
 
@@ -31,7 +37,7 @@ _REPLY_SECONDS = 3600
 class AgentLine:
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank
-        self._replies: Mailbox[Message] = Mailbox()
+        self._replies: Mailbox[Any] = Mailbox()
         self._one_request = threading.Lock()
         self.stop_requested = threading.Event()
         for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
@@ -45,8 +51,8 @@ class AgentLine:
         blank = os.open(os.devnull, os.O_RDWR)
         os.register_at_fork(after_in_child=lambda: [os.dup2(blank, each) for each in descriptors])
         self.channel = Channel(*descriptors, self._receive)
-        self.channel.send("process", role="trainer", pid=os.getpid())
-        self.welcome = self._replies.get(timeout=_REPLY_SECONDS)
+        self.channel.send(messages.Process(role="trainer", pid=os.getpid(), rank=rank))
+        self.order: messages.Start = self._replies.get(timeout=_REPLY_SECONDS)
 
     def _connect(self, stream: bytes) -> int:
         connection = socket.socket(socket.AF_UNIX)
@@ -56,85 +62,66 @@ class AgentLine:
         return connection.detach()
 
     def _receive(self, message: Message) -> None:
-        if message.kind == CLOSED:
+        if isinstance(message, messages.Closed):
             os._exit(1)
-        if message.kind == "stop":
+        if isinstance(message, messages.Stop):
             self.stop_requested.set()
         else:
             self._replies.put(message)
 
-    def request(self, folder: str, operation: str, name: str, offset: int, data: bytes) -> bytes:
+    def ask(self, request: messages.StoreRequest) -> messages.StoreReply:
         with self._one_request:
-            self.channel.send("request", data, folder=folder, operation=operation, name=name, offset=offset)
-            reply = self._replies.get(timeout=_REPLY_SECONDS)
-        if reply["error"]:
-            raise InputError(reply["error"])
-        return reply.data
+            self.channel.send(request)
+            reply: messages.StoreReply = self._replies.get(timeout=_REPLY_SECONDS)
+        return reply
 
 
-def _join(line: AgentLine) -> "Runtime":
+def _join(line: AgentLine) -> "Components":
+    """torch is imported only now, so that the agent hears of this process first, and of an import that fails."""
     import torch
     import torch.distributed as dist
 
-    from graphshard.server.allocator import keep_freed_memory
-    from graphshard.server.rpc.peer import Endpoint
-    from graphshard.server.rpc.wire import Credentials
-    from graphshard.trainer.run.store import RunFolder
-    from graphshard.trainer.runtime.placement import Placement
+    from graphshard.trainer.components import Components
     from graphshard.trainer.runtime.ranks import Ranks
-    from graphshard.trainer.runtime.supervisor import Runtime, Supervisor
 
     keep_freed_memory()
-    given, local_rank = dict(line.welcome["placement"]), int(os.environ["LOCAL_RANK"])
-    first_gpu = given.pop("first_gpu")
-    given |= {name: Path(given[name]) for name in ("parts_folder", "scratch", "staged_code") if name in given}
-    given["endpoints"] = tuple(Endpoint(host, address, tuple(parts)) for host, address, parts in given["endpoints"])
-    given["credentials"] = Credentials(**given["credentials"])
-    placement = Placement(**given, local_rank=local_rank)
+    placement = replace(line.order.placement, local_rank=int(os.environ["LOCAL_RANK"]))
     assert placement.rank == int(os.environ["RANK"])
-
     limit = max(_COLLECTIVE_LIMIT, timedelta(seconds=placement.timeout))
-    if first_gpu is None:
+    if placement.first_gpu is None:
         device, host_group = torch.device("cpu"), None
         dist.init_process_group("gloo", timeout=limit)
     else:
-        device = torch.device("cuda", first_gpu + local_rank)
+        device = torch.device("cuda", placement.first_gpu + placement.local_rank)
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", timeout=limit)
         host_group = dist.new_group(backend="gloo", timeout=limit)
-    run, exchange = (RunFolder(partial(line.request, folder)) for folder in ("run", "exchange"))
-
-    def report(event: dict[str, Any]) -> None:
-        line.channel.send("report", event=event)
-
-    supervisor = Supervisor(
-        run, exchange, report, line.stop_requested, lambda text: report({"kind": "warning", "text": text})
-    )
-    return Runtime(placement, supervisor, device, Ranks(placement.rank, placement.world_size, host_group))
+    run, exchange = (RemoteStore(placement.rank, name, line.ask) for name in ("run", "exchange"))
+    supervisor = Supervisor(run, exchange, line.channel.send, line.stop_requested)
+    return Components(Ranks(placement, host_group), supervisor, device)
 
 
-def _run_program(runtime: "Runtime", program: dict[str, Any]) -> None:
-    from graphshard.common.dgl_import import prepare_dgl
-    from graphshard.trainer.api.job import Job, set_launched
-    from graphshard.trainer.config.settings import PredictConfig, TrainConfig
+def _run_program(components: "Components", order: messages.Start) -> None:
+    from graphshard.trainer.api.job import LAUNCHED
+    from graphshard.trainer.loop import Training
+    from graphshard.trainer.predict import predict
 
-    if program["kind"] == "script":
-        script = runtime.placement.user_file(Path(program["script"]))
-        if not script.is_file():
-            raise InputError(f"Host {socket.gethostname()} has no {script}. Put it on a shared disk, or use --stage.")
-        set_launched(runtime)
-        prepare_dgl()
-        sys.argv = [str(script), *program["arguments"]]
-        sys.path.insert(0, str(script.parent))
-        runpy.run_path(str(script), run_name="__main__")
-    elif program["kind"] == "train":
-        from graphshard.trainer.loop import Training
-
-        Training(Job(runtime), TrainConfig(**program["config"])).run()
-    else:
-        from graphshard.trainer.predict import predict
-
-        predict(Job(runtime), TrainConfig(**program["config"]), PredictConfig(**program["request"]))
+    match program := order.program:
+        case messages.RunTraining():
+            Training(components, program.config).run()
+        case messages.RunPrediction():
+            predict(components, program.config, program.request)
+        case messages.RunScript():
+            script = order.placement.user_file(program.script)
+            if not script.is_file():
+                raise InputError(
+                    f"Host {socket.gethostname()} has no {script}. Put it on a shared disk, or use --stage."
+                )
+            LAUNCHED.append(components)
+            prepare_dgl()
+            sys.argv = [str(script), *program.arguments]
+            sys.path.insert(0, str(script.parent))
+            runpy.run_path(str(script), run_name="__main__")
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
@@ -145,20 +132,20 @@ def _is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def _describe(error: BaseException, place: str, is_script: bool) -> dict[str, Any]:
-    """A script's author gets a traceback for these two as well, since the cause may be in the script."""
+def _describe(error: BaseException, place: str, is_script: bool) -> messages.Failed:
+    """A full disk or exhausted memory gets a short message, except in a user's script, which may be the cause."""
     if not is_script and isinstance(error, OSError) and is_out_of_room(error):
-        return failure_fields(write_error(error, error.filename or "in --scratch"), place)
+        return report_of(write_error(error, error.filename or "in --scratch"), place)
     if not is_script and _is_out_of_memory(error):
         detail = str(error).rpartition("DefaultCPUAllocator: ")[2].partition(". ")[0]
         remedy = "Lower --hidden, --batch-size, --fanout, --cache or --gpu-cache."
-        return failure_fields(InputError(f"{place} ran out of memory ({detail}). {remedy}"))
+        return report_of(InputError(f"{place} ran out of memory ({detail}). {remedy}"))
     if isinstance(error, GraphshardError):
-        return failure_fields(error)
+        return report_of(error)
     if isinstance(error, SystemExit):
         code = error.code if isinstance(error.code, int) else 1
         detail = "" if isinstance(error.code, int) else f": {error.code}"
-        return {"message": f"{place} exited with code {code}{detail}", "exit_code": code % 256 or 1}
+        return messages.Failed(text=f"{place} exited with code {code}{detail}", exit_code=code % 256 or 1)
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
         frames = frames.tb_next
@@ -166,42 +153,37 @@ def _describe(error: BaseException, place: str, is_script: bool) -> dict[str, An
     is_collective = type(error).__name__.startswith("Dist") or any(
         word in str(error).lower() for word in ("gloo", "nccl")
     )
-    return {"message": f"{place} failed:\n{trace.rstrip()}", "exit_code": 1, "may_be_an_effect": is_collective}
+    return messages.Failed(text=f"{place} failed:\n{trace.rstrip()}", exit_code=1, may_be_an_effect=is_collective)
 
 
 def main() -> None:
     die_with_parent(int(sys.argv[1]))
     rank = int(os.environ["RANK"])
     line = AgentLine(Path(sys.argv[2]), rank)
-    code = 0
+    code, placement, is_script = 0, line.order.placement, isinstance(line.order.program, messages.RunScript)
     try:
         try:
-            runtime = _join(line)
-            _run_program(runtime, line.welcome["program"])
+            components = _join(line)
+            _run_program(components, line.order)
         except SystemExit as leaving:
             if leaving.code not in (None, 0, STOPPED_EXIT_CODE):
                 raise
             code = int(leaving.code or 0)
     except BaseException as error:
         sys.stdout.flush()
-        placement = line.welcome["placement"]
-        place = f"Rank {rank} on host {placement['endpoints'][placement['host']][0]}"
-        line.channel.send("failure", **_describe(error, place, line.welcome["program"]["kind"] == "script"))
+        report = _describe(error, f"Rank {rank} on host {placement.endpoints[placement.host].host}", is_script)
+        line.channel.send(report.model_copy(update={"rank": rank}))
         # Stay until the agent ends the job, so that the other ranks raise no errors of their own.
         threading.Event().wait(_REPLY_SECONDS)
         os._exit(1)
-    line.channel.send("exit", code=code).wait(_REPLY_SECONDS)
-    _leave(runtime)
-    if line.welcome["program"]["kind"] != "script":  # whose open files a last collection may have to flush
-        gc.freeze()  # spares a second of collecting torch's modules
-
-
-def _leave(runtime: "Runtime") -> None:
+    line.channel.send(messages.Exit(rank=rank, code=code)).wait(_REPLY_SECONDS)
+    components.client.close()
     import torch.distributed as dist
 
-    runtime.close()
     if dist.is_initialized():
         dist.destroy_process_group()
+    if not is_script:  # a script's open files may need a last collection to be flushed
+        gc.freeze()  # spares a second of collecting torch's modules
 
 
 if __name__ == "__main__":

@@ -1,31 +1,39 @@
-"""The launcher's end of all agents: starts them, hears them, and notices when one is lost."""
+"""Starts all agents, receives their messages, and notices when one is lost."""
 
-import os
 import queue
 import subprocess
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TypeVar
 
 import graphshard
 from graphshard.common.mailbox import Mailbox
+from graphshard.common.messages import Message
 from graphshard.errors import ClusterError, InputError
 from graphshard.launcher.backends.config import Host, HostsConfig
-from graphshard.launcher.protocol.channel import CLOSED, NOISE, PATIENCE, Channel, Message
+from graphshard.launcher.protocol.channel import PATIENCE
 from graphshard.launcher.protocol.failures import Crash, Failure
+from graphshard.launcher.protocol.messages import Closed, Describe, Described, Failed, Output, Process
 from graphshard.launcher.protocol.spawn import Child, spawn
 from graphshard.server.rpc.peer import describe_parts
 
 _START_SECONDS = 120  # at least; a cold network disk makes the first import slow
 _LEAVE_SECONDS = 15
+_SAME_VERSION = "Install the same version on all, or set --python."
+Answer = TypeVar("Answer", bound=Message)
 Listener = Callable[[int, Message], None]
 
 
 class Fleet:
-    """Every message passes `listener`, in the thread that polls. Leaving the context ends all agents."""
+    """The agents of one attempt.
+
+    `listener` gets every message, in the polling thread. Leaving the context ends them.
+    """
 
     def __init__(
         self, hosts: list[Host], parts: list[tuple[int, ...]], config: HostsConfig, listener: Listener
@@ -45,7 +53,7 @@ class Fleet:
             child.channel.close()
         deadline = time.monotonic() + _LEAVE_SECONDS
         for index, child in enumerate(self._children):
-            # Over a dead link the agent cannot answer. It hears the silence too, and cleans up by itself.
+            # An agent behind a dead link cannot answer. It times out too, and cleans up by itself.
             while index in self._has_spoken and time.monotonic() < deadline and child.channel.silent_seconds < 3:
                 with suppress(subprocess.TimeoutExpired):
                     child.process.wait(0.05)
@@ -59,61 +67,60 @@ class Fleet:
             child.errors.join(0.5)
         while self._inbox:
             index, message = self._inbox.get()
-            if message.kind == "output":
+            if isinstance(message, Output):
                 self._listener(index, message)
 
-    def start(self, count_gpus: bool) -> list[Message]:
+    def start(self, count_gpus: bool) -> list[Described]:
         """Start the agents, and return each one's description of its host."""
         for index, host in enumerate(self.hosts):
             receive = partial(self._deliver, index)
-            self._children.append(spawn(host.command, receive, partial(self._deliver_output, index), heartbeats=True))
-            self.send(
-                index,
-                "describe",
+            self._children.append(spawn(host.command, receive, heartbeats=True))
+            order = Describe(
                 name=host.name,
                 timeout=self._config.timeout,
                 environment=self._config.environment(),
-                cwd=os.getcwd(),
+                cwd=Path.cwd(),
                 resolve_name=len(self.hosts) > 1 and not host.is_local and not self._config.interface,
                 count_gpus=count_gpus,
             )
-        descriptions = self.gather("described")
+            self.send(index, order)
+        descriptions = self.gather(Described)
         for host, description in zip(self.hosts, descriptions, strict=True):
-            if description["version"] != graphshard.__version__:
+            if description.version != graphshard.__version__:
                 raise InputError(
-                    f"Host {host.name} has graphshard {description['version']}, and this machine has "
-                    f"{graphshard.__version__}. Install the same version on all, or set --python."
+                    f"Host {host.name} has graphshard {description.version}, and this machine has "
+                    f"{graphshard.__version__}. {_SAME_VERSION}"
                 )
         return descriptions
 
-    def channel(self, index: int) -> Channel:
-        return self._children[index].channel
+    def send(self, index: int, message: Message) -> threading.Event:
+        return self._children[index].channel.send(message)
 
-    def send(self, index: int, kind: str, data: bytes = b"", /, **fields: Any) -> None:
-        self._children[index].channel.send(kind, data, **fields)
-
-    def gather(self, kind: str) -> list[Message]:
-        """Wait for this message from every agent. Each bounds its own steps, and silence ends the wait."""
-        answers: dict[int, Message] = {}
+    def gather(self, kind: type[Answer]) -> list[Answer]:
+        """Wait for this answer from every agent. Agents time their own steps, and `poll` raises on silence."""
+        answers: dict[int, Answer] = {}
         while len(answers) < len(self.hosts):
             index, message = self.poll()
-            if message.kind == kind:
+            if isinstance(message, kind):
                 answers[index] = message
         return [answers[index] for index in range(len(self.hosts))]
 
-    def poll(self) -> tuple[int, Message]:
-        """The next message, or soon a `tick`. Raises if a host is lost or reports a failure."""
-        try:
+    def poll(self) -> tuple[int, Message | None]:
+        """The next message and its host, or None after a short wait. Raises if a host is lost or has failed."""
+        index, message = 0, None
+        with suppress(queue.Empty):
             index, message = self._inbox.get(timeout=0.1)
-        except queue.Empty:
-            index, message = 0, Message("tick")
-        if message.kind == "process":
-            self._has_spoken.add(index)
-        self._listener(index, message)
-        if message.kind == "failure":
-            raise Failure(**{name: value for name, value in message.fields.items() if name != "rank"})
-        if message.kind == CLOSED:
-            raise self._loss(index)
+        if message:
+            self._listener(index, message)
+        match message:
+            case Process():
+                self._has_spoken.add(index)
+            case Failed():
+                raise Failure(message)
+            case Closed(is_other_version=True):
+                raise InputError(f"Host {self.hosts[index].name} has another version of graphshard. {_SAME_VERSION}")
+            case Closed():
+                raise self._loss(index)
         self._check_silence()
         return index, message
 
@@ -125,13 +132,9 @@ class Fleet:
         return "\n" + "\n".join(text.splitlines()[-20:]) if text else ""
 
     def _deliver(self, index: int, message: Message) -> None:
-        if message.kind in (NOISE, "output") and "rank" not in message.fields:
+        if isinstance(message, Output) and message.rank is None:
             self._last_output[index].append(message.data)
-            message = Message("output", {}, message.data)
         self._inbox.put((index, message))
-
-    def _deliver_output(self, index: int, data: bytes) -> None:
-        self._deliver(index, Message("output", {}, data))
 
     def _loss(self, index: int) -> ClusterError:
         self._children[index].errors.join(1)

@@ -7,29 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from graphshard.errors import InputError
-from graphshard.launcher.report.display import JOB_FILE, LOG_FOLDER
 from graphshard.trainer.run import checkpoint_index
-from graphshard.trainer.run.store import EPOCH_LOG, METRICS_FILE, MODEL_FILE, STEP_LOG
+from graphshard.trainer.run.store import RUN_NAMES
 
-REPORT_FILE, RUN_FILE = "report.html", "run.json"
 _LOCK = ".graphshard.lock"
-_OURS = (
-    STEP_LOG,
-    EPOCH_LOG,
-    METRICS_FILE,
-    MODEL_FILE,
-    JOB_FILE,
-    LOG_FOLDER,
-    REPORT_FILE,
-    RUN_FILE,
-    checkpoint_index.FOLDER,
-)
 
 
 @contextmanager
 def claimed_run(folder: Path) -> Iterator[Path]:
     is_run = (folder / _LOCK).exists() or any(folder.glob(f"{checkpoint_index.FOLDER}/*/{checkpoint_index.MANIFEST}"))
-    if not is_run and (foreign := [name for name in _OURS if (folder / name).exists()]):
+    if not is_run and (foreign := [name for name in (*RUN_NAMES, checkpoint_index.FOLDER) if (folder / name).exists()]):
         raise InputError(
             f"{folder} is not a graphshard run, and its {foreign[0]} would be overwritten. Choose another --out."
         )

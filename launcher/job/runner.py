@@ -4,25 +4,27 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from graphshard.errors import STOPPED_EXIT_CODE, ClusterError, InputError
-from graphshard.launcher.backends.config import ClusterConfig, find_hosts, share_parts
-from graphshard.launcher.host.server_keeper import describe_status
+from graphshard.common.messages import Message
+from graphshard.errors import STOPPED_EXIT_CODE, ClusterError
+from graphshard.launcher.backends.choice import find_hosts, share_parts
+from graphshard.launcher.backends.config import ClusterConfig
 from graphshard.launcher.job.devices import plan_devices
 from graphshard.launcher.job.fleet import Fleet
 from graphshard.launcher.job.servers import Graph, Servers, bring_up
 from graphshard.launcher.job.signals import handling_signals
 from graphshard.launcher.job.staging import code_beside
-from graphshard.launcher.protocol.channel import Message
-from graphshard.launcher.protocol.failures import Crash, Failure
+from graphshard.launcher.protocol import messages
+from graphshard.launcher.protocol.failures import Crash, Failure, describe_status
+from graphshard.launcher.protocol.remote_store import answer
 from graphshard.launcher.report.display import Display
-from graphshard.partition.write.output import in_use
-from graphshard.trainer.run.store import RunFiles
+from graphshard.partition.store.manifest import manifest_lock
+from graphshard.trainer.run.store import FolderStore
+from graphshard.trainer.runtime.placement import Placement
 
-_CAUSE_SECONDS = 3  # how long an error that may be an effect waits for its cause to show
+_CAUSE_SECONDS = 3  # how long to wait for a process's death to show, after an error that it may have caused
 _JOIN_SECONDS = 600
 
 
@@ -30,13 +32,13 @@ _JOIN_SECONDS = 600
 class Program:
     """What the trainers run, and the folders on this machine that they may use."""
 
-    order: dict[str, Any]
+    order: messages.RunScript | messages.RunTraining | messages.RunPrediction
     user_file: Path | None = None
     run: Path | None = None
     keeps_logs: bool = True
     exchange: Path | None = None
     before_attempt: Callable[[], object] = field(default=lambda: None)
-    on_report: Callable[[dict[str, Any]], object] = field(default=lambda event: None)
+    on_message: Callable[[Message], object] = field(default=lambda message: None)
 
 
 def run_job(graph: Graph, cluster: ClusterConfig, program: Program) -> None:
@@ -44,7 +46,7 @@ def run_job(graph: Graph, cluster: ClusterConfig, program: Program) -> None:
     parts = share_parts(len(graph.manifest.parts), len(hosts))
     names = [host.name for host in hosts]
     logs = program.run if program.keeps_logs else None
-    with in_use(graph.folder), handling_signals() as stop, Display(names, logs) as display:
+    with manifest_lock(graph.folder), handling_signals() as stop, Display(names, logs) as display:
         for restarts in range(cluster.max_restarts + 1):
             program.before_attempt()
             try:
@@ -63,7 +65,7 @@ class _Attempt:
         self, fleet: Fleet, cluster: ClusterConfig, program: Program, display: Display, stop: threading.Event
     ) -> None:
         self._fleet, self._cluster, self._program, self._display, self._stop = (fleet, cluster, program, display, stop)
-        self._folders = {"run": RunFiles(program.run), "exchange": RunFiles(program.exchange)}
+        self._stores = {"run": FolderStore(program.run), "exchange": FolderStore(program.exchange)}
         self._joined: set[int] = set()
         self._exit_codes: dict[int, int] = {}
         self._finished: set[int] = set()
@@ -82,43 +84,45 @@ class _Attempt:
                 self._await_cause()
             raise
         if STOPPED_EXIT_CODE in self._exit_codes.values():
-            raise Failure("Stopped on request, at a checkpoint. Run the same command to go on.", STOPPED_EXIT_CODE)
+            text = "Stopped on request, at a checkpoint. Run the same command to go on."
+            raise Failure(messages.Failed(text=text, exit_code=STOPPED_EXIT_CODE))
 
     def _start_trainers(self, servers: Servers, graph: Graph) -> None:
         cluster, devices, program = self._cluster, self._devices, self._program
         job = secrets.token_hex(8)
         code = code_beside(program.user_file) if cluster.stage and program.user_file else {}
-        for index, address in enumerate(servers.addresses):
+        for index, (address, facts) in enumerate(zip(servers.addresses, servers.facts, strict=True)):
             torchrun = {
                 "nnodes": len(servers.addresses),
                 "nproc-per-node": devices.trainers_per_host,
                 "node-rank": index,
                 "master-addr": servers.addresses[0].ip,
-                "master-port": servers.facts[0]["store_port"],
+                "master-port": servers.facts[0].store_port,
                 "local-addr": address.ip,
             }
-            placement = {
-                "job": job,
-                "fingerprint": graph.manifest.fingerprint,
-                "endpoints": [astuple(endpoint) for endpoint in servers.endpoints],
-                "host": index,
-                "trainers_per_host": devices.trainers_per_host,
-                "cores": devices.cores[index],
-                "first_gpu": devices.first_gpu[index],
-                "credentials": asdict(replace(servers.credentials, key="")),
+            placement = Placement(
+                parts_folder=facts.parts_folder or graph.folder,
+                scratch=facts.scratch,
+                job=job,
+                fingerprint=graph.manifest.fingerprint,
+                endpoints=tuple(servers.endpoints),
+                host=index,
+                trainers_per_host=devices.trainers_per_host,
+                cores=devices.cores[index],
+                first_gpu=devices.first_gpu[index],
+                credentials=replace(servers.credentials, key=""),
                 **cluster.model_dump(include={"timeout", "cache", "gpu_cache"}),
-            }
+            )
             # NCCL takes a name as a prefix unless it starts with "=".
             interfaces = {"GLOO_SOCKET_IFNAME": address.interface, "NCCL_SOCKET_IFNAME": f"={address.interface}"}
-            self._fleet.send(
-                index,
-                "train",
+            order = messages.Start(
                 torchrun=[f"--{name}={value}" for name, value in torchrun.items()],
                 placement=placement,
                 program=program.order,
                 environment={**interfaces, **cluster.env},
                 code=code,
             )
+            self._fleet.send(index, order)
 
     def _watch(self) -> None:
         hosts, has_asked = len(self._fleet.hosts), False
@@ -128,13 +132,13 @@ class _Attempt:
             if self._stop.is_set() and not has_asked:
                 has_asked = True
                 for index in range(hosts):
-                    self._fleet.send(index, "stop")
+                    self._fleet.send(index, messages.Stop())
                 self._display.say("Stopping at the next checkpoint, on request.")
             if len(self._joined) < hosts * self._devices.trainers_per_host and time.monotonic() > join_by:
                 raise ClusterError("The trainers did not all start. Run `graphshard doctor` with the same hosts.")
 
     def _await_cause(self) -> None:
-        """A broken collective is usually the effect of a death, which then is what the user must hear of."""
+        """A broken collective usually means that another process died. Wait briefly, to report that instead."""
         deadline = time.monotonic() + min(_CAUSE_SECONDS, self._cluster.timeout / 10)
         while time.monotonic() < deadline:
             try:
@@ -143,32 +147,22 @@ class _Attempt:
                 if not later.may_be_an_effect:
                     raise
 
-    def _handle(self, host: int, message: Message) -> None:
-        match message.kind:
-            case "request":
-                self._answer(host, message)
-            case "process" if message["role"] == "trainer":
-                self._joined.add(message["rank"])
-            case "report":
-                self._program.on_report(message["event"])
-            case "exit":
-                self._exit_codes[message["rank"]] = message["code"]
-            case "gone" if message["rank"] not in self._exit_codes:
-                place = f"Rank {message['rank']} on {self._fleet.describe(host)}"
+    def _handle(self, host: int, message: Message | None) -> None:
+        match message:
+            case messages.StoreRequest():
+                self._fleet.send(host, answer(self._stores[message.store], message))
+            case messages.Process(rank=int(rank)):
+                self._joined.add(rank)
+            case messages.Exit():
+                self._exit_codes[message.rank] = message.code
+            case messages.Gone() if message.rank not in self._exit_codes:
+                place = f"Rank {message.rank} on {self._fleet.describe(host)}"
                 raise Crash(f"{place} died: it was killed, ran out of memory, or crashed.")
-            case "finished":
+            case messages.Finished():
                 trainers = self._devices.trainers_per_host
                 if any(rank not in self._exit_codes for rank in range(host * trainers, (host + 1) * trainers)):
-                    status, output = describe_status(message["status"]), self._fleet.last_output(host)
+                    status, output = describe_status(message.status), self._fleet.last_output(host)
                     raise Crash(f"torchrun on {self._fleet.describe(host)} ended early ({status}).{output}")
                 self._finished.add(host)
-
-    def _answer(self, host: int, request: Message) -> None:
-        data, problem = b"", None
-        try:
-            data = self._folders[request["folder"]](
-                request["operation"], request["name"], request["offset"], request.data
-            )
-        except InputError as error:
-            problem = str(error)
-        self._fleet.send(host, "reply", data, rank=request["rank"], error=problem)
+            case Message():
+                self._program.on_message(message)

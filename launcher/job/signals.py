@@ -1,4 +1,4 @@
-"""What signals mean to the launcher."""
+"""Handles the launcher's signals."""
 
 import signal
 import threading
@@ -19,7 +19,7 @@ class Interrupted(GraphshardError):
 
 @contextmanager
 def handling_signals() -> Iterator[threading.Event]:
-    """Raise `Interrupted` once, so that clean-up runs undisturbed. The event is set by SIGUSR1."""
+    """Raise `Interrupted` on the first SIGINT, SIGTERM or SIGHUP only. Yields an event that SIGUSR1 sets."""
     checkpoint_and_stop = threading.Event()
 
     def interrupt(number: int, frame: Any) -> None:

@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 
-from graphshard.common.disk import write_error
-from graphshard.common.files import atomic_writer
+from graphshard.common.files import atomic_writer, write_error
 from graphshard.errors import InputError
 from graphshard.launcher.predictions.spreadsheets import SheetWriter, first_formula, require_sheet_rows
 
@@ -27,7 +26,7 @@ def check_target(out: Path, force: bool, least_rows: int) -> None:
 
 
 def merge(files: list[Path], out: Path, top_k: int | None, warn: Callable[[str], object] = print) -> int:
-    """Returns the number of rows. One file is in memory at a time."""
+    """Join the ranks' files into `out`, one in memory at a time. Returns the number of rows."""
     if not files:
         raise InputError("There is nothing to predict: the graph has no nodes of the target's type.")
     tables = _alike(files)
@@ -54,7 +53,7 @@ def merge(files: list[Path], out: Path, top_k: int | None, warn: Callable[[str],
 
 
 def _alike(files: list[Path]) -> Iterator[pa.Table]:
-    """Where one node type has integer IDs and another text, the column is text."""
+    """Make the ID columns text if one node type has integer IDs and another has text."""
     schemas = [pq.read_schema(file) for file in files]
     mixed = {name for name in schemas[0].names if len({schema.field(name).type for schema in schemas}) > 1}
     common = pa.schema(field.with_type(pa.large_string()) if field.name in mixed else field for field in schemas[0])

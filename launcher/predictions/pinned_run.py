@@ -1,4 +1,4 @@
-"""Holds a run's checkpoints still for `predict`, while `train` may be writing new ones and deleting old ones."""
+"""Keeps a run's checkpoints readable for `predict`, while `train` may be deleting old ones."""
 
 import os
 import shutil
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from graphshard.common.files import locked_folder
 from graphshard.errors import InputError
-from graphshard.partition.write.output import locked_folder
 from graphshard.trainer.run.checkpoint_index import FOLDER, MANIFEST
 
 _TRIES = 20

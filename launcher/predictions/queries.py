@@ -7,12 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from graphshard.common.disk import needing_room
+from graphshard.common.columns import first_true
+from graphshard.common.files import needing_room
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.store.manifest import Manifest
 from graphshard.partition.tables import ids
-from graphshard.partition.tables.table import Table, first_true
+from graphshard.partition.tables.table import Table
 from graphshard.trainer.config.choices import choose_edge_types
 from graphshard.trainer.config.settings import TrainConfig
 

@@ -1,6 +1,6 @@
 """Messages between launcher, agents and trainers, over any byte stream: a pipe, ssh, srun or a socket.
 
-A message is a marked line of JSON, then its raw data. Other lines, such as a login script's, are noise.
+A message is a marked line of JSON, then its raw data. Any other line, such as a login script's, becomes `Output`.
 """
 
 import json
@@ -10,31 +10,22 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+
+import pydantic
 
 from graphshard.common.mailbox import Mailbox
+from graphshard.common.messages import Message
+from graphshard.launcher.protocol.messages import Closed, Output
 
 _MARK = b"\x1egraphshard "
 _HEARTBEAT_SECONDS = 0.5
 _READ_BYTES = 1 << 20
 # A side that has heard nothing for this share of --timeout gives up, and has the rest to clean up in.
 PATIENCE = 0.8
-CLOSED, NOISE = "closed", "noise"
-
-
-@dataclass(frozen=True)
-class Message:
-    kind: str
-    fields: dict[str, Any] = field(default_factory=dict)
-    data: bytes = b""
-
-    def __getitem__(self, name: str) -> Any:
-        return self.fields[name]
 
 
 class Channel:
-    """Sending never blocks. `receive` is called in the channel's own thread, last with a CLOSED message."""
+    """Sending never blocks. `receive` is called in the channel's own thread, last with `Closed`."""
 
     def __init__(self, reader: int, writer: int, receive: Callable[[Message], None], heartbeats: bool = False) -> None:
         """The channel takes over both file descriptors, which must differ."""
@@ -52,11 +43,10 @@ class Channel:
         since = self._waiting_since
         return 0 if since is None else time.monotonic() - since
 
-    def send(self, kind: str, data: bytes = b"", /, **fields: Any) -> threading.Event:
+    def send(self, message: Message) -> threading.Event:
         """Returns an event that is set once the message is written, or can never be."""
-        header = json.dumps([kind, fields, len(data)]).encode()
         written = threading.Event()
-        self._outbox.put((b"".join([_MARK, header, b"\n", data, b"\n"]), written))
+        self._outbox.put((b"".join([_MARK, message.header(), b"\n", message.data, b"\n"]), written))
         return written
 
     def close(self, wait: float = 0) -> None:
@@ -80,24 +70,27 @@ class Channel:
         os.close(self._writer)
 
     def _read_all(self) -> None:
+        closed = Closed()
         try:
             while True:
                 while (end := self._buffer.find(b"\n")) < 0:
                     self._fill()
                 noise, marked, header = self._take(end + 1).partition(_MARK)
                 if noise.strip():
-                    self._receive(Message(NOISE, {}, noise))
+                    self._receive(Output(data=noise))
                 if marked:
                     kind, fields, size = json.loads(header)
                     while len(self._buffer) < size:
                         self._fill()
-                    self._receive(Message(kind, fields, self._take(size)))
+                    self._receive(Message.kinds[kind](**fields, data=self._take(size)))
+        except (KeyError, pydantic.ValidationError):
+            closed = Closed(is_other_version=True)
         except (EOFError, OSError, ValueError):
             pass
         finally:
             self._waiting_since = None
             os.close(self._reader)
-            self._receive(Message(CLOSED))
+            self._receive(closed)
 
     def _fill(self) -> None:
         self._waiting_since = time.monotonic()

@@ -1,8 +1,7 @@
-"""The ways in which a job ends badly, and how they cross from one process to another."""
-
-from typing import Any
+"""The errors that end a job, and their conversion to and from messages."""
 
 from graphshard.errors import ClusterError, GraphshardError, InputError
+from graphshard.launcher.protocol.messages import Failed
 
 
 class Crash(ClusterError):
@@ -12,15 +11,15 @@ class Crash(ClusterError):
 class Failure(GraphshardError):
     """An error that another process reported."""
 
-    def __init__(self, message: str, exit_code: int, may_be_an_effect: bool = False) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
-        self.may_be_an_effect = may_be_an_effect  # of a death elsewhere that is not yet known
+    def __init__(self, report: Failed) -> None:
+        super().__init__(report.text)
+        self.exit_code, self.may_be_an_effect = report.exit_code, report.may_be_an_effect
 
 
-def failure_fields(error: GraphshardError, place: str = "") -> dict[str, Any]:
-    return {
-        "message": f"{place}: {error}" if place else str(error),
-        "exit_code": error.exit_code,
-        "may_be_an_effect": not isinstance(error, InputError),
-    }
+def report_of(error: GraphshardError, place: str = "") -> Failed:
+    text = f"{place}: {error}" if place else str(error)
+    return Failed(text=text, exit_code=error.exit_code, may_be_an_effect=not isinstance(error, InputError))
+
+
+def describe_status(status: int) -> str:
+    return f"signal {-status}" if status < 0 else f"exit code {status}"

@@ -5,10 +5,11 @@ import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from threading import Thread
-from typing import Any
 
+from graphshard.common.messages import Message
 from graphshard.errors import ClusterError
-from graphshard.launcher.protocol.channel import Channel, Message, pump
+from graphshard.launcher.protocol.channel import Channel, pump
+from graphshard.launcher.protocol.messages import Output
 
 
 @dataclass(frozen=True)
@@ -18,19 +19,11 @@ class Child:
     errors: Thread  # ends with the child's standard error
 
 
-def spawn(
-    command: Sequence[str],
-    receive: Callable[[Message], None],
-    receive_errors: Callable[[bytes], object],
-    heartbeats: bool = False,
-    **options: Any,
-) -> Child:
-    """The child gets a session of its own, so that Ctrl-C reaches only the launcher, which then ends it."""
+def spawn(command: Sequence[str], receive: Callable[[Message], None], heartbeats: bool = False) -> Child:
+    """Its standard error arrives as `Output`. It gets a session of its own, so that Ctrl-C reaches only us."""
     (stdin, to_child), (from_child, stdout), (errors, stderr) = os.pipe(), os.pipe(), os.pipe()
     try:
-        process = subprocess.Popen(
-            command, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True, **options
-        )
+        process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
     except OSError as error:
         for descriptor in (to_child, from_child, errors):
             os.close(descriptor)
@@ -38,7 +31,11 @@ def spawn(
     finally:
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)
-    return Child(process, Channel(from_child, to_child, receive, heartbeats), pump(errors, receive_errors))
+    return Child(
+        process,
+        Channel(from_child, to_child, receive, heartbeats),
+        pump(errors, lambda data: receive(Output(data=data))),
+    )
 
 
 def parent_channel(receive: Callable[[Message], None], heartbeats: bool = False) -> Channel:

@@ -13,7 +13,7 @@ _MOST_MARKERS = 40
 
 
 def line_chart(title: str, x_name: str, x: Sequence[float], y: Sequence[float]) -> Html:
-    """`x` holds whole numbers. A long series is drawn as the means of its stretches."""
+    """An SVG chart over the whole numbers `x`. A long series is averaged in bins."""
     starts = np.arange(0, len(x), -(-len(x) // _MOST_POINTS))
     xs, ys = (np.add.reduceat(np.array(values, float), starts) / np.diff([*starts, len(x)]) for values in (x, y))
     x_ticks, y_ticks = _ticks(min(x), max(x), least_step=1), _ticks(ys.min(), ys.max(), least_step=0)

@@ -8,25 +8,25 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from graphshard.common.disk import needing_room
-from graphshard.common.files import write_atomically
-from graphshard.launcher.protocol.channel import Message
-
-JOB_FILE, LOG_FOLDER = "job.json", "logs"
+from graphshard.common.files import needing_room, write_atomically
+from graphshard.common.messages import Message
+from graphshard.launcher.protocol.messages import Failed, Output, Process
+from graphshard.trainer.run.events import EpochDone, Notice, Result, Resumed, StepDone
+from graphshard.trainer.run.store import JOB_FILE, LOG_FOLDER
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
 
 
-def epoch_lines(event: dict[str, Any]) -> list[str]:
-    stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in event["stage_seconds"].items())
-    val = f"; val {format_metrics(event['val'])}" if event["val"] else ""
+def epoch_lines(event: EpochDone) -> list[str]:
+    stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in event.stage_seconds.items())
+    val = f"; val {format_metrics(event.val)}" if event.val else ""
     return [
-        f"Epoch {event['epoch']}/{event['epochs']}: loss {event['loss']:.4f}{val}",
-        f"  {event['seeds_per_second']:,.0f} seeds/s; seconds: {stages}; "
-        f"remote {event['remote_share']:.0%}, cache hits {event['cache_hit_rate']:.0%}",
-        f"  {event['bottleneck']}",
+        f"Epoch {event.epoch}/{event.total_epochs}: loss {event.loss:.4f}{val}",
+        f"  {event.seeds_per_second:,.0f} seeds/s; seconds: {stages}; "
+        f"remote {event.remote_share:.0%}, cache hits {event.cache_hit_rate:.0%}",
+        f"  {event.bottleneck}",
     ]
 
 
@@ -61,33 +61,43 @@ class Display:
         self._log("launcher", text + "\n")
 
     def hear(self, host: int, message: Message) -> None:
-        match message.kind:
-            case "output":
+        match message:
+            case Output():
                 self._output(host, message)
-            case "notice":
-                self.say(message["text"], is_warning=True)
-            case "failure":
-                self._log(
-                    f"rank-{message['rank']}" if "rank" in message.fields else f"host-{host}", message["message"] + "\n"
-                )
-            case "process" if self._run:
-                process = {"host": self._names[host], **message.fields}
-                self._processes[host, message["role"], message.fields.get("rank", 0)] = process
+            case Notice():
+                self.say(message.text, is_warning=True)
+            case Failed():
+                self._log(_source(host, message.rank), message.text + "\n")
+            case Process() if self._run:
+                process = {"host": self._names[host], **message.model_dump(exclude_none=True)}
+                self._processes[host, message.role, message.rank or 0] = process
                 listed = [self._processes[key] for key in sorted(self._processes)]
                 write_atomically(self._run / JOB_FILE, json.dumps({"processes": listed}, indent=1))
-            case "report":
-                self._report(message["event"])
+            case StepDone() if self._is_terminal:
+                if not self._bar.tasks:
+                    self._bar.add_task("")
+                    self._bar.start()
+                text = f"Epoch {message.epoch}, loss {message.loss:.4f}"
+                self._bar.update(
+                    self._bar.task_ids[0], description=text, completed=message.step, total=message.total_steps
+                )
+            case EpochDone():
+                self.say("\n".join(epoch_lines(message)))
+            case Resumed():
+                self.say(f"Resuming from the checkpoint at step {message.step}.")
+            case Result():
+                splits = {"val": message.val, "test": message.test}
+                scores = "; ".join(f"{name} {format_metrics(metrics)}" for name, metrics in splits.items() if metrics)
+                ranking = f" (ranked against {message.ranked_against})" if message.ranked_against else ""
+                self.say(f"Kept epoch {message.epoch}: {scores or 'no validation or test split'}{ranking}")
 
-    def _output(self, host: int, message: Message) -> None:
-        text = message.data.decode(errors="replace")
-        if "rank" not in message.fields:  # from ssh, torchrun or a server: shown only if the job fails there
-            self._log(f"host-{host}", text)
-            return
-        source = f"rank-{message['rank']}"
+    def _output(self, host: int, message: Output) -> None:
+        source, text = _source(host, message.rank), message.data.decode(errors="replace")
         self._log(source, text)
-        stream = sys.stdout if message["stream"] == "stdout" else sys.stderr
-        stream.write(_prefixed(source, text) if self._is_terminal and message["rank"] else text)
-        stream.flush()
+        if message.rank is not None:  # other output is shown only if the job fails there
+            stream = sys.stdout if message.is_stdout else sys.stderr
+            stream.write(_prefixed(source, text) if self._is_terminal and message.rank else text)
+            stream.flush()
 
     def _log(self, source: str, text: str) -> None:
         if self._run:
@@ -96,28 +106,9 @@ class Display:
                 with needing_room(path), open(path, "a", encoding="utf-8") as file:
                     file.write(content)
 
-    def _report(self, event: dict[str, Any]) -> None:
-        match event["kind"]:
-            case "step" if self._is_terminal:
-                if not self._bar.tasks:
-                    self._bar.add_task("")
-                    self._bar.start()
-                self._bar.update(
-                    self._bar.task_ids[0],
-                    description=f"Epoch {event['epoch']}, loss {event['loss']:.4f}",
-                    completed=event["step"],
-                    total=event["steps"] * event["epochs"],
-                )
-            case "epoch":
-                self.say("\n".join(epoch_lines(event)))
-            case "warning":
-                self.say(event["text"], is_warning=True)
-            case "resumed":
-                self.say(f"Resuming from the checkpoint at step {event['step']}.")
-            case "result":
-                scores = [f"{split} {format_metrics(event[split])}" for split in ("val", "test") if event[split]]
-                ranking = f" (ranked against {event['ranked_against']})" if "ranked_against" in event else ""
-                self.say(f"Kept epoch {event['epoch']}: {'; '.join(scores) or 'no validation or test split'}{ranking}")
+
+def _source(host: int, rank: int | None) -> str:
+    return f"host-{host}" if rank is None else f"rank-{rank}"
 
 
 def _prefixed(source: str, text: str) -> str:

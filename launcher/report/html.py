@@ -21,14 +21,14 @@ class Html(str):
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
-    """An attribute's trailing underscore is dropped and other underscores become hyphens."""
+    """An HTML element. In attribute names, a trailing underscore is dropped and other underscores become hyphens."""
     shown = "".join(f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())
     inner = "".join(child if isinstance(child, Html) else escape(str(child)) for child in children)
     return Html(f"<{name}{shown}>{inner}</{name}>")
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
-    """A cell that is `Html` must be a whole `td`."""
+    """An HTML table. A cell that is `Html` must be a whole `td`."""
     body = (tag("tr", *(cell if isinstance(cell, Html) else tag("td", cell) for cell in row)) for row in rows)
     return tag("div", tag("table", tag("tr", *(tag("th", name) for name in header)), *body), class_="wide")
 

@@ -40,7 +40,7 @@ def _sizes(manifest: Manifest) -> Html:
 
 
 def _traffic(manifest: Manifest) -> Html:
-    """Many parts are shown in groups of neighbours, as hosts would hold them."""
+    """The table of edges between parts. If there are many parts, consecutive ones are grouped."""
     groups = np.array_split(np.arange(len(manifest.parts)), min(len(manifest.parts), _MOST_COLUMNS))
     firsts = [group[0] for group in groups]
     names = [str(group[0]) if len(group) == 1 else f"{group[0]}-{group[-1]}" for group in groups]

@@ -7,11 +7,10 @@ from typing import Any
 from graphshard.common.files import write_atomically
 from graphshard.common.settings import flag, format_size, format_value
 from graphshard.errors import InputError
-from graphshard.launcher.job.run_lock import REPORT_FILE, RUN_FILE
 from graphshard.launcher.report.chart import line_chart
 from graphshard.launcher.report.html import Html, bar_cell, page, table, tag
 from graphshard.trainer.config.choices import unused_settings
-from graphshard.trainer.run.store import EPOCH_LOG, METRICS_FILE, STEP_LOG
+from graphshard.trainer.run.store import EPOCH_LOG, METRICS_FILE, REPORT_FILE, RUN_FILE, STEP_LOG
 
 Record = dict[str, Any]
 _STEP_STAGES = {"compute": "Compute", "sync": "Gradient sync", "wait": "Waiting for batches"}
@@ -19,7 +18,7 @@ _LOADER_STAGES = {"sample": "Sampling", "fetch": "Fetching", "copy": "Copying"}
 
 
 def write_report(run: Path) -> None:
-    """Also for a run that stopped early, if it took a step."""
+    """Write report.html, if the run has taken at least one step."""
     steps, epochs = _records(run / STEP_LOG), _records(run / EPOCH_LOG)
     if not steps:
         return

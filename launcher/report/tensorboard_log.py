@@ -2,9 +2,10 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
+from graphshard.common.messages import Message
 from graphshard.errors import InputError
+from graphshard.trainer.run.events import EpochDone, Result, Resumed, StepDone
 
 FOLDER = "tensorboard"
 
@@ -18,24 +19,26 @@ class TensorBoardLog:
         self._writer = EventFileWriter(str(run / FOLDER), flush_secs=5)
         self._step = 0
 
-    def hear(self, report: dict[str, Any]) -> None:
+    def hear(self, report: Message) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        self._step = report.get("step", self._step)
-        event = Event(wall_time=time.time(), step=self._step)
-        scalars = {}
-        match report["kind"]:
-            case "step":
-                scalars = {"train/loss": report["loss"]}
-            case "epoch":
-                scalars = {f"val/{name}": value for name, value in report["val"].items()}
-                scalars |= {f"seconds/{stage}": value for stage, value in report["stage_seconds"].items()}
-                scalars |= {f"data/{name}": report[name] for name in ("seeds_per_second", "cache_hit_rate")}
-            case "result":
-                scalars = {f"test/{name}": value for name, value in report["test"].items()}
-            case "resumed":  # TensorBoard then hides the steps that were lost
+        if isinstance(report, StepDone | Resumed):
+            self._step = report.step
+        event, scalars = Event(wall_time=time.time(), step=self._step), {}
+        match report:
+            case StepDone():
+                scalars = {"train/loss": report.loss}
+            case EpochDone():
+                scalars = {f"val/{name}": value for name, value in report.val.items()}
+                scalars |= {f"seconds/{stage}": value for stage, value in report.stage_seconds.items()}
+                scalars |= {f"data/{name}": getattr(report, name) for name in ("seeds_per_second", "cache_hit_rate")}
+            case Result():
+                scalars = {f"test/{name}": value for name, value in report.test.items()}
+            case Resumed():  # TensorBoard then hides the steps that were lost
                 event.step += 1
                 event.session_log.status = SessionLog.START
+            case _:
+                return
         for name, value in scalars.items():
             event.summary.value.add(tag=name, simple_value=value)
         self._writer.add_event(event)

@@ -46,3 +46,7 @@ class PartitionOptions(Settings):
         if self.assignment and self.method != "auto":
             raise ValueError("Give --assignment or --method, not both")
         return self
+
+
+class AllOptions(InputOptions, PartitionOptions):
+    """What `partition` and `partition_graph` take."""

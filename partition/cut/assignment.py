@@ -1,10 +1,11 @@
-"""`--assignment`: a cut made elsewhere, by gpmetis, ParMETIS, KaMinPar or DGL."""
+"""Assignments of nodes to parts that need no METIS: one from `--assignment`, or whole small graphs dealt out."""
 
 from pathlib import Path
 
 import numpy as np
 
 from graphshard.errors import InputError
+from graphshard.partition.cut.choose import deal_out
 from graphshard.partition.graph.nodes import NodeSet
 from graphshard.partition.tables.matrices import load_matrix
 from graphshard.partition.tables.numbers import numbers
@@ -37,3 +38,11 @@ def _read(path: Path, count: int, parts: int) -> np.ndarray:
             f"{path}, entry {bad[0] + 1}: {owner[bad[0]]:g} is not a part in 0..{parts - 1}. Check --parts."
         )
     return owner.astype(np.int32)
+
+
+def assign_graphs(graph_of: np.ndarray, graphs: NodeSet, parts: int) -> np.ndarray:
+    """Each node's part, and then each graph's. Parts get as many graphs of each split, and of like sizes."""
+    if parts > len(graphs):
+        raise InputError(f"--parts is {parts}, but there are only {len(graphs):,} graphs, and each stays whole.")
+    owner = deal_out(np.lexsort((np.bincount(graph_of, minlength=len(graphs)), graphs.split)), parts)
+    return np.concatenate([owner[graph_of], owner])

@@ -26,7 +26,7 @@ def balance(indptr: np.ndarray, neighbour: np.ndarray, loads: np.ndarray, owner:
             break
         cost = _shedding_costs(indptr, neighbour, state)
         candidates = np.flatnonzero(np.isfinite(cost))
-        # The cheapest tenth only: each move makes its neighbours cheaper, so that whole regions go.
+        # Only the cheapest tenth: a move makes its neighbours' moves cheaper, so whole regions move together.
         cheapest = candidates[np.argsort(cost[candidates], kind="stable")][: len(candidates) // 10 + 16]
         if not _shed(indptr, neighbour, state, cheapest):
             break
@@ -63,7 +63,7 @@ def _strain_change(totals: np.ndarray, part: int, loads: np.ndarray, node: int, 
 def _best_move(
     indptr: np.ndarray, neighbour: np.ndarray, state: tuple, node: int, links: np.ndarray
 ) -> tuple[int, float]:
-    """The part that takes `node` at the least cut per unit of strain relieved, and that cost."""
+    """The part to move `node` to, and the cost: added cut edges for each unit of imbalance removed."""
     owner, loads, totals, sizes = state
     home, best, best_cost = owner[node], -1, np.inf
     freed = -_strain_change(totals, home, loads, node, -1.0)

@@ -4,13 +4,14 @@ from functools import partial
 
 import numpy as np
 
+from graphshard.common.arrays import windows
 from graphshard.common.hashing import Purpose, shuffled_range, stream
 from graphshard.errors import InputError
 from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.cut.balance import balance
 from graphshard.partition.cut.coarsen import Level, contract, find_clusters, unweighted
 from graphshard.partition.cut.metis import run_metis
-from graphshard.partition.graph.adjacency import Adjacency, windows
+from graphshard.partition.graph.adjacency import Adjacency
 from graphshard.partition.work import METIS_BYTES_PER_ENTRY, Work
 
 # Past this size METIS takes most of the time and memory, and coarsening first cuts as well.
@@ -21,7 +22,7 @@ _LOPSIDED = 1.1
 
 
 def deal_out(order: np.ndarray, parts: int) -> np.ndarray:
-    """Deal the items in `order` back and forth among the parts, which evens out whatever sorted them."""
+    """Assign the items in `order` to parts 0..n, n..0 and so on, which balances what they are sorted by."""
     turn, seat = np.divmod(np.arange(len(order)), parts)
     owner = np.empty(len(order), np.int32)
     owner[order] = np.where(turn % 2, parts - 1 - seat, seat)
@@ -71,7 +72,7 @@ def _edges_cut(graph: Adjacency, owner: np.ndarray) -> int:
 
 
 def _shrink(level: Level, options: PartitionOptions, work: Work) -> tuple[Level, np.ndarray]:
-    """A cleaned graph that METIS has room for, and the node in it of each of the original's."""
+    """A graph small enough for METIS, without loops or repeats, and each original node's node in it."""
     room = work.spare // METIS_BYTES_PER_ENTRY
     if options.method == "metis" and level.size > room:
         needed = (work.held + level.size * METIS_BYTES_PER_ENTRY) // 2**20 + 1

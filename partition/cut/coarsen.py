@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 from numba import njit
 
-from graphshard.common.files import ArrayWriter
+from graphshard.common.arrays import ArrayWriter, windows
 from graphshard.common.hashing import mix, unit
 from graphshard.common.intrinsics import prefetch_row
-from graphshard.partition.graph.adjacency import windows
 
 _ROUNDS = 5
 _WINDOW_ENTRIES = 2 << 20
@@ -114,7 +113,7 @@ def _propagate(graph: tuple, cluster: np.ndarray, weight: np.ndarray, wish: np.n
 
 @njit(cache=True, nogil=True)
 def _group_loners(weight: np.ndarray, cluster: np.ndarray, is_single: np.ndarray, wish: np.ndarray, cap: float) -> None:
-    """Join nodes that wanted the same full cluster, or have no edges, as the leaves of a star would."""
+    """Cluster the leftover single nodes: those that preferred the same full cluster, and those with no edges."""
     group, load = np.full(len(cluster) + 1, -1, cluster.dtype), np.zeros(len(cluster) + 1, np.float32)
     for node in range(len(cluster)):
         if is_single[cluster[node]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphshard.common.files import save_array
+from graphshard.common.arrays import save_array
 from graphshard.common.lifetime import die_with_parent, module_command
 from graphshard.errors import GraphshardError
 

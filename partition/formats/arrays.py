@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphshard.common.files import NpzArray
+from graphshard.common.arrays import NpzArray
 from graphshard.errors import InputError
 from graphshard.partition.tables.matrices import CHUNK_BYTES
 from graphshard.partition.tables.table import reading

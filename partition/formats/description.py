@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from graphshard.common.files import ArrayWriter
+from graphshard.common.arrays import ArrayWriter
 from graphshard.common.settings import validate
 from graphshard.errors import InputError
 from graphshard.partition.config.options import InputOptions
@@ -37,7 +37,7 @@ class Description:
 
     @contextmanager
     def naming_originals(self) -> Iterator[None]:
-        """Errors must name the user's files, not our copies of them."""
+        """Rewrite errors so that they name the user's files, not our converted copies."""
         try:
             yield
         except InputError as error:

@@ -4,14 +4,13 @@ Each input row gives an entry at both of its ends. Where the graph does not stor
 that entry is a ghost: the cut needs it for symmetry, and it tells a node of held-out reverses.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numba import njit
 
-from graphshard.common.files import ArrayWriter
+from graphshard.common.arrays import ArrayWriter, windows
 from graphshard.common.intrinsics import prefetch_row
 from graphshard.partition.graph.edge_types import EdgeTypes
 from graphshard.partition.graph.edges import EdgeRows
@@ -40,16 +39,6 @@ class Adjacency:
     stored: np.ndarray  # for each node: its entries that are not ghosts
     merged: int  # undirected rows that repeated a pair
     withheld: int  # other rows that left the training view, as reverses or repeats of held-out edges
-
-
-def windows(indptr: np.ndarray, entries: int) -> Iterator[tuple[int, int]]:
-    """Node ranges with at most `entries` entries each, or with one node that has more."""
-    start = 0
-    while start < len(indptr) - 1:
-        stop = int(np.searchsorted(indptr, int(indptr[start]) + entries, side="right")) - 1
-        stop = max(stop, start + 1)
-        yield start, stop
-        start = stop
 
 
 def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: np.ndarray, work: Work) -> Adjacency:

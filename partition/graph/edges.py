@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphshard.common.files import ArrayWriter
+from graphshard.common.arrays import ArrayWriter
+from graphshard.common.columns import first_true, is_text
 from graphshard.common.hashing import Purpose, stream
 from graphshard.errors import InputError
 from graphshard.partition.config.options import PartitionOptions
@@ -19,7 +20,7 @@ from graphshard.partition.store.manifest import MAX_EDGE_TYPES, Split, index_dty
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.matrices import Matrix
 from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, numbers, open_features
-from graphshard.partition.tables.table import Chunk, Table, first_true, is_text
+from graphshard.partition.tables.table import Chunk, Table
 from graphshard.partition.work import Work
 
 
@@ -58,7 +59,7 @@ class EdgeReader:
         self.least_width = self._matrix.width if self._matrix else len(feature_columns(spec.features))
 
     def place(self, row: int) -> str:
-        """Where an input row is. Reads the files again, so only for errors."""
+        """The file and line of an input row. It reads the files again, so use it only for errors."""
         for _, chunks in self._groups(0):
             if row < len(chunks[0]):
                 return chunks[0].place(row)
@@ -66,7 +67,7 @@ class EdgeReader:
         raise IndexError(row)
 
     def end_ids(self, node_type: int) -> Iterator[pa.Array]:
-        """Every mention of a node of this type."""
+        """Yield every ID of this node type that the table's edges name."""
         names = [key for key, end in zip(self._keys, self.ends, strict=True) if end == node_type]
         for _, table in self._tables if names else ():
             for chunk in table.chunks(names):

@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphshard.common.columns import exact_integers, first_true, is_text
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import UNKNOWN_MARK, LabelKind, Labels
 from graphshard.partition.tables.decimals import MISSING_NUMBERS
-from graphshard.partition.tables.ids import exact_integers
 from graphshard.partition.tables.matrices import CHUNK_BYTES, row_chunks
 from graphshard.partition.tables.numbers import NUMBER
-from graphshard.partition.tables.table import first_true, is_text
 
 _MISSING_NUMBERS = pa.array(MISSING_NUMBERS, pa.large_string())
 _NO_LABEL_NUMBERS = (-1, -100)
@@ -55,7 +54,7 @@ class NodeLabels:
 
 
 def reviewed(labels: NodeLabels, is_in_split: np.ndarray, kind: LabelKind | None) -> NodeLabels:
-    """Take -1 beside classes 0, 1, ... as no label, and remark on classes that look like a mistake."""
+    """The labels with -1 treated as missing if the classes are 0, 1, ..., and remarks on suspicious classes."""
     if callable(labels.values) or labels.kind != "class":
         return labels
     names: list[Any] = labels.names
@@ -211,7 +210,7 @@ def _as_vectors(lists: pa.Array, kind: LabelKind | None) -> np.ndarray | None:
 
 
 def _refuse_stray_text(column: pa.Array, place: Place) -> None:
-    """One `#DIV/0!` would otherwise turn every number into a class."""
+    """Raise if a column of numbers has a few text cells, such as `#DIV/0!`. They would make every number a class."""
     is_other = pc.invert(pc.match_substring_regex(column, NUMBER))
     if (index := first_true(is_other)) is not None and pc.mean(is_other).as_py() <= 0.2:
         raise InputError(

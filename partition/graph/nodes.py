@@ -15,9 +15,9 @@ from graphshard.partition.config.spec import NodeSpec
 from graphshard.partition.graph import labels
 from graphshard.partition.graph.labels import NodeLabels
 from graphshard.partition.graph.splits import draw_node_split, split_column
+from graphshard.partition.store.id_index import IdIndex
 from graphshard.partition.store.manifest import Split
 from graphshard.partition.tables import ids
-from graphshard.partition.tables.ids import IdIndex
 from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix, row_chunks
 from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, open_features
 from graphshard.partition.tables.table import Table
@@ -68,7 +68,7 @@ class NodeReader:
     def read(
         self, mentions: Iterable[pa.Array], untyped: bool, options: PartitionOptions, work: Work, spill_path: Path
     ) -> NodeSet:
-        """`mentions` are read only if the type has no table of its own. `untyped`: they are from text files."""
+        """Read one node type. Without a node table, its IDs come from `mentions`; `untyped` means from text files."""
         spec, table = self._spec, self._table
         spill = ColumnSpill(spill_path, feature_columns(spec.features), table.name if table else "")
         if table:

@@ -1,9 +1,8 @@
-"""Many small graphs: a last node type stands for them, and each is kept whole in one part."""
+"""Datasets of many small graphs. Each graph is a node of an extra, last node type, and stays within one part."""
 
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.cut.choose import deal_out
 from graphshard.partition.graph.edges import EdgeReader, EdgeRows
 from graphshard.partition.graph.nodes import NodeSet
 
@@ -31,11 +30,3 @@ def require_inner_edges(graph_of: np.ndarray, reader: EdgeReader, table: EdgeRow
         src, dst = graph_of[table.pairs[start : start + _ROWS_AT_ONCE]].T
         for row in np.flatnonzero(src != dst)[:1]:
             raise InputError(f"{reader.place(start + row)}: the edge joins two graphs. Drop it, or correct its nodes.")
-
-
-def assign_graphs(graph_of: np.ndarray, graphs: NodeSet, parts: int) -> np.ndarray:
-    """Each node's part, and then each graph's. Parts get as many graphs of each split, and of like sizes."""
-    if parts > len(graphs):
-        raise InputError(f"--parts is {parts}, but there are only {len(graphs):,} graphs, and each stays whole.")
-    owner = deal_out(np.lexsort((np.bincount(graph_of, minlength=len(graphs)), graphs.split)), parts)
-    return np.concatenate([owner[graph_of], owner])

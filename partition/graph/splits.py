@@ -5,10 +5,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import njit
 
+from graphshard.common.columns import first_true
 from graphshard.common.hashing import mix, shuffled_range, unit
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
-from graphshard.partition.tables.table import Chunk, first_true
+from graphshard.partition.tables.table import Chunk
 
 SPLIT_NAMED = {
     "": Split.NONE,

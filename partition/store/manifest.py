@@ -1,6 +1,10 @@
-"""manifest.json: all that a host must know about the parts it does not hold. See docs/format.md."""
+"""manifest.json: the graph's types and counts, and each part's files. See docs/format.md."""
 
+import errno
+import fcntl
 import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
@@ -51,7 +55,7 @@ class Features(_Record):
 
     @pydantic.model_serializer(mode="wrap")
     def _without_empty_columns(self, serialize: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Parts that need no later key keep the fingerprint that the first release gave them."""
+        """Leave out an empty `columns`, so that such parts have the same fingerprint as in format 1."""
         return {key: value for key, value in serialize(self).items() if key != "columns" or value}
 
     @property
@@ -112,7 +116,7 @@ class Manifest(_Record):
     node_types: list[NodeType]
     edge_sets: list[EdgeSet]
     edge_types: list[EdgeType]
-    graph_type: int | None = None  # with many small graphs: the last node type, which stands for them
+    graph_type: int | None = None  # with many small graphs: the last node type, which has a node for each graph
     view_edges: list[int]  # for each View
     parts: list[PartInfo]
 
@@ -142,13 +146,22 @@ class Manifest(_Record):
         return relations(self.edge_types)
 
     @cached_property
+    def end_types(self) -> np.ndarray:
+        """For each edge type: the node types of its source and destination."""
+        return np.array([(kind.src, kind.dst) for kind in self.edge_types], np.int64).reshape(-1, 2)
+
+    @cached_property
     def set_of_type(self) -> np.ndarray:
         return np.array([edge_type.edge_set for edge_type in self.edge_types], np.int64)
 
     @property
     def vertex_types(self) -> list[NodeType]:
-        """The node types that edges can join: all but the one that stands for graphs."""
+        """The node types that edges can join: all but `graph_type`."""
         return self.node_types[: self.graph_type]
+
+    @property
+    def featureless_types(self) -> list[int]:
+        return [index for index, kind in enumerate(self.vertex_types) if not kind.features]
 
     @property
     def num_nodes(self) -> int:
@@ -210,3 +223,17 @@ def read_manifest(folder: Path, expected: str | None = None) -> Manifest:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{path} is damaged or is not graphshard's. Copy it or partition again.") from None
+
+
+@contextmanager
+def manifest_lock(parts: Path, *, exclusive: bool = False) -> Iterator[bool]:
+    """A job holds this lock shared, and `partition --force` exclusively. Yields False if another process has it."""
+    with ExitStack() as stack:
+        try:
+            # NFS wants a writable file for an exclusive lock.
+            file = stack.enter_context(open(parts / MANIFEST_NAME, "r+b" if exclusive else "rb"))
+            fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+            is_free = True
+        except OSError as error:
+            is_free = error.errno != errno.EAGAIN
+        yield is_free

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from graphshard.common.files import map_array
+from graphshard.common.arrays import map_array
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest
 from graphshard.partition.store.verify import REMEDY, check_sizes, identity, is_intact

@@ -29,7 +29,7 @@ Examples = dict[str, tuple[int, str]]  # for each shape that occurs: a line, and
 
 class Decimals:
     def __init__(self, file: DelimitedFile, columns: Iterable[int]) -> None:
-        """The numbers in `columns` show the file's convention. They are read only if a cell leaves a doubt."""
+        """`columns` are those whose numbers show the file's convention. They are read only if a cell is ambiguous."""
         self._file, self._columns = file, list(columns)
         self.remarks: dict[int, str] = {}
 

@@ -33,7 +33,7 @@ class _Tally:
 
 
 class DelimitedFile:
-    """Each choice about a cell is made for the whole file, so that the order of the rows cannot change it."""
+    """A text table. Comments and spaces are decided once for the whole file, so the order of rows cannot matter."""
 
     def __init__(self, path: Path, keys: list[str], header: list[str] | None, options: TextOptions) -> None:
         self.path, self._options = path, options
@@ -89,7 +89,7 @@ class DelimitedFile:
         self._tallies = tallies
 
     def _may_be_a_row(self, line: str) -> bool:
-        """For a line above the first unmarked row of a file with no header."""
+        """Whether a comment-like line at the top of a file with no header could be a data row."""
         if self._dialect.has_header or self._options.comment or not re.match(MARKED_ID, line):
             return False
         cells = cells_of(line, self.separator)
@@ -118,7 +118,7 @@ class DelimitedFile:
         return self._has_line(rf'{edge} +"[^"]*"({edge}|$)')
 
     def _trimmed(self, column: pa.Array) -> pa.Array:
-        """Spaces around a cell are stray, unless the file takes care to quote some."""
+        """Strip the spaces around cells, unless the file quotes cells in order to keep them."""
         trimmed = pc.utf8_trim_whitespace(column)
         if not self._text.has_quotes or trimmed.equals(column):
             return trimmed

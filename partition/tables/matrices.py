@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphshard.common.files import NpzArray, map_array
+from graphshard.common.arrays import NpzArray, map_array
 from graphshard.errors import InputError
 
 CHUNK_BYTES = 16 << 20

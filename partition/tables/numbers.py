@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphshard.common.files import ArrayWriter
+from graphshard.common.arrays import ArrayWriter
+from graphshard.common.columns import first_true, is_text
 from graphshard.errors import InputError
 from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix
-from graphshard.partition.tables.table import Chunk, first_true, is_text
+from graphshard.partition.tables.table import Chunk
 
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 

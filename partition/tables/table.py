@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from graphshard.common.disk import is_out_of_room
+from graphshard.common.files import is_out_of_room
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.tables.decimals import Decimals
@@ -36,7 +35,7 @@ class Chunk:
 
     @property
     def is_text(self) -> bool:
-        """The file has no types, so "7" may be a number."""
+        """Whether the chunk is from a text file, which has no types, so that "7" may be a number."""
         return bool(self.separator)
 
     def with_decimal_points(self, name: str) -> pa.Array:
@@ -135,7 +134,7 @@ class Table:
         return lambda name, cells: decimals.with_points(columns[name], cells)
 
     def place(self, row: int, key: str) -> str:
-        """Where row number `row` of the whole table is. Reads it again, so only for errors."""
+        """The file and line of the table's row number `row`. It reads the files again, so use it only for errors."""
         for chunk in self.chunks([key]):
             if row < len(chunk):
                 return chunk.place(row)
@@ -172,12 +171,3 @@ def _find_column(file: ParquetFile | DelimitedFile, name: str) -> int:
             "Rename the column, or name yours in graph.yaml (with `columns: [...]` if the file has no header)."
         )
     return found[0]
-
-
-def is_text(column: pa.Array) -> bool:
-    return bool(pa.types.is_large_string(column.type))
-
-
-def first_true(mask: pa.Array) -> int | None:
-    index = pc.index(mask, True).as_py()
-    return None if index < 0 else int(index)

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numba import njit
 
-from graphshard.common.files import ArrayWriter, checksum, map_array, save_array, sync, write_atomically
+from graphshard.common.arrays import ArrayWriter, map_array, save_array, windows
+from graphshard.common.files import checksum, sync, write_atomically
 from graphshard.common.intrinsics import prefetch_row
 from graphshard.partition.config.options import PartitionOptions
-from graphshard.partition.graph.adjacency import GHOST, Adjacency, windows
+from graphshard.partition.graph.adjacency import GHOST, Adjacency
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.graph.nodes import NodeSet
 from graphshard.partition.store.manifest import (

@@ -16,7 +16,7 @@ from graphshard.partition.store.part import Part
 ALL = -1  # as a fan-out
 _FLOYD_UP_TO = 64  # Floyd's algorithm is quadratic in the fan-out
 _AHEAD = 16
-# In place of arrays that a query does not read. Read-only like stored ones, so that one kernel serves both.
+# Placeholders for arrays that a query does not read. Read-only like stored arrays, so numba compiles one kernel.
 _NO_WEIGHTS, _NO_BYTES = np.frombuffer(b"", np.float32), np.frombuffer(b"", np.uint8)
 
 
@@ -27,7 +27,7 @@ class Query:
     state: int = 0
     weighted: bool = False
     details: bool = False  # also give each edge's type and ID
-    members: bool = False  # the nodes stand for small graphs: give their nodes in place of edges
+    members: bool = False  # the nodes are small graphs: return their member nodes, not edges
 
     def most_edges(self, edge_types: int) -> int | None:
         """The most edges that one node can give, if there is a bound."""
@@ -182,7 +182,7 @@ def _end_of_type(edge_type: np.ndarray, low: int, high: int) -> int:
 
 @njit(cache=True, nogil=True)
 def _draw_by_race(weight: np.ndarray, visible: np.ndarray, choices: int, draws: int, out: np.ndarray) -> None:
-    """Each edge gets an exponential time at the rate of its weight, and a heap keeps the earliest."""
+    """Weighted sampling without replacement: each edge draws Exp(weight), and a heap keeps the smallest."""
     times = np.full(len(out), np.inf)
     for choice in range(choices):
         time = -np.log1p(-unit(mix(draws, choice))) / (weight[visible[choice]] if len(weight) else 1.0)

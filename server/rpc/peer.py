@@ -25,7 +25,7 @@ class ServerUnreachable(ClusterError):
 class Endpoint:
     host: str  # as the user names it
     address: str  # IP:PORT
-    parts: tuple[int, ...]
+    parts: tuple[int, ...]  # those that the host owns
 
     def __str__(self) -> str:
         return f"host {self.host} ({self.address}, {describe_parts(self.parts)})"
@@ -64,7 +64,10 @@ class Peer:
             self._channel = grpc.insecure_channel(target, options)
 
     def call(self, method: str, request: Message) -> bytes:
-        """Servers are read-only, so a call is repeated until it is answered or the timeout has passed."""
+        """Call the server and return its reply.
+
+        Servers are read-only, so failed calls are retried until the timeout.
+        """
         if os.getpid() != self._pid:
             raise InputError(
                 "graphshard was used in a forked process, where gRPC cannot work. Its loaders already "
@@ -91,7 +94,7 @@ class Peer:
         )
 
     def shake_hands(self) -> None:
-        """The server itself checks the token and the graph's fingerprint, on this call as on all."""
+        """Make one call, so that a wrong token or graph is reported now. The server checks both on every call."""
         served = tuple(graph_pb2.Description.FromString(self.call("Describe", graph_pb2.DescribeRequest())).parts)
         if served != self.endpoint.parts:
             raise ClusterError(f"The server on {self.endpoint} holds {describe_parts(served)} instead.")

@@ -15,8 +15,8 @@ from graphshard.partition.store.manifest import Split, View
 from graphshard.server.host import HostParts, Selection
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.rpc import graph_pb2, wire
-from graphshard.server.rpc.wire import BadRequest, Credentials
-from graphshard.server.tables import TableName
+from graphshard.server.rpc.wire import Credentials
+from graphshard.server.tables import BadRequest, TableName
 
 MAX_SAMPLED_EDGES = 2 << 20  # in one reply
 

@@ -9,6 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from graphshard.server.rpc import graph_pb2
+from graphshard.server.tables import BadRequest
 
 SERVICE = "graphshard.v1.GraphServer"
 MAX_REQUEST_BYTES = 16 << 20
@@ -21,10 +22,6 @@ _DATA_TAG, _HEADER_BYTES, _ALIGNMENT = 0x0A, 6, 16
 _uninitialised_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
-
-
-class BadRequest(ValueError):
-    """A request that no retry will mend."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from graphshard.trainer.loaders.loader import Loader
+from graphshard.launcher.protocol.remote_store import RemoteStore
+from graphshard.trainer.loop import Training
 from graphshard.trainer.models.layers import Sage
-from graphshard.trainer.run.store import RunFolder
 
 GATE = Path(os.environ.get("GATE", "/nonexistent"))
 
@@ -31,19 +31,19 @@ def limit():
         return float("inf")
 
 
-def before_step(loader, seed_torch=Loader._seed_torch):
-    wait_while(lambda: loader._position.step > limit())
-    seed_torch(loader)
+def before_step(training, step, cost, original=Training._before_step):
+    wait_while(lambda: step.after.step > limit())
+    original(training, step, cost)
 
 
-def write_json(run, name, content, write=RunFolder.write_json):
+def write(run, name, content, original=RemoteStore.write):
     if name.endswith("manifest.json") and (GATE / "hold-manifest").exists():
         (GATE / "holding").touch()
         wait_while((GATE / "hold-manifest").exists)
-    write(run, name, content)
+    original(run, name, content)
 
 
-Loader._seed_torch, RunFolder.write_json = before_step, write_json
+Training._before_step, RemoteStore.write = before_step, write
 
 
 class Model(torch.nn.Module):

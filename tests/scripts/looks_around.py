@@ -12,7 +12,7 @@ import graphshard as gs
 
 def in_a_fork(job, results):
     try:
-        job._runtime.client._peers[0].shake_hands()
+        job._components.client._peers[0].shake_hands()
     except gs.InputError as error:
         results.put(str(error))
 

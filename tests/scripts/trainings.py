@@ -16,9 +16,9 @@ import torch
 import graphshard as gs
 from graphshard.trainer.config.choices import resolve
 from graphshard.trainer.config.settings import PredictConfig, TrainConfig
-from graphshard.trainer.features.cache import FeatureCache
 from graphshard.trainer.loop import Training
-from graphshard.trainer.run.store import RunFiles, RunFolder
+from graphshard.trainer.run.checkpoint import Checkpoints
+from graphshard.trainer.run.store import FolderStore
 
 
 def recording(loader, client, path):
@@ -42,29 +42,30 @@ def recording(loader, client, path):
 
 
 def run(job, out, runs):
-    runtime = job._runtime
+    own = job._components
     for name, given in runs.items():
         settings = dict(given)
         folder = out / settings.pop("folder", name)
         folder.mkdir(parents=True, exist_ok=True)
-        runtime.run = RunFolder(RunFiles(folder))
+        own.supervisor.run = FolderStore(folder)
+        own.checkpoints = Checkpoints(own.ranks, own.supervisor, own.client.local)
         keeps_cache, predicts = settings.pop("cache", True), settings.pop("predict", False)
-        dies_at, cache = settings.pop("die_at", None), runtime.client.cache
-        training = Training(job, resolve(TrainConfig(**settings), runtime.manifest))
+        dies_at, cache = settings.pop("die_at", None), own.features.cache
+        training = Training(job._components, resolve(TrainConfig(**settings), own.manifest))
         if not keeps_cache:
-            runtime.client.cache = FeatureCache({})
-        recording(training._loader, runtime.client, folder / f"batches-{job.rank}.jsonl")
+            own.features.cache = {}
+        recording(training._loader, own.client, folder / f"batches-{job.rank}.jsonl")
         if dies_at:
             die_at(training, dies_at)
         try:
             training.run()
         except InterruptedError:
-            runtime.ranks.barrier()
+            own.ranks.barrier()
         if not keeps_cache:
-            runtime.client.cache = cache
+            own.features.cache = cache
         if predicts:
             with torch.no_grad():
-                tables = list(training._task.predict(PredictConfig(embeddings=True)))
+                tables = list(training._task.predict(PredictConfig(embeddings=True), own.supervisor.exchange))
             if tables:
                 joined = pa.concat_tables(table.set_column(*as_text(table)) for table in tables)
                 pq.write_table(joined, folder / f"rows-{job.rank}.parquet")
@@ -95,4 +96,4 @@ if __name__ == "__main__":
         agent = psutil.Process().parent().parent()
         parts = sorted({part for process in [agent, *agent.children(recursive=True)] for part in mapped_parts(process)})
         Path(sys.argv[1], f"mapped-{job.rank}.json").write_text(json.dumps(parts))
-        job._runtime.ranks.barrier()
+        job._components.ranks.barrier()

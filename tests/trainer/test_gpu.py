@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import graphshard as gs
+from graphshard.trainer.config.choices import resolve
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.tasks.node import NodeTask
 from tests.support import cli, keys_of, losses, predict_here, train_here
 
 pytestmark = pytest.mark.gpu
@@ -43,22 +46,25 @@ def test_held_batches_are_right_while_the_gpu_is_busy(plain, resident):
     from dataclasses import replace
 
     with gs.connect(plain.parts(2)) as job:
-        job._runtime.placement = replace(job._runtime.placement, gpu_cache=resident)
+        features = job._components.features
+        features.placement = replace(features.placement, gpu_cache=resident)
         kept = []
         for batch in gs.NodeLoader(job, fanout=[5, 5], batch_size=4):
             torch.cuda._sleep(10_000_000)
             kept.append((batch.x.clone(), keys_of(job, batch)))
-        assert bool(job._runtime.resident) == (resident != "0")
+        assert bool(features.resident) == (resident != "0")
     for x, keys in kept:
         assert x.is_cuda and np.array_equal(x.cpu(), plain.x[keys])
 
 
 @pytest.mark.parametrize("model", ["sage", "gcn", "gat"])
-def test_a_step_never_makes_the_host_wait(plain, tmp_path, model):
-    training = train_here(plain.parts(2), tmp_path, model=model, hidden=8, epochs=1, precision="bf16")
-    network = training._task.network.cuda().train()
+def test_a_step_never_makes_the_host_wait(plain, model):
     with gs.connect(plain.parts(2)) as job:
-        batch = next(iter(gs.NodeLoader(job, fanout=[4, 4], _needs=training._task.needs)))
+        own = job._components
+        config = resolve(TrainConfig(model=model, hidden=8, precision="bf16"), own.manifest)
+        task = NodeTask(own.features, own.scratch, config, own.manifest)
+        network, (batch, *_) = task.network, task.loader()
+        batch.mean(network(batch, batch.features)).backward()  # kernels load on first use, which does wait
         torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.autocast("cuda", torch.bfloat16):

@@ -1,4 +1,4 @@
-"""`connect` and `Job`: a user's script's way into the graph and the cluster."""
+"""The public `connect`, `Job` and `Embeddings`."""
 
 import os
 import socket
@@ -8,103 +8,123 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
+from graphshard.common.files import locked_folder
 from graphshard.common.machine import usable_cores
 from graphshard.errors import STOPPED_EXIT_CODE, InputError
 from graphshard.partition.store.manifest import read_manifest
 from graphshard.partition.store.verify import check_contents
-from graphshard.partition.write.output import locked_folder
 from graphshard.server.rpc.peer import Endpoint
+from graphshard.trainer.components import Components
+from graphshard.trainer.config.choices import require_count
 from graphshard.trainer.config.schema import Schema, schema_of
+from graphshard.trainer.config.settings import MAX_WIDTH
+from graphshard.trainer.features.embeddings import EmbeddingTable
+from graphshard.trainer.loaders.batch import Batch, subgraph_of
 from graphshard.trainer.loaders.loader import Loader
 from graphshard.trainer.loaders.whole_graph import whole_graph
-from graphshard.trainer.models.zero_in_degree import allow_zero_in_degree
-from graphshard.trainer.own_nodes import own_share
-from graphshard.trainer.run import checkpoint
-from graphshard.trainer.run.store import RunFiles, RunFolder
+from graphshard.trainer.models.wrapping import wrap
+from graphshard.trainer.run.store import FolderStore
+from graphshard.trainer.run.supervisor import Supervisor
 from graphshard.trainer.runtime.placement import Placement
 from graphshard.trainer.runtime.ranks import Ranks
-from graphshard.trainer.runtime.supervisor import Runtime, Supervisor
 from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
 
 _GENERATORS = "_torch_generators"
-_launched: list[Runtime] = []  # holds this process's runtime when the launcher started it
+LAUNCHED: list[Components] = []  # has this process's components if the launcher started it
 
 
 class Job:
-    """One trainer's view of the job. Get it from `connect`."""
+    """One trainer's view of the job. Get it from `connect`, and use it as a context manager.
 
-    def __init__(self, runtime: Runtime, scratch: ExitStack | None = None) -> None:
-        self._runtime = runtime
-        self._own_scratch = scratch
+    Example:
+        with gs.connect("parts/", out="run/") as job:
+            model = job.wrap(MyModel(job.schema.feature_widths["node"]))
+    """
+
+    def __init__(self, components: Components, cleanup: ExitStack | None = None) -> None:
+        self._components, self._cleanup = components, cleanup
 
     @property
     def rank(self) -> int:
-        return self._runtime.ranks.rank
+        """This trainer's number, from 0."""
+        return self._components.ranks.rank
 
     @property
     def world_size(self) -> int:
-        return self._runtime.ranks.size
+        """The number of trainers on all hosts."""
+        return self._components.ranks.size
 
     @property
     def device(self) -> torch.device:
-        return self._runtime.device
+        """The device that this trainer's batches arrive on."""
+        return self._components.features.device
 
     @property
     def schema(self) -> Schema:
-        return schema_of(self._runtime.manifest)
+        """The graph's types, feature widths and label names."""
+        return schema_of(self._components.manifest)
 
     def wrap(self, model: torch.nn.Module) -> torch.nn.Module:
-        """Move `model` to this rank's device and, under `launch`, wrap it in DDP."""
-        model, runtime = model.to(self.device), self._runtime
-        if allow_zero_in_degree(model):
-            own = own_share(runtime)
-            own = own[runtime.manifest.types_of(own) < len(runtime.manifest.vertex_types)]
-            lonely = np.count_nonzero(runtime.client.local.stored_degrees(own) == 0)
-            if (total := runtime.ranks.sum(np.array([lonely]))[0]) and self.rank == 0:
-                runtime.supervisor.warn(
-                    f"{total:,} nodes of the graph have no in-edges, and the model's DGL layers give such a node only "
-                    "their bias. Add self loops to the edges, or partition with --undirected."
-                )
-        if self._own_scratch or not dist.is_initialized():
-            return model
-        # Looking for unused parameters lets a batch miss a relation. It also keeps DDP from
-        # rearranging its buckets after the first step, which would change a resumed run's last bits.
-        return DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True)
+        """Move a model to this trainer's device and, under `launch`, wrap it in DDP. Every rank must call it.
+
+        Args:
+            model: Any torch module. Its DGL layers are told to accept nodes without in-edges, which samples have.
+
+        Example:
+            model = job.wrap(MyModel())
+        """
+        is_distributed = not self._cleanup and dist.is_initialized()
+        return wrap(model.to(self.device), self._components.scratch, self._components.supervisor.report, is_distributed)
 
     def whole_graph(self, *, edges: Literal["all", "train"] = "all") -> Any:
-        """All of a small graph as a DGLGraph on this rank's device, with its nodes in input order."""
-        return whole_graph(self._runtime, edges)
+        """Return all of a small graph as a DGLGraph on this trainer's device, with its nodes in input order.
+
+        Args:
+            edges: "train" leaves out validation and test edges.
+
+        Example:
+            graph = job.whole_graph()
+            logits = model(graph, graph.ndata["x"])[graph.ndata["train_mask"]]
+        """
+        return whole_graph(self._components.features, edges)
 
     def save(self, **state: Any) -> None:
-        """Write a checkpoint of models, optimisers, loaders, embeddings and plain values.
+        """Write a checkpoint. Every rank must call it. If the job was asked to stop, it then exits.
 
-        Every rank must call it. If the job was asked to stop, it then exits.
+        Args:
+            **state: Objects that have a `state_dict`, `Embeddings`, tensors and plain values, each under a name.
+
+        Example:
+            job.save(model=model, optimizer=optimizer, loader=loader, best_loss=0.4)
         """
-        runtime = self._runtime
+        ranks = self._components.ranks
         if _has_loader(state):
-            generators = runtime.ranks.concatenate(TORCH_SEEDS.own_state().numpy()[None])
-            state[_GENERATORS] = torch.from_numpy(generators)
-        checkpoint.save(runtime, state)
-        if runtime.ranks.max(np.array([int(runtime.supervisor.stop_requested.is_set())]))[0]:
+            state[_GENERATORS] = torch.from_numpy(ranks.concatenate(TORCH_SEEDS.own_state().numpy()[None]))
+        self._components.checkpoints.save(_with_tables(state))
+        if ranks.largest(self._components.supervisor.stop_requested.is_set()):
             sys.exit(STOPPED_EXIT_CODE)
 
     def restore(self, **objects: Any) -> dict[str, Any]:
-        """Load the latest checkpoint into `objects`, and return its plain values; {} if there is none."""
-        values = checkpoint.restore(self._runtime, checkpoint.choose(self._runtime), objects)
-        generators = values.pop(_GENERATORS, ())
-        if self.rank < len(generators) and _has_loader(objects):
+        """Load the last checkpoint, and return its plain values; {} if there is none. Every rank must call it.
+
+        Args:
+            **objects: The objects to load into, under the names that `save` was given.
+
+        Example:
+            best_loss = job.restore(model=model, optimizer=optimizer, loader=loader).get("best_loss", math.inf)
+        """
+        values = self._components.checkpoints.restore(_with_tables(objects))
+        if self.rank < len(generators := values.pop(_GENERATORS, ())) and _has_loader(objects):
             torch.set_rng_state(generators[self.rank].clone())
         return values
 
     def close(self) -> None:
-        if self._own_scratch:  # the launcher closes a runtime that it made
-            self._runtime.close()
-            self._own_scratch.close()
+        """Release the parts and the scratch folder. Leaving the `with` block does this."""
+        if self._cleanup:  # under `launch`, the launcher does
+            self._cleanup.close()
 
     def __enter__(self) -> "Job":
         return self
@@ -113,35 +133,80 @@ class Job:
         self.close()
 
 
+class Embeddings:
+    """A learned vector for each node of the types that have no features, shared out among the trainers.
+
+    Every rank must call it, and then `step`, in every training step.
+
+    Args:
+        job: From `connect`.
+        width: The length of each vector.
+        lr: The learning rate of its own sparse Adam.
+        seed: Decides the initial vectors.
+
+    Example:
+        embeddings = gs.Embeddings(job, 64)
+        for batch in loader:
+            batch.mean(model(batch, embeddings(batch))).backward()
+            embeddings.step()
+    """
+
+    def __init__(self, job: Job, width: int, *, lr: float = 0.01, seed: int = 0) -> None:
+        own, width, self._device = components_of(job), require_count("width", width, 1, MAX_WIDTH), job.device
+        self._table = EmbeddingTable(
+            own.client, own.ranks, own.manifest.featureless_types, width, lr, seed, torch.float32
+        )
+
+    def __call__(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Return a model's inputs for each node type of `batch`: its features, or else its learned vectors."""
+        return {**batch.features, **self._table.look_up(subgraph_of(batch).nodes, self._device)}
+
+    def step(self) -> None:
+        """Update the vectors that were used since the last step. Call it after `backward`."""
+        self._table.step()
+
+
+def components_of(job: Job) -> Components:
+    """Internal access to a job's components. It is a function so that `Job` has only its public methods."""
+    return job._components  # noqa: SLF001
+
+
+def _with_tables(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: item._table if isinstance(item, Embeddings) else item for name, item in state.items()}  # noqa: SLF001
+
+
 def _has_loader(objects: dict[str, Any]) -> bool:
-    """Then a loop goes on from the checkpoint, and so must its random numbers."""
+    """Whether a loader is being saved. Only then is torch's generator saved too, as the loop will be resumed."""
     return any(isinstance(item, Loader) for item in objects.values())
 
 
-def set_launched(runtime: Runtime) -> None:
-    _launched[:] = [runtime]
-
-
 def connect(parts: str | os.PathLike[str] | None = None, *, out: str | os.PathLike[str] | None = None) -> Job:
-    """Join the job that `graphshard launch` started, or else open `parts` in this process alone.
+    """Join the job that `graphshard launch` started, or else open a graph in this process alone.
 
     Under `launch`, its own parts and --out apply, so that one script can run both ways.
+
+    Args:
+        parts: The folder that `partition` wrote.
+        out: The folder for `job.save` and `job.restore`.
+
+    Example:
+        with gs.connect("parts/") as job:
+            print(job.schema.num_nodes)
     """
-    if _launched:
-        return Job(_launched[0])
+    if LAUNCHED:
+        return Job(LAUNCHED[0])
     if parts is None:
         raise InputError("Run this script with `graphshard launch parts/ -- script.py`, or call connect('parts/').")
-    folder = Path(parts).absolute()
-    manifest = read_manifest(Path(parts))
+    folder, manifest, cleanup = Path(parts).absolute(), read_manifest(Path(parts)), ExitStack()
     everything = Endpoint("local", "", tuple(range(len(manifest.parts))))
     for part in everything.parts:
         check_contents(folder, manifest, part)
-    cleanup = ExitStack()
     scratch = cleanup.enter_context(locked_folder(Path(tempfile.gettempdir()), f"graphshard-{socket.gethostname()}-"))
     placement = Placement(folder, scratch, "local", manifest.fingerprint, (everything,), cores=usable_cores())
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)
-    run = RunFolder(RunFiles(None if out is None else Path(out).absolute()))
-    supervisor = Supervisor(run, RunFolder(RunFiles(scratch)))
+    supervisor = Supervisor(FolderStore(None if out is None else Path(out).absolute()), FolderStore(scratch))
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    return Job(Runtime(placement, supervisor, device, Ranks(0, 1)), cleanup)
+    components = Components(Ranks(placement), supervisor, device)
+    cleanup.callback(components.client.close)
+    return Job(components, cleanup)

@@ -80,7 +80,7 @@ def _match_edge_features(graph: Manifest, found: Alignment) -> None:
 def _match_columns(
     owner: str, trained: Features | None, given: Features | None, remarks: list[str]
 ) -> np.ndarray | None:
-    """The positions in a stored row that make up the model's row, or None if it is the row as it stands."""
+    """Which stored columns make up the model's input row, in order; None if the stored row already is that."""
     if not (trained and given and trained.columns and given.columns):
         widths = [features.width if features else "no" for features in (trained, given)]
         if widths[0] != widths[1]:

@@ -1,6 +1,7 @@
-"""Checks what a user asks of a graph against its manifest, before anything is started."""
+"""Checks the user's settings against the graph's manifest, before any process is started."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from graphshard.common.settings import flag
@@ -18,7 +19,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def unused_settings(task: str, model: str) -> list[str]:
-    """Those that belong to another task or model."""
+    """The names of the settings that this task and model do not use."""
     of_other_models = [setting for setting, owner in _MODEL_OF_SETTING.items() if owner != model]
     return [*of_other_models, *(() if task == "link" else _LINK_SETTINGS)]
 
@@ -30,7 +31,7 @@ def choose_split(name: str) -> Split | None:
 
 
 def choose_node_type(manifest: Manifest, name: str | None) -> int:
-    """The named type; or else the only one that has labels, or the only one."""
+    """The index of the named node type. With no name: the only type with labels, or the only type."""
     names = [node_type.name for node_type in manifest.vertex_types]
     if name is None:
         candidates = [node_type.name for node_type in manifest.vertex_types if node_type.labels] or names
@@ -43,7 +44,7 @@ def choose_node_type(manifest: Manifest, name: str | None) -> int:
 
 
 def choose_edge_types(manifest: Manifest, names: Sequence[str] | None) -> tuple[int, ...]:
-    """The types named, each directly or through its table; by default all that are not reverses."""
+    """The indices of the named edge types or tables. With no names: all types that are not reverses."""
     forward = {i: edge_type for i, edge_type in enumerate(manifest.edge_types) if edge_type.reverse_of is None}
     chosen: set[int] = set() if names else set(forward)
     for name in [names] if isinstance(names, str) else names or ():
@@ -56,7 +57,7 @@ def choose_edge_types(manifest: Manifest, names: Sequence[str] | None) -> tuple[
 
 
 def choose_fanouts(manifest: Manifest, fanout: Any, trained_on: Manifest | None = None) -> list[tuple[int, ...]]:
-    """For each hop: one count for all edge types, or one each. It may name types that only `trained_on` has."""
+    """Each hop's fan-out: one count, or one for each edge type. Names may be of types that only `trained_on` has."""
     try:
         hops = parse_fanout(fanout)
     except ValueError as error:
@@ -194,3 +195,9 @@ def _label_defaults(config: TrainConfig, manifest: Manifest, given: set[str]) ->
     metrics = label_metrics(manifest, index)
     _check_metric(config, metrics)
     return {"metric": metrics[0]}
+
+
+def require_count(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(value)

@@ -7,13 +7,24 @@ from graphshard.partition.store.manifest import Manifest
 
 @dataclass(frozen=True)
 class Schema:
-    """Names and sizes, each in a dict by type name."""
+    """A graph's types and sizes, for building a model. A plain graph has one node type, "node".
+
+    Attributes:
+        num_nodes: The number of nodes of each type.
+        edge_types: (source type, name, destination type) for each edge type, in the order of their numbers.
+        feature_widths: The feature width of each node type that has features.
+        edge_feature_widths: The same for edge types.
+        label_names: For each labelled type, the name of each class. Labels of small graphs are under "graph".
+
+    Example:
+        model = MyModel(job.schema.feature_widths["node"], len(job.schema.label_names["node"]))
+    """
 
     num_nodes: dict[str, int]
-    edge_types: list[tuple[str, str, str]]  # (source type, name, destination type), in index order
-    feature_widths: dict[str, int]  # of the node types that have features
-    edge_feature_widths: dict[str, int]  # of the edge types that have features
-    label_names: dict[str, list[int] | list[str]]  # class i's name; under "graph" for graphs' labels
+    edge_types: list[tuple[str, str, str]]
+    feature_widths: dict[str, int]
+    edge_feature_widths: dict[str, int]
+    label_names: dict[str, list[int] | list[str]]
 
 
 def schema_of(manifest: Manifest) -> Schema:

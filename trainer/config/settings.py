@@ -37,18 +37,22 @@ Names = Annotated[list[str], BeforeValidator(split_commas)]
 
 
 class TrainConfig(Settings):
-    task: Literal["node", "link", "graph"] | None = Field(None, description="By default, what has labels.")
+    task: Literal["node", "link", "graph"] | None = Field(
+        None, description="By default node; graph if small graphs have labels; link for vgae."
+    )
     model: str | None = Field(
         None, description=f"{', '.join(BUILT_IN_MODELS)}, or FILE.py:Class. By default sage; rgcn on typed graphs."
     )
     target: Names | None = Field(None, description="The node type to label, or the edge types to predict.")
-    fanout: Fanout = Field([15, 10], description="Neighbours a hop, from the seeds outward; `all` takes all.")
+    fanout: Fanout = Field(
+        [15, 10], description="Neighbours to sample at each hop, from the seeds outward; `all` takes all."
+    )
     hidden: int = Field(256, ge=1, le=MAX_WIDTH, description="The width of hidden layers and learned embeddings.")
-    batch_size: int = Field(1000, ge=1, description="Seeds a step, for each trainer.")
+    batch_size: int = Field(1000, ge=1, description="Seed nodes, edges or graphs in a step, for each trainer.")
     epochs: int = Field(10, ge=1, description="Passes over the training seeds.")
     lr: float = Field(0.003, gt=0, description="Adam's learning rate.")
     weight_decay: float = Field(0, ge=0, description="Adam's L2 penalty.")
-    dropout: float = Field(0.5, ge=0, lt=1, description="Between layers.")
+    dropout: float = Field(0.5, ge=0, lt=1, description="The dropout rate between layers.")
     normalize_features: bool = Field(False, description="Scale each feature row to an L1 norm of 1.")
     featureless: Literal["learned", "degree"] | None = Field(
         None, description="The input of a node without features. By default degree for --task graph, else learned."
@@ -56,14 +60,14 @@ class TrainConfig(Settings):
     patience: int | None = Field(None, ge=1, description="Stop after this many epochs with no better metric.")
     metric: str | None = Field(None, description="The validation metric that picks the best epoch.")
     eval_every: int = Field(1, ge=1, description="Epochs between validations.")
-    seed: int = Field(0, ge=0, lt=2**31, description="Decides weights, shuffles and samples.")
+    seed: int = Field(0, ge=0, lt=2**31, description="The random seed of weights, shuffles and samples.")
     shuffle: Shuffle = Field("local", description="global gives the same batches on any cluster shape.")
     checkpoint_every: int | None = Field(None, ge=1, description="Steps between checkpoints, besides epoch ends.")
     precision: Literal["float32", "float64", "bf16"] = Field("float32", description="bf16 trains under autocast.")
     inductive: bool = Field(False, description="Train only on edges among training nodes.")
     weighted: bool = Field(False, description="Sample edges in proportion to their stored weight.")
     heads: int = Field(4, ge=1, description="gat: attention heads, which share --hidden.")
-    order: int = Field(3, ge=2, description="cheb: polynomial terms. A layer spans one hop fewer.")
+    order: int = Field(3, ge=2, description="cheb: the number K of polynomial terms. A layer spans K-1 hops.")
     bases: int | None = Field(None, ge=1, description="rgcn: basis matrices that the relations share.")
     blocks: int | None = Field(None, ge=1, description="rgcn: diagonal blocks in each relation's matrix.")
     decoder: Literal["dot", "distmult"] | None = Field(
@@ -80,7 +84,7 @@ class TrainConfig(Settings):
     tensorboard: bool = Field(False, description="Also write TensorBoard events in the run folder.")
 
 
-# What a resumed run may change: none of these alters the model or the seeds that are left.
+# The settings that may change on resume. None alters the model, or which seeds are left in the epoch.
 CHANGEABLE_ON_RESUME = ("epochs", "patience", "batch_size", "checkpoint_every", "eval_every", "tensorboard")
 
 
@@ -90,7 +94,7 @@ def saved_config(stored: dict[str, Any]) -> TrainConfig:
 
 
 class PredictConfig(Settings):
-    known: Literal["train", "all"] = "all"  # the edges whose ends `top_k` leaves out
+    known: Literal["train", "all"] = "all"  # `top_k` leaves out nodes that are already joined by these edges
     embeddings: bool = False
     top_k: int | None = Field(None, ge=1, le=10_000)
-    queries: str | None = None  # the user's file of pairs or nodes, which the launcher has sent ahead
+    queries: str | None = None  # the name of the user's file of pairs or nodes, for messages

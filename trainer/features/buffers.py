@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 
 
 class _Lease:
-    """The base of every view of a lent buffer, so it lives exactly as long as the last of them."""
+    """Owns a buffer on behalf of its views. When the last view is freed, the buffer returns to the pool."""
 
     def __init__(self, buffer: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:
         address = buffer.ctypes.data + -buffer.ctypes.data % _ALIGNMENT
@@ -28,9 +28,9 @@ class _Lease:
 
 
 class BufferPool:
-    """Two large buffers serve a loop: one for the batch in use, and one being filled.
+    """A pool of host buffers. A training loop needs two large ones: one in use and one being filled.
 
-    For that, large ones are filled one at a time, and the next waits a moment for the loop to drop its last batch.
+    To stay at two, large buffers are filled one at a time, and the next briefly waits for the last batch to be freed.
     """
 
     def __init__(self, keep: int) -> None:
@@ -41,15 +41,15 @@ class BufferPool:
 
     @contextmanager
     def filling(self, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
-        """An empty array to fill inside the context. It stays valid afterwards."""
+        """Yield an uninitialised array to fill. It stays valid after the context ends."""
         size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
         if size < _SMALLEST:
             yield np.empty(shape, dtype)
             return
         with self._turn if size >= _LARGE else nullcontext():
             if size >= _LARGE and len(self._lent) < 2 < len(self._lent) + len(self._free):
-                self._take(0, 0)  # a third that was needed only once
-            # No longer than a fresh buffer would take, since the user may be keeping every batch.
+                self._take(0, 0)  # drop a third buffer that was needed only once
+            # Wait no longer than a new buffer would take: the user may be keeping every batch.
             patience = size / _FAULTED_BYTES_PER_SECOND if size >= _LARGE and len(self._lent) == 2 else 0
             buffer = self._take(size, patience)
             self._lent.add(lease := _Lease(buffer, shape, dtype))

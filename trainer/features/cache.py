@@ -1,13 +1,16 @@
 """Copies of remote feature rows, in read-only files that a host's trainers share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numba import njit
 
-from graphshard.common.files import map_array
+from graphshard.common.arrays import map_array
 from graphshard.common.intrinsics import count_ones
+from graphshard.server.kernels.gather import Routed, copy_rows
+from graphshard.server.sources import RowCounts, Wanted
 from graphshard.server.tables import TableName
 
 
@@ -33,35 +36,41 @@ class IdSet:
         """Each ID's rank among the members, or -1."""
         return _ranks(self.words, ids)
 
+    def split(self, wanted: Wanted) -> tuple[dict[int, Routed], Wanted]:
+        """For each part, the positions and ranks of the wanted IDs that are members; and the other IDs."""
+        found, lacking = {}, {}
+        for part, (at, ids) in wanted.by_part.items():
+            ranks = self.ranks_of(ids)
+            hit, missed = np.flatnonzero(ranks >= 0), np.flatnonzero(ranks < 0)
+            found[part], lacking[part] = (at[hit], ranks[hit]), (at[missed], ids[missed])
+        return found, Wanted(wanted.table, lacking)
+
 
 @dataclass(frozen=True)
 class CachedRows:
+    """A `FeatureSource` of one table's rows."""
+
     index: IdSet
     rows: np.ndarray
 
+    def supply(self, wanted: Wanted, counts: RowCounts) -> tuple[Callable[[np.ndarray], object], Wanted]:
+        found, lacking = self.index.split(wanted)
+        counts["cached"] += sum(len(at) for at, _ in found.values())
 
-@dataclass(frozen=True)
-class FeatureCache:
-    tables: dict[TableName, CachedRows]
+        def write(out: np.ndarray) -> None:
+            for at, slots in found.values():
+                copy_rows(self.rows, slots, out, at)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(table.index.words.nbytes + table.rows.nbytes for table in self.tables.values())
+        return write, lacking
 
 
 def cache_paths(folder: Path, node_type: int) -> tuple[Path, Path]:
     return folder / f"index-{node_type}.npy", folder / f"rows-{node_type}.npy"
 
 
-def open_cache(folder: Path, node_types: int) -> FeatureCache:
-    paths = {node_type: cache_paths(folder, node_type) for node_type in range(node_types)}
-    return FeatureCache(
-        {
-            TableName("features", node_type): CachedRows(IdSet(map_array(index)), map_array(rows))
-            for node_type, (index, rows) in paths.items()
-            if index.exists()
-        }
-    )
+def open_cache(folder: Path, node_types: int) -> dict[TableName, CachedRows]:
+    paths = {TableName("features", node_type): cache_paths(folder, node_type) for node_type in range(node_types)}
+    return {name: CachedRows(IdSet(map_array(i)), map_array(rows)) for name, (i, rows) in paths.items() if i.exists()}
 
 
 @njit(cache=True, nogil=True)

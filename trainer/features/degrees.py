@@ -1,4 +1,4 @@
-"""Nodes' degrees in the graph that a model sees, where the stored ones do not describe that graph."""
+"""Recounts node degrees when the model sees fewer edges than are stored, as with a fan-out of 0."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,19 +7,17 @@ import numpy as np
 
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.tables import Table, degree_table
-from graphshard.trainer.features.scratch import ScratchTable
-from graphshard.trainer.own_nodes import in_windows, own_share
-from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.sampling.seen_graph import every_edge
 
 _EDGES_AT_ONCE = 1 << 21
 
 
 class Degrees:
-    """Gives tables that any rank can fetch from. Every method is a collective, and counts each table once."""
+    """Counts degrees into tables that any rank can fetch from. Every method is a collective. Tables are reused."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, self._client = scratch, scratch.client
         self._tables: dict[object, Table] = {}
 
     def in_and_out(self, queries: Sequence[Query]) -> list[Table]:
@@ -36,7 +34,7 @@ class Degrees:
         if (query, is_typed) not in self._tables:
             queries = [query]
             if is_typed:
-                types = np.eye(len(self._runtime.manifest.edge_types), dtype=np.int64)
+                types = np.eye(len(self._client.manifest.edge_types), dtype=np.int64)
                 queries = [replace(query, fanout=tuple((only * query.fanout).tolist())) for only in types]
             columns = [self._count(each, with_loops=True)[:, 1] for each in queries]
             self._tables[query, is_typed] = self._publish(np.stack(columns, axis=1))
@@ -44,17 +42,17 @@ class Degrees:
 
     def _count(self, query: Query, with_loops: bool) -> np.ndarray:
         """In- and out-degrees of this rank's nodes."""
-        runtime, own = self._runtime, own_share(self._runtime)
-        incoming, outgoing = [np.empty(0, np.int64)], np.zeros(runtime.manifest.num_nodes, np.int32)
-        for nodes in in_windows(runtime, own, _EDGES_AT_ONCE):
-            edges = runtime.client.sample(nodes, replace(query, details=False))
+        own = self._scratch.own_share()
+        incoming, outgoing = [np.empty(0, np.int64)], np.zeros(self._client.manifest.num_nodes, np.int32)
+        for nodes in self._scratch.in_windows(own, _EDGES_AT_ONCE):
+            edges = self._client.sample(nodes, replace(query, details=False))
             owner = np.repeat(np.arange(len(nodes)), edges.counts)
             counted = with_loops | (edges.src != nodes[owner])
             incoming.append(np.bincount(owner[counted], minlength=len(nodes)))
             np.add.at(outgoing, edges.src[counted], np.int32(1))
-        return np.stack([np.concatenate(incoming), runtime.ranks.sum(outgoing)[own]], axis=1).astype(np.int32)
+        return np.stack([np.concatenate(incoming), self._scratch.ranks.sum(outgoing)[own]], axis=1).astype(np.int32)
 
     def _publish(self, rows: np.ndarray) -> Table:
-        table = ScratchTable(self._runtime, "degree", rows.dtype, len(rows))
-        table.write(own_share(self._runtime), rows)
+        table = self._scratch.new_table("degree", rows.dtype, len(rows))
+        table.write(self._scratch.own_share(), rows)
         return table.publish()

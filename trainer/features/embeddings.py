@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +12,10 @@ from torch import Tensor
 from graphshard.common.hashing import Purpose, mix, stream, unit
 from graphshard.common.machine import require_memory
 from graphshard.errors import InputError
+from graphshard.server.client import GraphClient
 from graphshard.server.tables import key_table
-from graphshard.trainer.config.settings import MAX_WIDTH
-from graphshard.trainer.loaders.batch import Batch
-from graphshard.trainer.loaders.loader import require_count
 from graphshard.trainer.run.checkpoint import Sharded
-
-if TYPE_CHECKING:
-    from graphshard.trainer.api.job import Job
+from graphshard.trainer.runtime.ranks import Ranks
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _SHARD_BYTES = 64 << 20
@@ -33,29 +29,20 @@ class _Lookup:
     served: Tensor  # this rank's rows that the others asked for
 
 
-class Embeddings(Sharded):
-    """A vector for each node of the types that have no features, trained by sparse Adam.
+class EmbeddingTable(Sharded):
+    """A vector for each node of the given types, trained by sparse Adam.
 
-    Rows live in the host memory of a trainer on the host that owns their node. Calling this and `step`
-    are collectives: every rank must make the same calls, whatever its batch holds.
+    Rows live in the host memory of a trainer on the host that owns their node. `look_up` and `step` are
+    collectives: every rank must make the same calls, whatever its batch holds.
     """
 
     def __init__(
-        self,
-        job: "Job",
-        width: int,
-        *,
-        lr: float = 0.01,
-        seed: int = 0,
-        _dtype: torch.dtype = torch.float32,
-        _learns: bool = True,
+        self, client: GraphClient, ranks: Ranks, types: list[int], width: int, lr: float, seed: int, dtype: torch.dtype
     ) -> None:
-        self._runtime = runtime = job._runtime
-        self._width, self._lr = require_count("width", width, 1, MAX_WIDTH), lr
-        manifest, placement = runtime.manifest, runtime.placement
-        self._types = [index for index, kind in enumerate(manifest.vertex_types) if _learns and not kind.features]
-        # Slots number just these nodes, in ID order. A host's slots are split evenly among its trainers.
-        is_learned = np.isin(np.arange(len(manifest.range_starts) - 1) % len(manifest.node_types), self._types)
+        self._manifest, self._ranks, self.types, self.width, self._lr = client.manifest, ranks, types, width, lr
+        manifest, placement = client.manifest, ranks.placement
+        # A slot is a node's position among the learned nodes, in ID order. A host's trainers share its slots evenly.
+        is_learned = np.isin(np.arange(len(manifest.range_starts) - 1) % len(manifest.node_types), self.types)
         self._slot_starts = np.cumsum([0, *np.diff(manifest.range_starts) * is_learned])
         parts_before = np.cumsum([0] + [len(endpoint.parts) for endpoint in placement.endpoints])
         host_starts = self._slot_starts[parts_before * len(manifest.node_types)]
@@ -64,25 +51,25 @@ class Embeddings(Sharded):
         self._rank_starts = np.append(firsts.ravel(), host_starts[-1])
         slots = np.arange(*self._rank_starts[placement.rank : placement.rank + 2])
         ranges = np.searchsorted(self._slot_starts, slots, side="right") - 1
-        self._nodes = manifest.range_starts[ranges] + slots - self._slot_starts[ranges]
-        self._keys = runtime.client.fetch(key_table(manifest), self._nodes).astype(np.int64)
+        self.nodes = manifest.range_starts[ranges] + slots - self._slot_starts[ranges]
+        self._keys = client.fetch(key_table(manifest), self.nodes).astype(np.int64)
 
-        size = 3 * len(slots) * self._width * _dtype.itemsize  # with Adam's two moments
-        require_memory(size, f"Learned embeddings of width {self._width}", "Lower --hidden, or use more hosts")
-        weight = torch.empty((len(slots), self._width), dtype=_dtype)
+        size = 3 * len(slots) * self.width * dtype.itemsize  # with Adam's two moments
+        require_memory(size, f"Learned embeddings of width {self.width}", "Lower --hidden, or use more hosts")
+        weight = torch.empty((len(slots), self.width), dtype=dtype)
         _initialise(weight.numpy(), self._keys, stream(Purpose.EMBEDDING, seed))
-        self._tables = {"weight": weight, "mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
+        self.tables = {"weight": weight, "mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
         self._saved_keys = self._keys  # they differ if the node types come in another order
         self._steps = 0
         self._lookups: list[_Lookup] = []
 
-    def __call__(self, batch: Batch) -> dict[str, Tensor]:
-        """A model's inputs for every node type: the batch's features, or else learned rows."""
-        if not self._types:
-            return dict(batch.features)
-        manifest, ranks, nodes = self._runtime.manifest, self._runtime.ranks, batch._subgraph.nodes
+    def look_up(self, nodes: np.ndarray, device: torch.device) -> dict[str, Tensor]:
+        """For each learned type, the rows of those `nodes` that have it."""
+        if not self.types:
+            return {}
+        manifest, ranks = self._manifest, self._ranks
         types = manifest.types_of(nodes)
-        by_type = [nodes[types == index] for index in self._types]
+        by_type = [nodes[types == index] for index in self.types]
         wanted = np.concatenate(by_type)
         ranges = np.searchsorted(manifest.range_starts, wanted, side="right") - 1
         slots = self._slot_starts[ranges] + wanted - manifest.range_starts[ranges]
@@ -90,29 +77,29 @@ class Embeddings(Sharded):
         sent = np.diff(np.searchsorted(slots[order], self._rank_starts)).tolist()
         received = ranks.exchange_counts(sent)
         served = ranks.exchange(torch.from_numpy(slots[order]), sent, received) - self._rank_starts[ranks.rank]
-        rows = ranks.exchange(self._tables["weight"][served], received, sent).to(self._runtime.device)
+        rows = ranks.exchange(self.tables["weight"][served], received, sent).to(device)
         if torch.is_grad_enabled():
             self._lookups.append(_Lookup(rows.requires_grad_(), sent, received, served))
         unsorted = rows.index_select(0, torch.from_numpy(np.argsort(order)).to(rows.device))
-        learned = zip(self._types, unsorted.split([len(ids) for ids in by_type]), strict=True)
-        return {**batch.features, **{manifest.node_types[index].name: piece for index, piece in learned}}
+        learned = zip(self.types, unsorted.split([len(ids) for ids in by_type]), strict=True)
+        return {manifest.node_types[index].name: piece for index, piece in learned}
 
     @torch.no_grad()
     def step(self) -> None:
         """Send the gradients since the last step to the rows' owners, which sum them and update once."""
         if not self._lookups:
             return
-        ranks, rows, gradients = self._runtime.ranks, [], []
+        ranks, rows, gradients = self._ranks, [], []
         for lookup in self._lookups:
             gradient = torch.zeros_like(lookup.rows) if lookup.rows.grad is None else lookup.rows.grad
             gradients.append(ranks.exchange(gradient.cpu(), lookup.sent, lookup.received))
             rows.append(lookup.served)
         self._lookups.clear()
         touched, position = torch.cat(rows).unique(return_inverse=True)
-        weight, mean, square = (self._tables[name] for name in ("weight", "mean", "square"))
-        gradient = weight.new_zeros((len(touched), self._width)).index_add_(0, position, torch.cat(gradients))
+        weight, mean, square = (self.tables[name] for name in ("weight", "mean", "square"))
+        gradient = weight.new_zeros((len(touched), self.width)).index_add_(0, position, torch.cat(gradients))
         gradient /= ranks.size  # as DDP does
-        # A row with no gradient rests, so that a placeholder batch moves nothing.
+        # Rows with a zero gradient are skipped, so that a placeholder batch changes nothing.
         moved = gradient.any(dim=1)
         touched, gradient = touched[moved], gradient[moved]
         self._steps += 1
@@ -121,53 +108,53 @@ class Embeddings(Sharded):
         rate = self._lr * (1 - _BETAS[1] ** self._steps) ** 0.5 / (1 - _BETAS[0] ** self._steps)
         weight.index_add_(0, touched, new_mean.div_(new_square.sqrt_().add_(_EPSILON)), alpha=-rate)
 
-    def _keep_as_best(self) -> None:
-        self._tables["best"] = self._tables["weight"].clone()
+    def keep_as_best(self) -> None:
+        self.tables["best"] = self.tables["weight"].clone()
 
-    def _use_best(self) -> None:
-        self._tables["weight"] = self._tables.pop("best", self._tables["weight"])
+    def use_best(self) -> None:
+        self.tables["weight"] = self.tables.pop("best", self.tables["weight"])
 
-    def _header(self) -> dict[str, Any]:
-        kinds = [self._runtime.manifest.node_types[index] for index in self._types]
-        firsts = self._runtime.manifest.key_starts[self._types].tolist()
+    def header(self) -> dict[str, Any]:
+        kinds = [self._manifest.node_types[index] for index in self.types]
+        firsts = self._manifest.key_starts[self.types].tolist()
         nodes = {kind.name: [kind.ids_sha256, first] for kind, first in zip(kinds, firsts, strict=True)}
-        return {"width": self._width, "steps": self._steps, "nodes": nodes}
+        return {"width": self.width, "steps": self._steps, "nodes": nodes}
 
-    def _load_header(self, header: dict[str, Any]) -> None:
-        if header["width"] != self._width:
-            raise InputError(f"The saved embeddings have width {header['width']}, and these have {self._width}.")
-        saved, own = header["nodes"], self._header()["nodes"]
+    def load_header(self, header: dict[str, Any]) -> None:
+        if header["width"] != self.width:
+            raise InputError(f"The saved embeddings have width {header['width']}, and these have {self.width}.")
+        saved, own = header["nodes"], self.header()["nodes"]
         if {name: ids for name, (ids, _) in saved.items()} != {name: ids for name, (ids, _) in own.items()}:
             raise InputError(
                 f"The model learned an embedding for each {' and '.join(header['nodes'])} node, and this graph "
                 "has other nodes. Give those types features, or train on this graph."
             )
-        manifest = self._runtime.manifest
+        manifest = self._manifest
         shifts = np.array([saved[k.name][1] - own[k.name][1] if k.name in own else 0 for k in manifest.node_types])
-        self._saved_keys = self._keys + shifts[manifest.types_of(self._nodes)]
+        self._saved_keys = self._keys + shifts[manifest.types_of(self.nodes)]
         self._steps = header["steps"]
 
-    def _own_slots(self) -> range:
-        return range(*self._rank_starts[self._runtime.ranks.rank : self._runtime.ranks.rank + 2])
+    def own_slots(self) -> range:
+        return range(*self._rank_starts[self._ranks.rank : self._ranks.rank + 2])
 
-    def _shards(self) -> Iterator[tuple[range, dict[str, Tensor]]]:
-        step = _SHARD_BYTES // (4 * self._width * len(self._tables)) + 1
+    def shards(self) -> Iterator[tuple[range, dict[str, Tensor]]]:
+        step = _SHARD_BYTES // (4 * self.width * len(self.tables)) + 1
         for start in range(0, len(self._keys), step):
             span = slice(start, start + step)
-            shard = {name: table[span].clone() for name, table in self._tables.items()}
-            yield self._own_slots()[span], {"keys": torch.from_numpy(self._keys[span].copy()), **shard}
+            shard = {name: table[span].clone() for name, table in self.tables.items()}
+            yield self.own_slots()[span], {"keys": torch.from_numpy(self._keys[span].copy()), **shard}
 
-    def _load_shard(self, shard: dict[str, Tensor]) -> None:
+    def load_shard(self, shard: dict[str, Tensor]) -> None:
         _, mine, theirs = np.intersect1d(self._saved_keys, shard.pop("keys").numpy(), True, return_indices=True)
         for name, rows in shard.items():
-            if name not in self._tables:
-                self._tables[name] = torch.zeros_like(self._tables["weight"])
-            self._tables[name][mine] = rows[theirs].to(self._tables[name].dtype)
+            if name not in self.tables:
+                self.tables[name] = torch.zeros_like(self.tables["weight"])
+            self.tables[name][mine] = rows[theirs].to(self.tables[name].dtype)
 
 
 @njit(cache=True, nogil=True)
 def _initialise(weight: np.ndarray, keys: np.ndarray, state: int) -> None:
-    """Uniform, with rows of about unit length, and from each node's key alone."""
+    """Initial rows: uniform, of about unit length, and a function of each node's key, whatever the cut."""
     bound = np.sqrt(3 / weight.shape[1])
     for i in range(len(keys)):
         row_state = mix(state, keys[i])

@@ -1,7 +1,8 @@
 """Gets batches onto the trainer's device without making the training step wait."""
 
+import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 
 from graphshard.trainer.features.buffers import BufferPool
-from graphshard.trainer.loaders.subgraph import map_tensors
 
 T = TypeVar("T")
 
@@ -24,17 +24,17 @@ class InFlight(Generic[T]):
     copied: Any = None  # a CUDA event
 
     def claim(self) -> T:
-        """Queue the calling thread's stream behind the copies. The host does not wait."""
+        """Return the value, after making this thread's CUDA stream wait for the copies. The host does not wait."""
         if self.copied is not None:
             stream = torch.cuda.current_stream(self.copied.device)
             stream.wait_event(self.copied)
-            # Or the allocator would reuse their memory for the next copy while the step still reads it.
+            # Otherwise the allocator could reuse their memory while the step still reads it.
             map_tensors(self.value, lambda tensor: tensor.record_stream(stream))
         return self.value
 
 
 class Mover:
-    """Used by loader threads. On a GPU each has its own stream, and copies from pinned memory."""
+    """Copies tensors to the device. On a GPU each loader thread has its own stream, and copies from pinned memory."""
 
     def __init__(self, device: torch.device, buffers_kept: int) -> None:
         self.device = device
@@ -68,5 +68,28 @@ class Mover:
             yield
 
     def finish(self, value: T) -> InFlight[T]:
-        """Call inside `side_stream`, after the last copy."""
+        """Wrap `value` for the main thread. Call inside `side_stream`, after the last copy."""
         return InFlight(value, self._thread.stream.record_event() if self._is_gpu else None)
+
+
+def map_tensors(value: T, change: Callable[[Tensor], Any]) -> T:
+    """A copy of nested dataclasses, lists and dicts with `change` applied once to each tensor."""
+    done: dict[int, Any] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            if id(item) not in done:
+                done[id(item)] = change(item)
+            return done[id(item)]
+        if isinstance(item, list):
+            return [visit(entry) for entry in item]
+        if isinstance(item, dict):
+            return {key: visit(entry) for key, entry in item.items()}
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            return type(item)(**{field.name: visit(getattr(item, field.name)) for field in dataclasses.fields(item)})
+        return item
+
+    try:
+        return visit(value)
+    finally:
+        done.clear()  # `visit` is in a reference cycle, which would keep every tensor until the next collection

@@ -16,27 +16,27 @@ from typing import IO
 import numpy as np
 from numba import njit
 
-from graphshard.common.disk import needing_room
-from graphshard.common.files import ArrayWriter, partial_name, save_array
+from graphshard.common.arrays import ArrayWriter, save_array
+from graphshard.common.files import needing_room, partial_name
 from graphshard.errors import ClusterError
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import ALL, Query
-from graphshard.server.tables import features_table
-from graphshard.trainer.features.cache import FeatureCache, IdSet, cache_paths, open_cache
+from graphshard.server.tables import TableName, features_table
+from graphshard.trainer.features.cache import CachedRows, IdSet, cache_paths, open_cache
 
 _NODES_AT_ONCE = 1 << 15
-_EDGES_SEEN = 256  # of a hub; a sample this large stands in for all its edges
+_EDGES_SEEN = 256  # a node with more edges is estimated from a sample of this many
 _FILL_BYTES = 16 << 20
 
 
 def reach_hazards(client: GraphClient, seeds: np.ndarray, chance: float, hops: Sequence[Query]) -> np.ndarray:
-    """For every node, -log P(a batch misses it), if each of `seeds` is in the batch with `chance`."""
+    """For every node, -log of the probability that a batch misses it, if each seed is drawn with `chance`."""
     manifest = client.manifest
     hazard = np.zeros(manifest.num_nodes, np.float32)
     np.add.at(hazard, seeds, np.float32(-np.log1p(-min(chance, 0.999))))
     # Only the likeliest nodes are followed, so that no host pulls the whole topology over the network.
-    most = max(1 << 20, 2 * sum(part.stop - part.start for part in client.local.parts.values()))
+    most = max(1 << 20, 2 * sum(part.stop - part.start for part in client.owned.values()))
     for hop in hops:
         frontier = np.flatnonzero(hazard)
         if len(frontier) > most:
@@ -75,7 +75,7 @@ def _spread(
 def own_feature_bytes(client: GraphClient) -> int:
     return sum(
         client.manifest.parts[part].nodes[index] * node_type.features.row_bytes
-        for part in client.local.parts
+        for part in client.owned
         for index, node_type in enumerate(client.manifest.node_types)
         if node_type.features
     )
@@ -125,7 +125,7 @@ def _wait_for_lock(lock: IO[str], seconds: float) -> None:
 
 def shared_cache(
     client: GraphClient, hazard: Callable[[], np.ndarray], budget: int, folder: Path, wait_seconds: float
-) -> FeatureCache:
+) -> dict[TableName, CachedRows]:
     """Open the host's cache in `folder`. The first trainer to get here fills it, and the others wait."""
     with needing_room(f"the --cache in {folder}"), open(folder.with_suffix(".lock"), "w") as lock:
         _wait_for_lock(lock, wait_seconds)

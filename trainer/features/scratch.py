@@ -1,31 +1,65 @@
 """Tables that trainers write to their host's scratch folder, for its server to serve."""
 
 import io
+import itertools
 import os
 import shutil
+from collections.abc import Iterator
 
 import numpy as np
 
-from graphshard.common.disk import needing_room
+from graphshard.common.arrays import windows
+from graphshard.common.files import needing_room
 from graphshard.common.settings import format_size
 from graphshard.errors import InputError
+from graphshard.server.client import GraphClient
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route
 from graphshard.server.tables import Table, TableName
-from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.runtime.ranks import Ranks
 
 _PAGE_BYTES = 4096
+
+
+class Scratch:
+    """Makes tables in the job's scratch folder, and divides this host's nodes among its trainers."""
+
+    def __init__(self, client: GraphClient, ranks: Ranks) -> None:
+        self.client, self.ranks, self._tables = client, ranks, itertools.count(1)
+        self.folder = ranks.placement.scratch / ranks.placement.job
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def new_table(self, purpose: str, dtype: np.dtype, rows: int, node_type: int | None = None) -> "ScratchTable":
+        """`rows` is how many this rank will write. All ranks must make their tables in the same order."""
+        name = TableName(f"{purpose}_{next(self._tables)}", node_type, self.ranks.placement.job)
+        return ScratchTable(self.client, self.ranks, name, dtype, rows)
+
+    def own_share(self, marks: np.ndarray | None = None) -> np.ndarray:
+        """This rank's share of its host's nodes, or of those set in `marks`.
+
+        Shares have about equal numbers of edges.
+        """
+        placement, parts = self.ranks.placement, self.client.owned.values()
+        nodes = np.concatenate([np.empty(0, np.int64), *(np.arange(part.start, part.stop) for part in parts)])
+        work = self._work_before(nodes := nodes if marks is None else nodes[marks[nodes] != 0])
+        return nodes[work[:-1] * placement.trainers_per_host // max(work[-1], 1) == placement.local_rank]
+
+    def in_windows(self, nodes: np.ndarray, edges: int) -> Iterator[np.ndarray]:
+        """Split `nodes`, which this host owns, into slices with at most `edges` in-edges.
+
+        A hub gets a slice of its own.
+        """
+        return (nodes[start:stop] for start, stop in windows(self._work_before(nodes), edges))
+
+    def _work_before(self, nodes: np.ndarray) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self.client.local.stored_degrees(nodes) + 1)])
 
 
 class ScratchTable:
     """Each rank writes rows of its host's nodes, then all call `publish`. It never changes after that."""
 
-    def __init__(self, runtime: Runtime, purpose: str, dtype: np.dtype, rows: int, node_type: int | None = None):
-        """`rows` is how many this rank will write."""
-        self._runtime, self._dtype, self._rows = runtime, dtype, rows
-        self._name = TableName(runtime.next_table_name(purpose), node_type, runtime.placement.job)
-        self._paths = {
-            part: self._name.scratch_path(runtime.placement.scratch, part) for part in runtime.client.local.parts
-        }
+    def __init__(self, client: GraphClient, ranks: Ranks, name: TableName, dtype: np.dtype, rows: int) -> None:
+        self._manifest, self._ranks, self._name, self._dtype, self._rows = client.manifest, ranks, name, dtype, rows
+        self._paths = {part: name.scratch_path(ranks.placement.scratch, part) for part in client.owned}
         self._maps: dict[int, np.ndarray] = {}
         self._width = 0
 
@@ -34,30 +68,28 @@ class ScratchTable:
             return
         if not self._maps:
             self._open(rows.shape[1])
-        for part, at in route(nodes, self._runtime.manifest.part_starts).items():
+        for part, at in route(nodes, self._manifest.part_starts).items():
             chosen = IN_ORDER if len(at) == len(nodes) else at
             copy_rows(np.ascontiguousarray(rows), chosen, self._maps[part], nodes[at] - self._ids(part).start)
 
     def publish(self) -> Table:
         """A collective: when it returns, every rank's rows can be fetched."""
         self._maps.clear()
-        width = int(self._runtime.ranks.max(np.array([self._width]))[0])
-        return Table(self._name, self._dtype, (width,))
+        return Table(self._name, self._dtype, (self._ranks.largest(self._width),))
 
     def remove(self) -> None:
         """Call only after a collective that follows the last read."""
-        if self._runtime.placement.local_rank == 0:
+        if self._ranks.placement.local_rank == 0:
             for path in self._paths.values():
                 path.unlink(missing_ok=True)
 
     def _ids(self, part: int) -> range:
-        manifest = self._runtime.manifest
         if self._name.node_type is None:
-            return range(*manifest.part_starts[part : part + 2])
-        return manifest.node_range(part, self._name.node_type)
+            return range(*self._manifest.part_starts[part : part + 2])
+        return self._manifest.node_range(part, self._name.node_type)
 
     def _open(self, width: int) -> None:
-        """Every rank of the host does this alike, so the order does not matter. Unwritten rows are holes."""
+        """Create and map the files. Every rank of the host does the same, in any order. Unwritten rows take no disk."""
         self._width, row_bytes = width, width * self._dtype.itemsize
         self._require_space(row_bytes)
         for part, path in self._paths.items():
@@ -72,13 +104,13 @@ class ScratchTable:
                 self._maps[part] = np.memmap(file, np.uint8, "r+")[header.tell() :].view(self._dtype).reshape(shape)
 
     def _require_space(self, row_bytes: int) -> None:
-        """A full disk under a memory map is a bus error, with no message."""
+        """Check for disk space first: a full disk under a memory map is a bus error, with no message."""
         all_rows = sum(len(self._ids(part)) for part in self._paths)
-        host_rows = self._rows * self._runtime.placement.trainers_per_host
+        host_rows = self._rows * self._ranks.placement.trainers_per_host
         needed = min(all_rows * row_bytes, host_rows * (row_bytes + _PAGE_BYTES))
-        free = shutil.disk_usage(self._runtime.scratch).free
+        free = shutil.disk_usage(self._ranks.placement.scratch).free
         if needed > free:
             raise InputError(
-                f"Inference needs {format_size(needed)} in {self._runtime.placement.scratch}, which has "
+                f"Inference needs {format_size(needed)} in {self._ranks.placement.scratch}, which has "
                 f"{format_size(free)} free. Give --scratch a folder on a larger local disk."
             )

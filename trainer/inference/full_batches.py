@@ -29,7 +29,10 @@ class DegreeReads:
 def full_batches(
     client: GraphClient, nodes: np.ndarray, queries: Sequence[Query], budget: int, with_rim: bool
 ) -> Iterator[Neighbourhood]:
-    """Batches of `nodes` with at most `budget` edges a hop, or one seed. `with_rim` adds a hop for `split_off_rim`."""
+    """Yield samples with all neighbours, each within `budget` edges a hop unless it has one seed.
+
+    `with_rim` adds one more hop, the rim: the in-edges of the outermost nodes.
+    """
     size = _FIRST_SEEDS
     while len(nodes):
         reached = nodes[:size]
@@ -51,13 +54,13 @@ def full_batches(
 
 
 def split_off_rim(subgraph: Subgraph) -> Subgraph:
-    """Make the extra outermost block part of the batch's one graph, but not one of its blocks."""
+    """Move the outermost block to `rim`: it then counts in `dgl_graph()` and `to_pyg()`, but is not in `blocks`."""
     rim, outermost, *rest = subgraph.blocks
     return replace(subgraph, blocks=[replace(outermost, num_src=rim.num_src), *rest], rim=rim)
 
 
 def with_out_degrees(subgraph: Subgraph, by_hop: Sequence[Tensor]) -> Subgraph:
-    """`by_hop` has rows for all of the subgraph's nodes, for each hop from the seeds."""
+    """Attach whole-graph out-degrees to each block. `by_hop` has a row for each node, for each hop from the seeds."""
     blocks = zip(subgraph.blocks, reversed(by_hop), strict=True)
     rim = subgraph.rim and replace(subgraph.rim, out_degree=by_hop[-1])
     return replace(subgraph, blocks=[replace(b, out_degree=rows[: b.num_src]) for b, rows in blocks], rim=rim)
@@ -86,7 +89,7 @@ def try_degree_reads(
 
     shape = (len(sample.nodes), max(len(plain.manifest.edge_types), 1))
     made_up = torch.arange(shape[0], device=expected.device)[:, None].expand(shape) % 7 + 3
-    # A sample with no such edges shows nothing, and then exactness comes first.
+    # If the sample lacks no such edges, the trial says nothing. Then assume that they matter.
     return DegreeReads(
         not len(sample.hops[-1].src) or changes(rimmed),
         not len(sample.hops[0].src) or changes(with_out_degrees(plain, [made_up] * len(queries))),

@@ -1,6 +1,6 @@
 """Exact inference, one hop at a time: each node's output at each hop is computed once, on its own host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -10,25 +10,22 @@ from torch import Tensor
 
 from graphshard.server.kernels.sampling import Neighbours, Query
 from graphshard.server.tables import Table
-from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.features.degrees import Degrees
-from graphshard.trainer.features.embeddings import Embeddings
+from graphshard.trainer.features.embeddings import EmbeddingTable
 from graphshard.trainer.features.mover import InFlight
-from graphshard.trainer.features.scratch import ScratchTable
+from graphshard.trainer.features.scratch import Scratch, ScratchTable
 from graphshard.trainer.inference.full_batches import full_batches, split_off_rim, try_degree_reads, with_out_degrees
-from graphshard.trainer.loaders.assembler import Assembler, Needs
+from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch
 from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models.encoder import Encoder, Inputs, Stack
-from graphshard.trainer.own_nodes import in_windows, own_share
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.prefetch import run_ahead
-from graphshard.trainer.runtime.supervisor import Runtime
 from graphshard.trainer.sampling.neighbourhood import Neighbourhood, add_hop, type_shares
-from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 CHUNK_VALUES = 1 << 24  # edges times row width, in one chunk
 _REACH_EDGES = 1 << 21
+Embed = Callable[[np.ndarray], Tensor]
 Plan = list[np.ndarray]  # for each hop from the inputs: the nodes whose outputs this rank computes
 
 
@@ -47,32 +44,31 @@ class _Chunk:
 
 
 class Inference:
-    """Every public method is a collective. The encoder must be in eval mode, with gradients off."""
+    """Computes a model's outputs. Every public method is a collective. Use it in eval mode, with gradients off."""
 
     def __init__(
-        self, runtime: Runtime, encoder: Encoder, embeddings: Embeddings, needs: Needs, seen: SeenGraph, width: int
+        self, assembler: Assembler, scratch: Scratch, encoder: Encoder, embeddings: EmbeddingTable, queries: list[Query]
     ) -> None:
-        self._runtime, self._client, self._encoder, self._embeddings = (runtime, runtime.client, encoder, embeddings)
-        self._degrees, queries = Degrees(runtime), seen.evaluation_queries()
-        self._assembler = Assembler(runtime, needs, self._degrees.in_and_out(queries) if needs.degree_tables else ())
+        """`queries` give each hop's edges, from the seeds outward."""
+        self._assembler, self._scratch, self._encoder, self._embeddings = assembler, scratch, encoder, embeddings
+        self._client, self._ranks, self._degrees = scratch.client, scratch.ranks, Degrees(scratch)
         self._queries = [replace(query, details=self._assembler.wants_details) for query in queries]
-        self._alignment = needs.alignment or Alignment.identity(runtime.manifest)
-        self._hops, self._width = len(queries), width
-        self._dtype = torch.empty(0, dtype=needs.dtype).numpy().dtype
-        # What a user's model must be given beyond its batch. It is found out anew in each pass.
+        self._hops, self._width = len(queries), embeddings.width
+        self._dtype = torch.empty(0, dtype=assembler.needs.dtype).numpy().dtype
+        # What a user's model needs beyond the batch. `_find_degree_reads` sets both before each pass.
         self._with_rim = False
         self._out_degrees: list[Table] = []
 
     def plan(self, wanted: np.ndarray) -> Plan:
-        """Find the nodes within reach of those that any rank wants."""
-        marks = np.zeros(self._runtime.manifest.num_nodes, np.uint8)
+        """For each hop, this rank's share of the nodes to compute so that every rank gets its `wanted` outputs."""
+        marks = np.zeros(self._client.manifest.num_nodes, np.uint8)
         marks[wanted] = 1
         plan: Plan = []
         for depth in range(self._hops if self._encoder.has_hop_steps else 1):
-            for nodes in in_windows(self._runtime, plan[0], _REACH_EDGES) if plan else ():
+            for nodes in self._scratch.in_windows(plan[0], _REACH_EDGES) if plan else ():
                 marks[self._client.sample(nodes, replace(self._queries[depth - 1], details=False)).src] = 1
-            marks = self._runtime.ranks.max(marks)
-            plan.insert(0, own_share(self._runtime, marks))
+            marks = self._ranks.max(marks)
+            plan.insert(0, self._scratch.own_share(marks))
         return plan
 
     def outputs(self, plan: Plan) -> Iterator[Outputs]:
@@ -82,7 +78,7 @@ class Inference:
             self._find_degree_reads(plan[-1], inputs)
         source: dict[int, Table] | Table = inputs
         for hop, nodes in enumerate(plan[:-1]):
-            scratch = ScratchTable(self._runtime, "layer", self._dtype, len(nodes))
+            scratch = self._scratch.new_table("layer", self._dtype, len(nodes))
             for result in self._one_hop(hop, nodes, source):
                 scratch.write(result.nodes, result.rows.cpu().numpy())
             source = scratch.publish()
@@ -93,30 +89,31 @@ class Inference:
             yield from self._one_hop(self._hops - 1, plan[-1], source)
         else:
             yield from self._all_hops(plan[-1], inputs)
-        self._runtime.ranks.barrier()
+        self._ranks.barrier()
         for table in in_use:
             table.remove()
 
     @contextmanager
-    def published(self, plan: Plan) -> Iterator[Table]:
-        """The outputs as a table that any rank can fetch from."""
-        scratch = ScratchTable(self._runtime, "output", self._dtype, len(plan[-1]))
+    def published(self, plan: Plan, width: int) -> Iterator[Embed]:
+        """Compute the outputs, and yield a function that fetches their first `width` columns for any planned nodes."""
+        scratch = self._scratch.new_table("output", self._dtype, len(plan[-1]))
         for result in self.outputs(plan):
             scratch.write(result.nodes, result.rows.cpu().numpy())
-        yield scratch.publish()
-        self._runtime.ranks.barrier()
+        table, device = scratch.publish(), self._assembler.mover.device
+        yield lambda nodes: torch.from_numpy(self._client.fetch(table, nodes))[:, :width].to(device)
+        self._ranks.barrier()
         scratch.remove()
 
     def _publish_inputs(self) -> tuple[list[ScratchTable], dict[int, Table]]:
-        """Learned embeddings become tables like the features, so that reading them is no collective."""
+        """The input table of each node type. Learned embeddings are written to scratch, to be fetched like features."""
         made, tables, embeddings = [], dict(self._assembler.stored_features), self._embeddings
-        types = self._runtime.manifest.types_of(embeddings._nodes)
-        for node_type in embeddings._types:
+        types = self._client.manifest.types_of(embeddings.nodes)
+        for node_type in embeddings.types:
             rows = np.flatnonzero(types == node_type)
-            made.append(ScratchTable(self._runtime, "embedding", self._dtype, len(rows), node_type))
+            made.append(self._scratch.new_table("embedding", self._dtype, len(rows), node_type))
             for some in np.array_split(rows, len(rows) * self._width // CHUNK_VALUES + 1):
-                made[-1].write(embeddings._nodes[some], embeddings._tables["weight"].numpy()[some])
-            tables[node_type] = replace(made[-1].publish(), row_shape=(embeddings._width,))
+                made[-1].write(embeddings.nodes[some], embeddings.tables["weight"].numpy()[some])
+            tables[node_type] = replace(made[-1].publish(), row_shape=(embeddings.width,))
         return made, tables
 
     def _find_degree_reads(self, nodes: np.ndarray, inputs: dict[int, Table]) -> None:
@@ -126,7 +123,7 @@ class Inference:
         budget = self._edge_budget(list(inputs.values()))
         reads = try_degree_reads(self._client, nodes, self._queries, budget, assemble, self._forward)
         self._with_rim, self._out_degrees = reads.outermost_in and not self._encoder.has_hop_steps, []
-        if self._runtime.ranks.max(np.array([int(reads.out)]))[0]:
+        if self._ranks.largest(reads.out):
             self._out_degrees = [self._degrees.out_by_type(q, self._encoder.splits_edge_types) for q in self._queries]
 
     def _edge_budget(self, tables: list[Table]) -> int:
@@ -136,11 +133,11 @@ class Inference:
         budget = self._edge_budget([source] if isinstance(source, Table) else list(source.values()))
         depth = self._hops - 1 - hop
         query = self._queries[depth]
-        samples = (p for some in in_windows(self._runtime, nodes, budget) for p in self._pieces(some, query, budget))
+        samples = (p for some in self._scratch.in_windows(nodes, budget) for p in self._pieces(some, query, budget))
         encoder, collected = self._encoder, None
         hidden: Tensor | None
         for in_flight in run_ahead(
-            lambda piece: self._fetch(*piece, source, depth), samples, self._runtime.loader_threads
+            lambda piece: self._fetch(*piece, source, depth), samples, self._assembler.features.threads
         ):
             chunk = in_flight.claim()
             subgraph, block = chunk.subgraph, chunk.subgraph.blocks[0]
@@ -160,8 +157,11 @@ class Inference:
             )
 
     def _pieces(self, nodes: np.ndarray, query: Query, budget: int) -> Iterator[tuple[Neighbourhood, bool]]:
-        """The nodes with all their edges; or a hub several times, each with a chunk of its edges."""
-        edges, num_nodes = self._client.sample(nodes, query), self._runtime.manifest.num_nodes
+        """Yield the nodes' one-hop sample.
+
+        A hub is yielded once for each chunk of its edges, with whether more follow.
+        """
+        edges, num_nodes = self._client.sample(nodes, query), self._client.manifest.num_nodes
         if len(edges.src) <= budget or not isinstance(self._encoder, Stack):
             reached, hop = add_hop(nodes, edges, num_nodes)
             yield Neighbourhood(reached, [hop]), False
@@ -176,7 +176,7 @@ class Inference:
     def _fetch(
         self, sample: Neighbourhood, has_more: bool, source: dict[int, Table] | Table, depth: int
     ) -> InFlight[_Chunk]:
-        """`depth` says how many hops from the seeds the sample starts."""
+        """Fetch the sample's inputs from `source`. `depth` is the number of hops between the seeds and this sample."""
         assembler, cost = self._assembler, BatchCost()
         h: Inputs | Tensor
         with assembler.mover.side_stream():
@@ -195,13 +195,13 @@ class Inference:
         stored = self._client.fetch(table, nodes).astype(np.int64)
         if not self._encoder.splits_edge_types:
             return self._assembler.mover.move(stored)
-        rows = np.zeros((len(nodes), len(self._alignment.model.edge_types)), np.int64)
-        rows[:, self._alignment.model_edge_type] = stored
+        rows = np.zeros((len(nodes), len(self._assembler.alignment.model.edge_types)), np.int64)
+        rows[:, self._assembler.alignment.model_edge_type] = stored
         return self._assembler.mover.move(rows)
 
     def _forward(self, subgraph: Subgraph) -> Tensor:
         seeds = subgraph.num_outputs
-        blank = torch.zeros(seeds, dtype=torch.int64, device=self._runtime.device)
+        blank = torch.zeros(seeds, dtype=torch.int64, device=self._assembler.mover.device)
         return self._encoder(Batch(blank, blank, subgraph, seeds, 1 / seeds), subgraph.features)
 
     def _all_hops(self, nodes: np.ndarray, inputs: dict[int, Table]) -> Iterator[Outputs]:

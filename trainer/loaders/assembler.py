@@ -1,4 +1,4 @@
-"""Fetches what a neighbourhood's nodes and edges carry, and puts it all on the device."""
+"""Fetches a sample's features, degrees and labels, and moves them to the device."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from graphshard.partition.store.manifest import UNKNOWN_MARK
 from graphshard.server.tables import Table, edge_features_table, features_table, labels_table
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.features.mover import Mover
+from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders.subgraph import Block, Subgraph
 from graphshard.trainer.run.timing import BatchCost
-from graphshard.trainer.runtime.supervisor import Runtime
 from graphshard.trainer.sampling.neighbourhood import Hop, Neighbourhood
 
 
@@ -27,8 +27,8 @@ class Needs:
     dtype: torch.dtype = torch.float32
     normalize_features: bool = False
     degree_inputs: int = 0  # if not 0: nodes without features get their in-degree, in a code of this width
-    least_seeds: int = 1  # a smaller share is filled up with seeds of no weight
-    alignment: Alignment | None = None  # by default, the model was made for this very graph
+    least_seeds: int = 1  # a smaller share is padded with seeds of zero weight
+    alignment: Alignment | None = None  # None: the model was trained on this graph
 
     @property
     def degree_tables(self) -> bool:
@@ -36,15 +36,15 @@ class Needs:
 
 
 class Assembler:
-    """Safe to use from several threads, each inside `mover.side_stream()`."""
+    """Turns samples into subgraphs on the device. Safe in several threads, each inside `mover.side_stream()`."""
 
-    def __init__(self, runtime: Runtime, needs: Needs, degrees: Sequence[Table] = ()) -> None:
+    def __init__(self, features: FeatureStack, needs: Needs, degrees: Sequence[Table] = ()) -> None:
         """`degrees` has a table for each hop from the seeds, if `needs` asks for them."""
-        self._runtime, self._client, self._needs, self._degrees = runtime, runtime.client, needs, degrees
-        self._manifest = manifest = runtime.manifest
-        self._alignment = needs.alignment or Alignment.identity(manifest)
-        self._model = model = self._alignment.model
-        self.mover = Mover(runtime.device, runtime.loader_threads + 1)
+        self.features, self._client, self.needs, self._degrees = features, features.client, needs, degrees
+        self._manifest = manifest = features.client.manifest
+        self.alignment = needs.alignment or Alignment.identity(manifest)
+        self._model = model = self.alignment.model
+        self.mover = Mover(features.device, features.threads + 1)
         sets = enumerate(model.edge_sets)
         self._featured_sets = [index for index, edge_set in sets if edge_set.features and needs.edge_features]
         wants_types = len(model.edge_types) > 1 if needs.edge_types is None else needs.edge_types
@@ -60,72 +60,58 @@ class Assembler:
 
         `first_hop` says how far from the seeds the sample's first hop is.
         """
-        tables = self.stored_features if tables is None else tables
-        features, by_type = {}, self._by_type(sample.nodes)
-        for kind, stored, at in by_type:
-            ids = sample.nodes if len(at) == len(sample.nodes) else sample.nodes[at]
-            if stored in tables:
-                features[kind] = self.rows(tables[stored], ids, cost)
-            elif self._needs.degree_inputs:
-                features[kind] = self._degree_code(ids)
-        blocks = self.blocks(sample, cost, first_hop)
-        return Subgraph(
-            self._model, sample.nodes, blocks, {kind: self.mover.move(at) for kind, _, at in by_type}, features
+        subgraph, tables = (
+            self.without_inputs(sample, cost, first_hop),
+            self.stored_features if tables is None else tables,
         )
+        for kind, stored, at in self._by_type(sample.nodes):
+            if stored in tables:
+                subgraph.features[kind] = self.rows(tables[stored], sample.nodes[at], cost)
+            elif self.needs.degree_inputs:
+                subgraph.features[kind] = self._degree_code(sample.nodes[at])
+        return subgraph
 
     def without_inputs(self, sample: Neighbourhood, cost: BatchCost, first_hop: int) -> Subgraph:
-        rows_of_type = {kind: self.mover.move(at) for kind, _, at in self._by_type(sample.nodes)}
-        return Subgraph(self._model, sample.nodes, self.blocks(sample, cost, first_hop), rows_of_type, {})
-
-    def blocks(self, sample: Neighbourhood, cost: BatchCost, first_hop: int) -> list[Block]:
-        tables = self._degrees[first_hop : first_hop + len(sample.hops)] if self._needs.degrees else ()
+        tables = self._degrees[first_hop : first_hop + len(sample.hops)] if self.needs.degrees else ()
         with cost.timing("fetch"):
             fetched = {table: self._client.fetch(table, sample.nodes) for table in set(tables)}
-        degrees = {table: self.mover.move(rows).to(self._needs.dtype) for table, rows in fetched.items()}
-        none = torch.empty((0, 2), dtype=self._needs.dtype, device=self.mover.device)
+        degrees = {table: self.mover.move(rows).to(self.needs.dtype) for table, rows in fetched.items()}
+        none = torch.empty((0, 2), dtype=self.needs.dtype, device=self.mover.device)
         blocks = [self._block(hop, degrees[tables[i]] if tables else none, cost) for i, hop in enumerate(sample.hops)]
-        return blocks[::-1]
+        rows_of_type = {
+            kind: self.mover.move(np.arange(len(sample.nodes))[at]) for kind, _, at in self._by_type(sample.nodes)
+        }
+        return Subgraph(self._model, sample.nodes, blocks[::-1], rows_of_type, {})
 
-    def _by_type(self, nodes: np.ndarray) -> list[tuple[str, int, np.ndarray]]:
+    def _by_type(self, nodes: np.ndarray) -> list[tuple[str, int, np.ndarray | slice]]:
         """Each node type in the model's order: its name, its stored number, and its positions among `nodes`."""
-        kinds = list(zip(self._model.vertex_types, self._alignment.stored_node_type, strict=False))
+        kinds = list(zip(self._model.vertex_types, self.alignment.stored_node_type, strict=False))
         if len(kinds) == 1:
-            return [(kinds[0][0].name, kinds[0][1], np.arange(len(nodes)))]
+            return [(kinds[0][0].name, kinds[0][1], slice(None))]
         types = self._manifest.types_of(nodes)
         return [(kind.name, stored, np.flatnonzero(types == stored)) for kind, stored in kinds]
 
     def _degree_code(self, ids: np.ndarray) -> Tensor:
-        """Entry j is 1 if the in-degree is at least j, so a degree that training never met is near those it did."""
+        """Encode in-degrees as rows whose entry j is 1 if the degree is at least j.
+
+        Unseen degrees then resemble seen ones.
+        """
         degree = self.mover.move(self._client.fetch(self._degrees[-1], ids))[:, :1]
-        return (degree >= torch.arange(self._needs.degree_inputs, device=degree.device)).to(self._needs.dtype)
+        return (degree >= torch.arange(self.needs.degree_inputs, device=degree.device)).to(self.needs.dtype)
 
     def rows(self, table: Table, ids: np.ndarray, cost: BatchCost) -> Tensor:
         """A table of floats, on the device and in the model's precision."""
-        is_features = table.name.name == "features" and not table.name.job
-        resident = self._runtime.resident.get(table.name.node_type or 0) if is_features else None
-        if resident:
-            with cost.timing("fetch"):
-                slots = resident.index.ranks_of(ids)
-                missing = np.flatnonzero(slots < 0)
-                cost.count_resident(self._client, ids[slots >= 0])
-                ids = ids[missing]
-        staging = self.mover.staging(table.name.node_type, (len(ids), *table.row_shape), table.dtype)
-        with staging as staged, cost.timing("fetch"):
-            self._client.fetch(table, ids, staged.numpy(), cost.rows)
+        rows = self.features.rows(table, ids, self.mover, cost)
         with cost.timing("copy"):
-            rows = self.mover.move(staged)
-            if resident:
-                rows, fetched = resident.rows.index_select(0, self.mover.move(np.maximum(slots, 0))), rows
-                rows.index_copy_(0, self.mover.move(missing), fetched)
             if (columns := self._columns_of(table)) is not None:
                 rows = rows.index_select(1, self.mover.move(columns))
-            rows = rows.to(self._needs.dtype)
-            if is_features and self._needs.normalize_features:
+            rows = rows.to(self.needs.dtype)
+            if self.needs.normalize_features and table.name.name == "features":
                 rows /= torch.linalg.vector_norm(rows, 1, dim=1, keepdim=True).clamp_(min=1e-12)
         return rows
 
     def _columns_of(self, table: Table) -> np.ndarray | None:
-        name, alignment = table.name, self._alignment
+        name, alignment = table.name, self.alignment
         by_index = alignment.edge_columns if name.is_by_edge else {} if name.job else alignment.node_columns
         return by_index.get(name.index or 0)
 
@@ -136,20 +122,20 @@ class Assembler:
             return self.mover.move(np.empty((len(ids), 0), np.float32))
         values = self.mover.move(self._client.fetch(labels_table(self._manifest, node_type), ids))
         if labels.kind == "multilabel":
-            return values.to(self._needs.dtype).masked_fill_(values == UNKNOWN_MARK, torch.nan)
-        return values.to(torch.int64 if labels.kind == "class" else self._needs.dtype)
+            return values.to(self.needs.dtype).masked_fill_(values == UNKNOWN_MARK, torch.nan)
+        return values.to(torch.int64 if labels.kind == "class" else self.needs.dtype)
 
     def _edge_features(self, edge_set: int, ids: np.ndarray, cost: BatchCost) -> Tensor:
-        if (stored := self._alignment.stored_edge_set.get(edge_set)) is not None:
+        if (stored := self.alignment.stored_edge_set.get(edge_set)) is not None:
             return self.rows(edge_features_table(self._manifest, stored), ids, cost)
         shape = (0, *edge_features_table(self._model, edge_set).row_shape)  # this graph has no such edges
-        return torch.empty(shape, dtype=self._needs.dtype, device=self.mover.device)
+        return torch.empty(shape, dtype=self.needs.dtype, device=self.mover.device)
 
     def _block(self, hop: Hop, degree: Tensor, cost: BatchCost) -> Block:
-        edge_type = self._alignment.model_edge_type[hop.edge_type]
+        edge_type = self.alignment.model_edge_type[hop.edge_type]
         sets = self._model.set_of_type[edge_type]
         edge_features = {i: self._edge_features(i, hop.edge_id[sets == i], cost) for i in self._featured_sets}
         with cost.timing("copy"):
             indptr, src, types, share = map(self.mover.move, (hop.indptr, hop.src, edge_type, hop.type_share))
-        share = share.to(self._needs.dtype)
+        share = share.to(self.needs.dtype)
         return Block(indptr, src, hop.num_src, types, share, degree[: hop.num_src], edge_features)

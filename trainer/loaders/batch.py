@@ -12,17 +12,25 @@ from graphshard.trainer.loaders.subgraph import Subgraph
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
-    """Seeds with their sampled neighbourhood.
+    """One step's seed nodes, with their sampled neighbourhood. `len(batch)` is the number of seeds.
 
     A rank that has no seeds in a step gets a placeholder: `len(batch)` is 0, but its tensors describe a
     seed or two, so that any model can run. `mean` gives those no weight.
+
+    Attributes:
+        y: Each seed's label, or its edge type for links. Without labels, it has width 0.
+        index: Each seed's row in its input table.
+
+    Example:
+        logits = model(batch.dgl_blocks(), batch.x)
+        batch.mean(F.cross_entropy(logits, batch.y, reduction="none")).backward()
     """
 
-    y: Tensor  # each seed's label, or its edge type for links; of width 0 without labels
-    index: Tensor  # each seed's row in its input table
+    y: Tensor
+    index: Tensor
     _subgraph: Subgraph
     _size: int
-    _scale: float  # ranks over seeds in the global batch, since DDP averages the ranks
+    _scale: float  # the number of ranks divided by the global batch size, since DDP averages over ranks
 
     def __len__(self) -> int:
         return self._size
@@ -45,7 +53,14 @@ class Batch:
         return next(iter(self.features.values()))
 
     def mean(self, losses: Tensor) -> Tensor:
-        """The loss whose gradient, once DDP has averaged the ranks, is the mean over the global batch."""
+        """Reduce per-seed losses to one, whose gradient under DDP is the mean over all ranks' seeds.
+
+        Args:
+            losses: A loss for each seed. Further dimensions are averaged.
+
+        Example:
+            batch.mean(F.cross_entropy(logits, batch.y, reduction="none")).backward()
+        """
         if losses.shape[:1] != self.index.shape:
             raise InputError(
                 f"batch.mean needs a loss for each of the {len(self.index)} seeds, and got shape "
@@ -57,28 +72,53 @@ class Batch:
     def dgl_blocks(self, *, homogeneous: bool = False) -> list[Any]:
         """A DGL block for each hop, inputs first. Edge features are in `edata["x"]`.
 
-        A typed graph gives heterograph blocks or, with `homogeneous`, plain ones with `edata[dgl.ETYPE]`.
+        Args:
+            homogeneous: On a typed graph, give plain blocks with `edata[dgl.ETYPE]` instead of heterograph blocks.
+
+        Example:
+            for conv, block in zip(convs, batch.dgl_blocks()):
+                h = conv(block, h)
         """
         return [convert.dgl_block(self._subgraph, block, homogeneous) for block in self._subgraph.blocks]
 
     def dgl_graph(self, *, homogeneous: bool = False) -> Any:
-        """One DGL graph over all input nodes, seeds first, for layers that cannot take blocks."""
+        """One DGL graph over all input nodes, seeds first, for layers that cannot take blocks.
+
+        Args:
+            homogeneous: As for `dgl_blocks`.
+
+        Example:
+            logits = cheb_conv(batch.dgl_graph(), batch.x)[: len(batch.index)]
+        """
         return convert.dgl_graph(self._subgraph, homogeneous)
 
     def to_pyg(self) -> Any:
-        """The graph of `dgl_graph` as PyG `Data`, or as `HeteroData` if it is typed."""
+        """The graph of `dgl_graph` as PyG `Data`, or as `HeteroData` if it is typed.
+
+        Example:
+            data = batch.to_pyg()
+            logits = model(data.x, data.edge_index)[: len(batch.index)]
+        """
         return convert.pyg_data(self._subgraph)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LinkBatch(Batch):
-    """Edge seeds. Column 0 of `_src` and `_dst` is the true edge, and the rest are its negatives."""
+    """A `Batch` whose seeds are edges, each with its negatives. See `endpoints`."""
 
-    _src: Tensor
+    _src: Tensor  # column 0 is the true edge, and the rest are its negatives
     _dst: Tensor
 
     def endpoints(self, outputs: Tensor | dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """A model's outputs at both ends of each pair, as (seeds, 1 + negatives, width). Pair 0 is true."""
+        """The source and destination vectors of each pair, both (seeds, 1 + negatives, width). Pair 0 is the edge.
+
+        Args:
+            outputs: The model's outputs on this batch: a tensor, or a dict by node type.
+
+        Example:
+            src, dst = batch.endpoints(model(batch.dgl_blocks(), batch.x))
+            losses = -(src * dst).sum(2).log_softmax(1)[:, 0]
+        """
         rows = self._subgraph.joined(outputs, self._subgraph.num_outputs)
         src, dst = (rows.index_select(0, end.flatten()).unflatten(0, end.shape) for end in (self._src, self._dst))
         return src, dst
@@ -86,13 +126,21 @@ class LinkBatch(Batch):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GraphBatch(Batch):
-    """Whole small graphs, one after another."""
+    """A `Batch` whose seeds are small graphs, each with all of its nodes and edges.
 
-    graph_of_node: Tensor  # for each node, the position of its graph in the batch
-    node_y: dict[str, Tensor]  # node labels, for each node type that has some
+    Attributes:
+        graph_of_node: For each node, the position of its graph in the batch.
+        node_y: Node labels, for each node type that has some.
+
+    Example:
+        pooled = h.new_zeros(len(batch.index), h.shape[1]).index_add(0, batch.graph_of_node, h)
+    """
+
+    graph_of_node: Tensor
+    node_y: dict[str, Tensor]
 
     def dgl_graph(self, *, homogeneous: bool = False) -> Any:
-        """The graphs as `dgl.batch` would join them."""
+        """The graphs as `dgl.batch` would join them. `homogeneous` is as for `dgl_blocks`."""
         graph = super().dgl_graph(homogeneous=homogeneous)
         convert.mark_batch(graph, self._subgraph, self.graph_of_node, len(self.index))
         return graph
@@ -102,3 +150,13 @@ class GraphBatch(Batch):
         for store, rows in zip(data.node_stores, self._subgraph.rows_of_type.values(), strict=True):
             store.batch = self.graph_of_node[rows]
         return data
+
+
+def subgraph_of(batch: Batch) -> Subgraph:
+    """Internal access to a batch's tensors. It is a function so that `Batch` has only its public methods."""
+    return batch._subgraph  # noqa: SLF001
+
+
+def pairs_of(batch: LinkBatch) -> tuple[Tensor, Tensor]:
+    """Internal access to the positions of each pair's two ends among the model's outputs."""
+    return batch._src, batch._dst  # noqa: SLF001

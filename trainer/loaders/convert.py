@@ -1,4 +1,4 @@
-"""Converts subgraphs to DGL's and PyG's types, at the edge of the system."""
+"""Converts subgraphs to DGL and PyG objects."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -24,7 +24,7 @@ def _edge_sets(subgraph: Subgraph, block: Block) -> Tensor:
 
 
 def typed_edges(subgraph: Subgraph, block: Block) -> Iterator[TypedEdges]:
-    """For every edge type, present or not: its ends as ranks within their node types, and its features."""
+    """For every edge type, even an empty one: its ends, numbered within their node types, and its features."""
     device = block.src.device
     rank = torch.empty(len(subgraph.nodes), dtype=torch.int64, device=device)
     for rows in subgraph.rows_of_type.values():
@@ -37,12 +37,8 @@ def typed_edges(subgraph: Subgraph, block: Block) -> Iterator[TypedEdges]:
     groups = types.argsort(stable=True).split(types.bincount(minlength=len(names)).tolist())
     for name, kind, edges in zip(names, subgraph.manifest.edge_types, groups, strict=True):
         table = block.edge_features.get(kind.edge_set)
-        yield (
-            name,
-            rank[block.src[edges]],
-            rank[block.dst[edges]],
-            None if table is None else table[feature_row[edges]],
-        )
+        rows = None if table is None else table[feature_row[edges]]
+        yield name, rank[block.src[edges]], rank[block.dst[edges]], rows
 
 
 def _type_counts(subgraph: Subgraph, leading: int) -> dict[str, int]:
@@ -104,7 +100,7 @@ def _counting_edges_out(base: Any) -> Any:
 
 
 def one_block(subgraph: Subgraph) -> Block:
-    """Each node's edges from the first hop that sampled it, so that no edge is there twice."""
+    """Merge all hops into one block. A node's edges come from the first hop that sampled it, so none is repeated."""
     device = next(iter(subgraph.rows_of_type.values())).device
     nothing = torch.empty(0, dtype=torch.int64, device=device)
     counts, src, types = [nothing], [nothing], [nothing]
@@ -124,16 +120,8 @@ def one_block(subgraph: Subgraph) -> Block:
     size = len(subgraph.nodes)
     indptr = torch.cat([nothing.new_zeros(1), *counts, nothing.new_zeros(size - done)]).cumsum(0)
     joined = {edge_set: torch.cat(rows) for edge_set, rows in features.items()}
-    return Block(
-        indptr,
-        torch.cat(src),
-        size,
-        torch.cat(types),
-        nothing,
-        nothing,
-        joined,
-        outward[-1].out_degree if outward else None,
-    )
+    out_degree = outward[-1].out_degree if outward else None
+    return Block(indptr, torch.cat(src), size, torch.cat(types), nothing, nothing, joined, out_degree)
 
 
 def dgl_graph(subgraph: Subgraph, homogeneous: bool) -> Any:
@@ -152,12 +140,8 @@ def mark_batch(graph: Any, subgraph: Subgraph, graph_of_node: Tensor, graphs: in
     is_plain = graph.ntypes[0] not in subgraph.rows_of_type
     owners = {graph.ntypes[0]: graph_of_node} if is_plain else subgraph.by_type(graph_of_node)
     graph.set_batch_num_nodes({name: owner.bincount(minlength=graphs) for name, owner in owners.items()})
-    graph.set_batch_num_edges(
-        {
-            name: owners[name[2]][graph.edges(etype=name)[1]].bincount(minlength=graphs)
-            for name in graph.canonical_etypes
-        }
-    )
+    of_edges = {name: owners[name[2]][graph.edges(etype=name)[1]] for name in graph.canonical_etypes}
+    graph.set_batch_num_edges({name: owner.bincount(minlength=graphs) for name, owner in of_edges.items()})
 
 
 def pyg_data(subgraph: Subgraph) -> Any:

@@ -1,10 +1,7 @@
 """A sampled neighbourhood as tensors: what models compute on."""
 
-import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +9,10 @@ from torch import Tensor
 
 from graphshard.partition.store.manifest import Manifest
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Block:
-    """One hop's edges, by destination. The destinations are the first of the sources."""
+    """One hop's edges in CSC form. As in a DGL block, the destination nodes are also the first source nodes."""
 
     indptr: Tensor
     src: Tensor
@@ -54,7 +49,7 @@ class Subgraph:
         return self.blocks[-1].num_dst if self.blocks else len(self.nodes)
 
     def by_type(self, rows: Tensor) -> dict[str, Tensor]:
-        """Split a row for each of the leading nodes by node type."""
+        """Split `rows`, one for each of the first nodes, into a dict by node type."""
         return {name: rows[at[at < len(rows)]] for name, at in self.rows_of_type.items()}
 
     def joined(self, by_type: Tensor | dict[str, Tensor], count: int) -> Tensor:
@@ -71,26 +66,3 @@ class Subgraph:
             at = at if count == len(self.nodes) else at[at < count]
             out.index_copy_(0, at, rows[: len(at)])
         return out
-
-
-def map_tensors(value: T, change: Callable[[Tensor], Any]) -> T:
-    """A copy of nested dataclasses, lists and dicts with `change` applied once to each tensor."""
-    done: dict[int, Any] = {}
-
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            if id(item) not in done:
-                done[id(item)] = change(item)
-            return done[id(item)]
-        if isinstance(item, list):
-            return [visit(entry) for entry in item]
-        if isinstance(item, dict):
-            return {key: visit(entry) for key, entry in item.items()}
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            return type(item)(**{field.name: visit(getattr(item, field.name)) for field in dataclasses.fields(item)})
-        return item
-
-    try:
-        return visit(value)
-    finally:
-        done.clear()  # `visit` is in a reference cycle, which would keep every tensor until the next collection

@@ -1,4 +1,4 @@
-"""Gives one rank all of a small graph."""
+"""Builds a DGLGraph of the whole graph, for `Job.whole_graph`."""
 
 from typing import Any
 
@@ -11,24 +11,24 @@ from graphshard.partition.store.manifest import Split, View
 from graphshard.partition.store.summary import stored_bytes
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import id_table, split_table
+from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders import convert
 from graphshard.trainer.loaders.assembler import Assembler, Needs
 from graphshard.trainer.run.timing import BatchCost
-from graphshard.trainer.runtime.supervisor import Runtime
-from graphshard.trainer.sampling.neighbourhood import sample_neighbourhood
+from graphshard.trainer.sampling.sampler import NeighbourSampler, SampleRequest
 
 
-def whole_graph(runtime: Runtime, edges: str) -> Any:
+def whole_graph(features: FeatureStack, edges: str) -> Any:
     if edges not in ("all", "train"):
         raise InputError(f"edges must be 'all' or 'train', not {edges!r}.")
-    manifest, client, view = runtime.manifest, runtime.client, View[edges.upper()]
+    manifest, client, view = features.client.manifest, features.client, View[edges.upper()]
     stored = sum(map(stored_bytes, manifest.parts))
-    if stored * runtime.placement.trainers_per_host > psutil.virtual_memory().total:
+    if stored * features.placement.trainers_per_host > psutil.virtual_memory().total:
         raise InputError(f"The graph has {format_size(stored)}, too much for every rank to hold. Use a loader.")
     keys = np.arange(manifest.key_starts[len(manifest.vertex_types)])
     nodes = client.fetch(id_table(manifest), keys).astype(np.int64)
-    assembler = Assembler(runtime, Needs())
-    sample = sample_neighbourhood(client, nodes, [Query(view=view, details=assembler.wants_details)])
+    assembler = Assembler(features, Needs())
+    sample = NeighbourSampler(client, [Query(view=view, details=assembler.wants_details)]).sample(SampleRequest(nodes))
     subgraph = assembler.subgraph(sample, BatchCost())
     graph = convert.dgl_graph(subgraph, homogeneous=False)
     for index, kind in enumerate(manifest.vertex_types):

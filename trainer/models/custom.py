@@ -16,7 +16,7 @@ from graphshard.trainer.config.schema import Schema
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.loaders import convert
 from graphshard.trainer.loaders.assembler import Needs
-from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.batch import Batch, subgraph_of
 from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.pyg_arguments import as_data, pyg_arguments, takes_data, takes_edge_index
@@ -55,7 +55,9 @@ class Custom(Encoder):
         self.model: Any = _construct(self.name, model_class, offered, config.model_args)
         self.has_hop_steps = hasattr(self.model, "layer_step")
         self.splits_edge_types = self._is_typed and not self._flattens
-        if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in self.model.modules()):
+        if any(
+            isinstance(layer, nn.BatchNorm1d | nn.SyncBatchNorm | nn.LazyBatchNorm1d) for layer in self.model.modules()
+        ):
             self.needs = Needs(least_seeds=2)
         self._outputs = outputs
         self._pools = config.task == "graph"
@@ -78,11 +80,11 @@ class Custom(Encoder):
             structure = batch.dgl_graph(homogeneous=self._flattens)
         else:
             structure = batch.dgl_blocks(homogeneous=self._flattens)
-        x = self._as_given(batch._subgraph, inputs, as_dict=self._is_typed and first != "batch")
+        x = self._as_given(subgraph_of(batch), inputs, as_dict=self._is_typed and first != "batch")
         return self.model(structure, x) if len(self._arguments) > 1 else self.model(structure)
 
     def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
-        out, subgraph = self._call(batch, inputs), batch._subgraph
+        out, subgraph = self._call(batch, inputs), subgraph_of(batch)
         rows = len(batch.index) if self._pools else subgraph.num_outputs
         out = out if self._pools else subgraph.joined(out, rows)
         if out.shape != (rows, self._outputs):
@@ -98,7 +100,7 @@ class Custom(Encoder):
         return subgraph.joined(out, subgraph.num_outputs).flatten(1)
 
     def _as_given(self, subgraph: Subgraph, h: Inputs | Tensor, as_dict: bool) -> Inputs | Tensor:
-        """Rows by node type for heterograph blocks, and one matrix for plain ones."""
+        """The inputs as the user's model takes them: a dict by node type for heterograph blocks, else one matrix."""
         if (as_dict or len(subgraph.rows_of_type) > 1) and not self._flattens:
             return h if isinstance(h, dict) else subgraph.by_type(h)
         return subgraph.joined(h, len(subgraph.nodes))
@@ -136,7 +138,7 @@ def _construct(name: str, model_class: type[nn.Module], offered: dict[str, Any],
 
 
 def _typed(value: Any) -> Any:
-    """Settings arrive as text, and a constructor wants numbers and booleans."""
+    """Convert a --model-args value from text to the number, boolean or list that it spells."""
     if isinstance(value, list):
         return [_typed(item) for item in value]
     if isinstance(value, dict):

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.loaders.assembler import Needs
-from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.batch import Batch, subgraph_of
 from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models import layers
 from graphshard.trainer.models.layers import Layer
@@ -29,11 +29,11 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
     def last_hidden(self, h: Tensor) -> Tensor:
-        """A node's embedding, from its input to the last hop."""
+        """The rows that `predict --embeddings` writes, given the input to the last hop."""
         return h
 
     def own_module(self) -> nn.Module:
-        """The module whose weights users would look for."""
+        """The module to save in model.pt: the user's own, or else this one."""
         return self
 
 
@@ -41,7 +41,7 @@ class Stack(Encoder):
     def __init__(self, config: TrainConfig, widths: dict[str, int], outputs: int, edge_types: int) -> None:
         super().__init__()
         self.dropout = config.dropout
-        # Types differ in width and meaning, so each gets its own way into the hidden width.
+        # Node types differ in width and meaning, so each has its own linear map to the hidden width.
         self.entries = nn.ModuleList(nn.Linear(width, config.hidden) for width in widths.values() if len(widths) > 1)
         self.type_names = list(widths)
         hops_per_layer = config.order - 1 if config.model == "cheb" else 1
@@ -70,8 +70,8 @@ class Stack(Encoder):
         return relu_dropout(h, self.dropout if self.training else 0)
 
     def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
-        h = self.enter(batch._subgraph, inputs)
-        for hop, (layer, block) in enumerate(zip(self.layers, batch._subgraph.blocks, strict=True)):
+        h = self.enter(subgraph_of(batch), inputs)
+        for hop, (layer, block) in enumerate(zip(self.layers, subgraph_of(batch).blocks, strict=True)):
             h = self.activate(hop, layer(block, h))
         return h
 

@@ -16,15 +16,15 @@ class Layer(nn.Module):
     is_activated = True  # whether a ReLU and dropout follow it, unless it is the last
 
     def collect(self, block: Block, h: Tensor) -> Collected:
-        """Sum up each destination's edges."""
+        """Aggregate the messages into each destination node."""
         raise NotImplementedError
 
     def merge(self, first: Collected, second: Collected) -> Collected:
-        """Join what two chunks of the same destinations' edges gave."""
+        """Combine the results of `collect` on two chunks of the same destinations' edges."""
         return tuple(a + b for a, b in zip(first, second, strict=True))
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
-        """The output, from what was collected and the destinations' own input."""
+        """The layer's output, from the aggregated messages and the destinations' own inputs."""
         raise NotImplementedError
 
     def forward(self, block: Block, h: Tensor) -> Tensor:
@@ -149,7 +149,7 @@ class Gat(Layer):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def collect(self, block: Block, h: Tensor) -> Collected:
-        """Softmax in parts: the weighted sum, the sum of weights and their shift, and the node's own term."""
+        """A softmax in mergeable form: the weighted sum, the sum of weights, their shift, and the self term."""
         z = self.project(h).unflatten(1, (self.heads, -1))
         own = z[: block.num_dst]
         from_src, from_dst = (z * self.attend_src).sum(2), (own * self.attend_dst).sum(2)

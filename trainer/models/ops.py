@@ -14,9 +14,9 @@ def segment_sum(rows: Tensor, index: Tensor, indptr: Tensor, weights: Tensor | N
 
 
 class WithLeadingRows(torch.autograd.Function):
-    """`h` and `h[:count]`. A plain slice would cost a second gradient as large as all of `h`.
+    """Returns `h` and `h[:count]`. Unlike a plain slice, it needs no second gradient the size of `h`.
 
-    It adds into the gradient of the first output, which must therefore be shared with no other tensor.
+    It adds into the gradient of the first output, so no other tensor may share that gradient.
     """
 
     @staticmethod

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graphshard.errors import InputError
 from graphshard.trainer.loaders import convert
-from graphshard.trainer.loaders.batch import Batch, GraphBatch
+from graphshard.trainer.loaders.batch import Batch, GraphBatch, subgraph_of
 from graphshard.trainer.models.encoder import Inputs
 
 
@@ -24,7 +24,7 @@ def takes_data(parameters: Mapping[str, inspect.Parameter]) -> bool:
 def as_data(batch: Batch, inputs: Inputs) -> Any:
     """`batch.to_pyg()`, with learned inputs in it too."""
     data = batch.to_pyg()
-    for store, name in zip(data.node_stores, batch._subgraph.rows_of_type, strict=True):
+    for store, name in zip(data.node_stores, subgraph_of(batch).rows_of_type, strict=True):
         store.x = inputs[name]
     return data
 
@@ -32,8 +32,8 @@ def as_data(batch: Batch, inputs: Inputs) -> Any:
 def pyg_arguments(
     model: str, parameters: Mapping[str, inspect.Parameter], batch: Batch, inputs: Inputs
 ) -> dict[str, Any]:
-    """The first parameter gets the nodes' inputs, and the others what their names ask for."""
-    subgraph, (first, *others) = batch._subgraph, parameters
+    """The arguments for `forward`: the node inputs first, and the others chosen by parameter name."""
+    subgraph, (first, *others) = subgraph_of(batch), parameters
     block = convert.one_block(subgraph)
     offered: dict[str, Callable[[], Any]] = {}
     if "edge_index_dict" in parameters:

@@ -7,48 +7,49 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from graphshard.errors import InputError
+from graphshard.server.host import HostParts
 from graphshard.trainer.run import checkpoint_index as index
-from graphshard.trainer.run.store import RunFolder
-from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.run.events import Notice
+from graphshard.trainer.run.store import RunStore
+from graphshard.trainer.run.supervisor import Supervisor
+from graphshard.trainer.runtime.ranks import Ranks
 
 _STATE = "state.pt"
 _KEPT = 2
 
 
 class Sharded(ABC):
-    """State of which each rank holds a range of slots."""
+    """State that is divided among the ranks by row, such as learned embeddings."""
 
     @abstractmethod
-    def _header(self) -> dict[str, Any]: ...
+    def header(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _load_header(self, header: dict[str, Any]) -> None: ...
+    def load_header(self, header: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def _own_slots(self) -> range: ...
+    def own_slots(self) -> range: ...
 
     @abstractmethod
-    def _shards(self) -> Iterator[tuple[range, dict[str, Tensor]]]: ...
+    def shards(self) -> Iterator[tuple[range, dict[str, Tensor]]]: ...
 
     @abstractmethod
-    def _load_shard(self, shard: dict[str, Tensor]) -> None:
-        """Take the rows that belong here, by key."""
+    def load_shard(self, shard: dict[str, Tensor]) -> None:
+        """Load those of the shard's rows that belong to this rank, matched by node key."""
 
 
-def write_tensors(run: RunFolder, name: str, content: Any) -> None:
+def write_tensors(run: RunStore, name: str, content: Any) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
-    buffer.seek(0)
-    run.write(name, buffer)
+    run.write(name, buffer.getvalue())
 
 
-def _read_tensors(run: RunFolder, name: str) -> Any:
+def _read_tensors(run: RunStore, name: str) -> Any:
     try:
         return torch.load(io.BytesIO(run.read(name)), map_location="cpu", weights_only=True)
     except (RuntimeError, pickle.UnpicklingError, EOFError, ValueError):
@@ -63,7 +64,7 @@ def _bare(item: Any) -> Any:
 
 
 def _require_plain(value: Any, path: str) -> None:
-    """Refuse now what `weights_only` would refuse on resume."""
+    """Raise on saving if `torch.load(weights_only=True)` would refuse the value on resume."""
     if isinstance(value, Mapping) and type(value).__name__ in ("dict", "OrderedDict", "Counter"):
         for key, item in value.items():
             _require_plain(key, path)
@@ -78,77 +79,79 @@ def _require_plain(value: Any, path: str) -> None:
         )
 
 
-def save(runtime: Runtime, state: Mapping[str, Any], notes: Mapping[str, Any] | None = None) -> None:
-    """A collective. `notes` go in the manifest, which can be read without torch."""
-    run, ranks = runtime.run, runtime.ranks
-    content: dict[str, dict[str, Any]] = {"objects": {}, "values": {}, "sharded": {}}
-    for name, item in state.items():
-        if isinstance(item, Sharded):
-            content["sharded"][name] = item._header()
-        elif hasattr(item, "state_dict"):
-            content["objects"][name] = _bare(item).state_dict()
-        else:
-            content["values"][name] = item
-    for group in content.values():
-        for name, value in group.items():
+class Checkpoints:
+    """Saves and restores the checkpoints of one run. Every method is a collective."""
+
+    def __init__(self, ranks: Ranks, supervisor: Supervisor, parts: HostParts) -> None:
+        self._ranks, self._run, self._report, self._parts = ranks, supervisor.run, supervisor.report, parts
+        self._damaged: set[int] = set()
+
+    def save(self, state: Mapping[str, Any], notes: Mapping[str, Any] | None = None) -> None:
+        """Write a checkpoint of the state. `notes` go in its manifest, which can be read without torch."""
+        run, ranks = self._run, self._ranks
+        content: dict[str, dict[str, Any]] = {"objects": {}, "values": {}, "sharded": {}}
+        for name, item in state.items():
+            if isinstance(item, Sharded):
+                group, value = "sharded", item.header()
+            else:
+                group, value = (
+                    ("objects", _bare(item).state_dict()) if hasattr(item, "state_dict") else ("values", item)
+                )
             _require_plain(value, name)
+            content[group][name] = value
 
-    runtime.client.local.require_not_overwritten()
-    older = index.numbers(run) if ranks.rank == 0 else []
-    number = int(ranks.max(np.array([max(older, default=0) + 1]))[0])
-    folder = index.folder_of(number)
-    for position, name in enumerate(content["sharded"]):
-        for slots, shard in state[name]._shards():
-            write_tensors(run, f"{folder}/shard-{position}-{slots.start}-{slots.stop}.pt", shard)
-    if content["sharded"]:
+        self._parts.require_not_overwritten()
+        older = index.numbers(run) if ranks.rank == 0 else []
+        folder = index.folder_of(number := ranks.largest(max(older, default=0) + 1))
+        for position, name in enumerate(content["sharded"]):
+            for slots, shard in state[name].shards():
+                write_tensors(run, f"{folder}/shard-{position}-{slots.start}-{slots.stop}.pt", shard)
+        if content["sharded"]:
+            ranks.barrier()
+        if ranks.rank == 0:
+            write_tensors(run, f"{folder}/{_STATE}", content)
+            index.finish(run, number, {"graph": self._parts.manifest.fingerprint, **(notes or {})})
+            whole = [
+                old for old in older if old not in self._damaged and index.MANIFEST in run.sizes(index.folder_of(old))
+            ]
+            for old in set(older) - set(whole[: _KEPT - 1]):
+                run.remove(f"{index.folder_of(old)}/{index.MANIFEST}")  # first, so that the rest never looks whole
+                run.remove(index.folder_of(old))
         ranks.barrier()
-    if ranks.rank == 0:
-        write_tensors(run, f"{folder}/{_STATE}", content)
-        index.finish(run, number, {"graph": runtime.manifest.fingerprint, **(notes or {})})
-        whole = (old for old in older if old not in runtime.damaged_checkpoints)
-        finished = [old for old in whole if index.MANIFEST in run.sizes(index.folder_of(old))]
-        for old in set(older) - set(finished[: _KEPT - 1]):
-            run.remove(f"{index.folder_of(old)}/{index.MANIFEST}")  # first, so that no half is ever taken as whole
-            run.remove(index.folder_of(old))
-    ranks.barrier()
 
+    def choose(self, *, for_prediction: bool = False) -> index.Saved | None:
+        """The newest checkpoint that is not damaged. Rank 0 decides, so that all ranks load the same one."""
+        saved = index.latest(self._run) if self._ranks.rank == 0 else None
+        if saved and saved.passed_over:
+            if for_prediction:
+                index.require_same_best(self._run, saved)
+            self._damaged |= set(saved.passed_over)
+            self._report(Notice(text=saved.warning))
+        number = self._ranks.largest(saved.number if saved else 0)
+        return saved or (index.opened(self._run, number) if number else None)
 
-def choose(runtime: Runtime, *, for_prediction: bool = False) -> index.Saved | None:
-    """A collective: the newest checkpoint that is not damaged. Rank 0 decides, so that all ranks load the same."""
-    saved = index.latest(runtime.run) if runtime.ranks.rank == 0 else None
-    if saved and saved.passed_over:
-        if for_prediction:
-            index.require_same_best(runtime.run, saved)
-        runtime.damaged_checkpoints |= set(saved.passed_over)
-        runtime.supervisor.warn(saved.warning)
-    number = int(runtime.ranks.max(np.array([saved.number if saved else 0]))[0])
-    return saved or (index.opened(runtime.run, number) if number else None)
-
-
-def restore(
-    runtime: Runtime, saved: index.Saved | None, objects: Mapping[str, Any], *, any_graph: bool = False
-) -> dict[str, Any]:
-    """Load `saved` into `objects`, and return its plain values."""
-    if saved is None:
-        return {}
-    same_parts = saved.manifest["graph"] == runtime.manifest.fingerprint
-    if not (same_parts or any_graph):
-        raise InputError(
-            f"The run's checkpoint is of graph {saved.manifest['graph'][:12]}, and these parts are of graph "
-            f"{runtime.manifest.fingerprint[:12]}. Use the same parts, or another --out."
-        )
-    content = _read_tensors(runtime.run, f"{saved.folder}/{_STATE}")
-    for name, item in objects.items():
-        held = content["sharded" if isinstance(item, Sharded) else "objects"]
-        if name not in held:
-            raise InputError(f"The run's checkpoint has no {name!r}; it has {', '.join(held)}. Use another --out.")
-        if isinstance(item, Sharded):
-            item._load_header(held[name])
-            for file in _shard_files(saved, list(held).index(name), item._own_slots() if same_parts else None):
-                item._load_shard(_read_tensors(runtime.run, f"{saved.folder}/{file}"))
-        else:
-            load_state(name, item, held[name])
-    return dict(content["values"])
+    def restore(self, objects: Mapping[str, Any], of_any_graph: index.Saved | None = None) -> dict[str, Any]:
+        """Load the newest checkpoint, or else `of_any_graph`, into `objects`. Returns its plain values."""
+        if not (saved := of_any_graph or self.choose()):
+            return {}
+        then, now = saved.manifest["graph"], self._parts.manifest.fingerprint
+        if then != now and not of_any_graph:
+            raise InputError(
+                f"The run's checkpoint is of graph {then[:12]}, and these parts are of graph {now[:12]}. "
+                "Use the same parts, or another --out."
+            )
+        content = _read_tensors(self._run, f"{saved.folder}/{_STATE}")
+        for name, item in objects.items():
+            held = content["sharded" if isinstance(item, Sharded) else "objects"]
+            if name not in held:
+                raise InputError(f"The run's checkpoint has no {name!r}; it has {', '.join(held)}. Use another --out.")
+            if isinstance(item, Sharded):
+                item.load_header(held[name])
+                for file in _shard_files(saved, list(held).index(name), item.own_slots() if then == now else None):
+                    item.load_shard(_read_tensors(self._run, f"{saved.folder}/{file}"))
+            else:
+                load_state(name, item, held[name])
+        return dict(content["values"])
 
 
 def load_state(name: str, item: Any, state: Any) -> None:

@@ -1,4 +1,4 @@
-"""Finds a run's checkpoints. One exists once its manifest, which is written last, does."""
+"""Finds a run's checkpoints. A checkpoint counts only once it has its manifest, which is written last."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from graphshard.common.files import fingerprint_of
 from graphshard.errors import InputError
-from graphshard.trainer.run.store import RunFolder
+from graphshard.trainer.run.store import RunStore, as_json
 
 FORMAT_VERSION = 2
 FOLDER = "checkpoints"
@@ -33,21 +33,21 @@ def folder_of(number: int) -> str:
     return f"{FOLDER}/{number:06d}"
 
 
-def numbers(run: RunFolder) -> list[int]:
-    """Of all checkpoint folders, finished or not, newest first."""
+def numbers(run: RunStore) -> list[int]:
+    """The numbers of all checkpoint folders, finished or not, newest first."""
     return sorted((int(name) for name in run.sizes(FOLDER) if name.isdecimal()), reverse=True)
 
 
-def finish(run: RunFolder, number: int, notes: dict[str, Any]) -> None:
+def finish(run: RunStore, number: int, notes: dict[str, Any]) -> None:
     """Write the manifest of the files that are in the checkpoint's folder."""
     folder = folder_of(number)
     sizes = run.sizes(folder)
     checksums = {name: run.checksum(f"{folder}/{name}") for name in sizes}
     manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **notes, "files": sizes, "sha256": checksums}))
-    run.write_json(f"{folder}/{MANIFEST}", {**manifest, "fingerprint": fingerprint_of(manifest)})
+    run.write(f"{folder}/{MANIFEST}", as_json({**manifest, "fingerprint": fingerprint_of(manifest)}))
 
 
-def opened(run: RunFolder, number: int) -> Saved | None:
+def opened(run: RunStore, number: int) -> Saved | None:
     """A finished checkpoint, or None if its manifest is damaged."""
     name = f"{folder_of(number)}/{MANIFEST}"
     try:
@@ -63,7 +63,7 @@ def opened(run: RunFolder, number: int) -> Saved | None:
         return None
 
 
-def latest(run: RunFolder, *, verify: bool = True) -> Saved | None:
+def latest(run: RunStore, *, verify: bool = True) -> Saved | None:
     """The newest checkpoint that is not damaged; None if the run has none at all. `verify` reads all its files."""
     passed_over: dict[int, str] = {}
     for number in numbers(run):
@@ -82,7 +82,7 @@ def latest(run: RunFolder, *, verify: bool = True) -> Saved | None:
     return None
 
 
-def _first_damaged(run: RunFolder, saved: Saved, sizes: dict[str, int]) -> str | None:
+def _first_damaged(run: RunStore, saved: Saved, sizes: dict[str, int]) -> str | None:
     checksums = saved.manifest.get("sha256")
     for name, size in saved.manifest["files"].items():
         path = f"{saved.folder}/{name}"
@@ -92,8 +92,8 @@ def _first_damaged(run: RunFolder, saved: Saved, sizes: dict[str, int]) -> str |
     return None
 
 
-def require_same_best(run: RunFolder, saved: Saved) -> None:
-    """Predictions may come from an earlier checkpoint only if it has the best weights of the damaged one."""
+def require_same_best(run: RunStore, saved: Saved) -> None:
+    """Raise unless the fallback checkpoint has the same best weights as the newer, damaged one."""
     if saved.passed_over:
         newest, best = opened(run, max(saved.passed_over)), saved.manifest.get("best_epoch")
         if not (newest and best and newest.manifest.get("best_epoch") == best):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.runtime.ranks import Ranks
 
-Metrics = dict[str, float]
 LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
@@ -38,7 +38,7 @@ def mean_roc_auc(ranks: Ranks, scores: np.ndarray, truth: np.ndarray) -> Metrics
     return {"roc_auc": float(np.mean(defined))} if defined else {}
 
 
-def merit(metrics: Metrics, name: str) -> list[float]:
-    """What the best epoch has most of: the chosen metric, and then a low loss."""
+def merit(metrics: Metrics, name: str | None) -> list[float]:
+    """A sort key that is greatest for the best epoch: the metric `name` decides, then the lower loss."""
     sign = -1 if name in LOWER_IS_BETTER else 1
-    return [sign * metrics.get(name, 0.0), -metrics.get("loss", 0.0)]
+    return [sign * metrics.get(name or "", 0.0), -metrics.get("loss", 0.0)]

@@ -1,134 +1,109 @@
-"""The run folder, which lives on the launching machine and is reached in bounded chunks."""
+"""Where a run's files are kept. Trainers reach them only through a `RunStore`."""
 
-import io
 import json
 import os
 import shutil
 import zipfile
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, Protocol
 
-from graphshard.common.disk import is_out_of_room, write_error
-from graphshard.common.files import checksum, partial_name, publish
+from graphshard.common.files import checksum, is_out_of_room, partial_name, publish, write_error
 from graphshard.errors import InputError
 
 STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE = "log.jsonl", "epochs.jsonl", "metrics.json", "model.pt"
-CHUNK_BYTES = 4 << 20
-# (operation, file name, offset, data) -> data
-Request = Callable[[str, str, int, bytes], bytes]
+REPORT_FILE, RUN_FILE, JOB_FILE, LOG_FOLDER = "report.html", "run.json", "job.json", "logs"
+RUN_NAMES = (STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE, JOB_FILE, LOG_FOLDER, REPORT_FILE, RUN_FILE)
 
 
-class RunFiles:
-    """Carries out requests on the real folder."""
+class RunStore(Protocol):
+    """Named files. A name is a relative path with `/`. Every method raises an InputError if it fails."""
+
+    def write(self, name: str, content: bytes) -> None:
+        """Store a file. It appears whole or not at all."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def append(self, name: str, content: bytes) -> None: ...
+
+    def truncate(self, name: str, size: int | None) -> int:
+        """Cut a log to at most `size` bytes, if that is given. Make it durable, and return its size."""
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The finished entries of a subfolder."""
+
+    def checksum(self, name: str) -> str: ...
+
+    def unzips(self, name: str) -> bool:
+        """Whether the file is a zip archive whose members all match their CRCs."""
+
+    def remove(self, name: str) -> None:
+        """Delete a file or a subfolder, if it is there."""
+
+
+def as_json(content: Any) -> bytes:
+    return json.dumps(content, indent=1, allow_nan=False).encode() + b"\n"
+
+
+class FolderStore:
+    """A `RunStore` in a folder of this machine. Large files can also be read and written in pieces."""
 
     def __init__(self, root: Path | None) -> None:
         self._root = root
 
-    def __call__(self, operation: str, name: str, offset: int, data: bytes) -> bytes:
+    def write(self, name: str, content: bytes, is_first: bool = True, is_last: bool = True) -> None:
+        with self._using(name, "write") as path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(partial_name(path), "wb" if is_first else "ab") as file:
+                file.write(content)
+            if is_last:
+                publish(partial_name(path), path)
+
+    def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
+        with self._using(name, "read") as path, open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def append(self, name: str, content: bytes) -> None:
+        with self._using(name, "write") as path, open(path, "ab") as file:
+            file.write(content)
+
+    def truncate(self, name: str, size: int | None) -> int:
+        with self._using(name, "write") as path, open(path, "ab") as file:
+            kept = file.truncate(file.tell() if size is None else min(size, file.tell()))
+            os.fsync(file.fileno())
+            return kept
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        with self._using(folder, "list") as path:
+            return {entry.name: entry.stat().st_size for entry in path.glob("[!.]*")}
+
+    def checksum(self, name: str) -> str:
+        with self._using(name, "read") as path:
+            return checksum(path)
+
+    def unzips(self, name: str) -> bool:
+        # zipfile raises many kinds of error on a damaged header.
+        with self._using(name, "read") as path, suppress(Exception), zipfile.ZipFile(path) as archive:
+            # torch skips a member that is marked as a folder, and returns whatever its buffer held.
+            return archive.testzip() is None and not any(entry.external_attr for entry in archive.infolist())
+        return False
+
+    def remove(self, name: str) -> None:
+        with self._using(name, "remove") as path:
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    @contextmanager
+    def _using(self, name: str, verb: str) -> Iterator[Path]:
         if self._root is None:
             raise InputError("This job has no run folder. Add --out run/ to `launch`, or out= to `connect`.")
         if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
             raise InputError(f"{name!r} is not a name inside the run folder.")
-        path = self._root / name
         try:
-            return self._apply(operation, path, offset, data) or b""
+            yield (path := self._root / name)
         except OSError as error:
             if is_out_of_room(error):
                 partial_name(path).unlink(missing_ok=True)
                 raise write_error(error, path) from None
-            raise InputError(f"Cannot {operation} {path}: {error.strerror}.") from None
-
-    def _apply(self, operation: str, path: Path, offset: int, data: bytes) -> bytes | None:
-        match operation:
-            case "write":
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with open(partial_name(path), "ab" if offset else "wb") as file:
-                    file.write(data)
-            case "publish":
-                publish(partial_name(path), path)
-            case "append":
-                with open(path, "ab") as file:
-                    file.write(data)
-            case "measure":
-                with open(path, "ab") as file:
-                    os.fsync(file.fileno())
-                    return b"%d" % file.tell()
-            case "truncate":
-                with open(path, "ab") as file:
-                    file.truncate(min(offset, file.tell()))
-            case "read":
-                with open(path, "rb") as reader:
-                    reader.seek(offset)
-                    return reader.read(CHUNK_BYTES)
-            case "checksum":
-                return checksum(path).encode()
-            case "unzip":
-                return b"ok" if _is_whole_archive(path) else None
-            case "list":
-                entries = path.iterdir() if path.is_dir() else ()
-                return json.dumps({e.name: e.stat().st_size for e in entries if e.name[0] != "."}).encode()
-            case "remove" if path.is_dir():
-                shutil.rmtree(path)
-            case "remove":
-                path.unlink(missing_ok=True)
-            case _:
-                raise ValueError(operation)
-        return None
-
-
-def _is_whole_archive(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # torch skips a member that is marked as a folder, and returns whatever its buffer held.
-            return archive.testzip() is None and not any(entry.external_attr for entry in archive.infolist())
-    except Exception:  # zipfile raises many kinds on a damaged header
-        return False
-
-
-class RunFolder:
-    """What a trainer can do with the run folder, wherever that is."""
-
-    def __init__(self, request: Request) -> None:
-        self._request = request
-
-    def write(self, name: str, source: BinaryIO) -> None:
-        """Store the rest of `source`. The file appears whole or not at all."""
-        offset = 0
-        while (chunk := source.read(CHUNK_BYTES)) or not offset:
-            self._request("write", name, offset, chunk)
-            offset += len(chunk) or 1
-        self._request("publish", name, 0, b"")
-
-    def write_json(self, name: str, content: Any) -> None:
-        self.write(name, io.BytesIO(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n"))
-
-    def read(self, name: str) -> bytes:
-        chunks: list[bytes] = []
-        while not chunks or len(chunks[-1]) == CHUNK_BYTES:
-            chunks.append(self._request("read", name, len(chunks) * CHUNK_BYTES, b""))
-        return b"".join(chunks)
-
-    def append_lines(self, name: str, records: list[dict[str, Any]]) -> None:
-        lines = "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
-        self._request("append", name, 0, lines.encode())
-
-    def durable_size(self, name: str) -> int:
-        return int(self._request("measure", name, 0, b""))
-
-    def truncate(self, name: str, size: int) -> None:
-        self._request("truncate", name, size, b"")
-
-    def checksum(self, name: str) -> str:
-        return self._request("checksum", name, 0, b"").decode()
-
-    def unzips(self, name: str) -> bool:
-        """Whether the file is a zip archive whose members all have their checksums."""
-        return bool(self._request("unzip", name, 0, b""))
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        """The finished entries of a subfolder."""
-        return dict(json.loads(self._request("list", folder, 0, b"")))
-
-    def remove(self, name: str) -> None:
-        self._request("remove", name, 0, b"")
+            raise InputError(f"Cannot {verb} {path}: {error.strerror}.") from None

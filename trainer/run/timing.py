@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
-from graphshard.server.client import GraphClient, RowCounts
+from graphshard.server.sources import RowCounts
 
 # The first three overlap the step, in loader threads. The rest add up to the main thread's time.
 STAGES = ("sample", "fetch", "copy", "wait", "compute", "sync")
@@ -28,17 +27,9 @@ class BatchCost:
         yield
         self.seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
 
-    def count_resident(self, client: GraphClient, ids: np.ndarray) -> None:
-        """Rows on the GPU are copies of this host's own or of cached ones."""
-        parts = list(client.local.parts.values())
-        own = int(np.count_nonzero((ids >= parts[0].start) & (ids < parts[-1].stop))) if parts else 0
-        self.rows.local += own
-        self.rows.cached += len(ids) - own
-
     def add(self, other: "BatchCost") -> None:
         self.seconds.update(other.seconds)
-        for source in ROW_SOURCES:
-            setattr(self.rows, source, getattr(self.rows, source) + getattr(other.rows, source))
+        self.rows.update(other.rows)
 
 
 class StepClock:
@@ -66,7 +57,7 @@ class StepClock:
         self._start = self._last_gradient = self._now()
 
     def end_backward(self) -> None:
-        """What `backward` does after the last gradient exists is waiting for DDP."""
+        """Mark the end of `backward`. Time since the last gradient was computed counts as waiting for DDP."""
         self._spans.append(("compute", self._start, self._last_gradient))
         self._start = self._last_gradient
         self.end("sync")

@@ -1,4 +1,4 @@
-"""Where one trainer stands in its job, and what it may use there."""
+"""A trainer's rank, host, folders, servers and limits."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ class Placement:
     trainers_per_host: int = 1
     local_rank: int = 0
     cores: int = 1
+    first_gpu: int | None = None  # of the host's trainers; None on CPUs
     credentials: Credentials = Credentials("")  # noqa: RUF009 - it is frozen
     timeout: float = 60
     cache: str = "0"

@@ -10,7 +10,7 @@ B = TypeVar("B")
 
 
 def run_ahead(make: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
-    """`map`, with `threads` results made or in the making, counting the one that was yielded last."""
+    """Like `map`, in `threads` threads. At most `threads` results exist at once, counting the one last yielded."""
     pending: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(threads, "graphshard-loader")
     try:

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from graphshard.trainer.runtime.placement import Placement
+
 
 class Ranks:
-    def __init__(self, rank: int, size: int, group: Any = None) -> None:
+    def __init__(self, placement: Placement, group: Any = None) -> None:
         """`group` is a gloo group, or None if the default group is one."""
-        self.rank, self.size, self._group = rank, size, group
+        self.placement, self.rank, self.size, self._group = placement, placement.rank, placement.world_size, group
 
     def barrier(self) -> None:
         self.sum(np.zeros(1))
@@ -20,6 +22,9 @@ class Ranks:
 
     def max(self, values: np.ndarray) -> np.ndarray:
         return self._reduce(values, dist.ReduceOp.MAX)
+
+    def largest(self, value: int) -> int:
+        return int(self.max(np.array([int(value)]))[0])
 
     def _reduce(self, values: np.ndarray, operation: Any) -> np.ndarray:
         result = np.array(values)
@@ -40,7 +45,7 @@ class Ranks:
         return np.concatenate([piece.numpy()[:count] for piece, count in zip(pieces, counts, strict=True)])
 
     def exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        """Send each rank its run of `rows`, and return the runs that they sent here."""
+        """All-to-all: send each rank its slice of `rows`, and return the slices that the ranks sent here."""
         if self.size == 1:
             return rows
         out = rows.new_empty((sum(received), *rows.shape[1:]))

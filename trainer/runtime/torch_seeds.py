@@ -14,7 +14,7 @@ from graphshard.common.hashing import Purpose, stream
 
 @dataclass(frozen=True)
 class _Own:
-    """The script's generators, as they were before a pass took them."""
+    """The state of the script's generators from before a loader began to seed them."""
 
     seed: int
     host: Tensor
@@ -47,7 +47,7 @@ class TorchSeeds:
         return own.host if (own := self._held()) else torch.get_rng_state()
 
     def _held(self) -> _Own | None:
-        """None if the script has its generator, as it does again once it calls `manual_seed`."""
+        """The saved state, or None if no loader is seeding torch or the script has called `manual_seed` since."""
         return self._own if torch.initial_seed() == self._step_seed else None
 
 
@@ -57,4 +57,4 @@ def set_seed(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
-TORCH_SEEDS = TorchSeeds()  # one, as torch's own generator is
+TORCH_SEEDS = TorchSeeds()  # global, like torch's own generator

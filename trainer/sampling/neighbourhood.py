@@ -1,6 +1,5 @@
-"""Samples outward from a batch's seeds, hop by hop."""
+"""A sampled neighbourhood as arrays, and how a hop is added to one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +7,8 @@ from numba import njit
 
 from graphshard.common.hashing import mix
 from graphshard.partition.store.manifest import Manifest
-from graphshard.server.client import GraphClient
 from graphshard.server.kernels.relabel import relabel
-from graphshard.server.kernels.sampling import Neighbours, Query
+from graphshard.server.kernels.sampling import Neighbours
 
 _NONE = np.empty(0, np.int64)
 
@@ -34,7 +32,7 @@ class Neighbourhood:
 
 
 class Excluded:
-    """Target edges that a sample must not hold, nor their reverses or repeats."""
+    """Edges to remove from a sample, together with their reverses and repeats."""
 
     def __init__(self, manifest: Manifest, types: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
         self._relation = manifest.relation_of_type
@@ -68,23 +66,9 @@ def type_shares(edges: Neighbours) -> np.ndarray:
 
 
 def add_hop(nodes: np.ndarray, edges: Neighbours, num_nodes: int) -> tuple[np.ndarray, Hop]:
-    """The nodes once `edges`, which end at `nodes`, are followed, and the hop that those make."""
+    """Add the sources of `edges` to `nodes`. Returns the longer node list, and the edges as positions in it."""
     nodes, src = relabel(nodes, edges.src, num_nodes)
     indptr = np.zeros(len(edges.counts) + 1, np.int64)
     np.cumsum(edges.counts, out=indptr[1:])
     edge_type, edge_id = edges.columns[1:] or (_NONE, _NONE)
     return nodes, Hop(indptr, src, len(nodes), edge_type, edge_id, type_shares(edges))
-
-
-def sample_neighbourhood(
-    client: GraphClient, seeds: np.ndarray, queries: Sequence[Query], excluded: Excluded | None = None
-) -> Neighbourhood:
-    """`seeds` must be distinct. As in DGL's blocks, each hop samples every node reached so far."""
-    nodes, hops = np.ascontiguousarray(seeds), []
-    for query in queries:
-        edges = client.sample(nodes, query)
-        if excluded:
-            edges = excluded.remove_from(edges, nodes)
-        nodes, hop = add_hop(nodes, edges, client.manifest.num_nodes)
-        hops.append(hop)
-    return Neighbourhood(nodes, hops)

@@ -23,7 +23,10 @@ class Run(NamedTuple):
 def share_out(
     sizes: Sequence[int], taken: Sequence[int], homes: Sequence[int], rank_hosts: Sequence[int], batch_size: int
 ) -> list[list[Run]]:
-    """Each rank's runs for the next step. Seeds stay on their pool's home host where there is room."""
+    """Each rank's seeds for the next step.
+
+    Seeds go to the host that owns their pool, as far as its batches have room.
+    """
     left = [size - done for size, done in zip(sizes, taken, strict=True)]
     total = min(sum(left), batch_size * len(rank_hosts))
     room = _apportion(total, [1] * len(rank_hosts))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphshard.common.hashing import Purpose, shuffled_range, stream
+from graphshard.server.client import GraphClient
 from graphshard.server.host import Selection
 from graphshard.trainer.config.settings import Shuffle
-from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.runtime.placement import Placement
 from graphshard.trainer.sampling.schedule import NO_HOME, Run, share_out
 
 KEY, TYPE, NODE = 0, 1, 2  # the columns of a seed row
@@ -17,7 +18,7 @@ SRC, DST = 2, 3
 
 @dataclass(frozen=True)
 class Position:
-    """How far a loader has come. It counts batches handed to the user, not those made ahead."""
+    """A loader's position in training. It counts the batches handed to the user, not those prefetched."""
 
     epoch: int
     step: int  # over all epochs
@@ -35,13 +36,14 @@ class Step:
 
 
 class Seeds:
-    """Local shuffling has a pool for each part. Global shuffling has one, ordered by key."""
+    """Orders the seeds and plans the steps. Local shuffling has a pool for each part, and global shuffling one pool."""
 
-    def __init__(self, runtime: Runtime, selection: Selection, shuffle: Shuffle, seed: int) -> None:
-        self._client, self._selection, self._seed = runtime.client, selection, seed
-        placement = runtime.placement
+    def __init__(
+        self, client: GraphClient, placement: Placement, selection: Selection, shuffle: Shuffle, seed: int
+    ) -> None:
+        self._client, self._selection, self._seed = client, selection, seed
         self._rank_hosts = [rank // placement.trainers_per_host for rank in range(placement.world_size)]
-        self.part_sizes: list[int] = runtime.client.seed_counts(selection).tolist()
+        self.part_sizes: list[int] = client.seed_counts(selection).tolist()
         self.is_global = shuffle == "global"
         if self.is_global:
             rows = np.concatenate([self._listed(part, 1) for part in range(len(self.part_sizes))])
@@ -58,7 +60,7 @@ class Seeds:
         return Position(epoch, step, (0,) * len(self.sizes))
 
     def steps(self, position: Position, batch_size: int) -> Iterator[Step]:
-        """The rest of the epoch."""
+        """Yield the steps from a position to the end of its epoch."""
         while sum(position.taken) < len(self):
             shares = share_out(self.sizes, position.taken, self._homes, self._rank_hosts, batch_size)
             taken = list(position.taken)
@@ -82,8 +84,8 @@ class Seeds:
         return self.rows(epoch, runs[:count])[:count]
 
     def typical(self, most: int) -> np.ndarray:
-        """About `most` rows at the most, spread evenly over the seeds that this host will be given."""
-        parts = [part for part in self._client.local.parts if self.part_sizes[part]]
+        """An even sample of at most about `most` of the seeds that this host will train on."""
+        parts = [part for part in self._client.owned if self.part_sizes[part]]
         if self.is_global or not parts:
             parts = list(range(len(self.part_sizes)))
         stride = sum(self.part_sizes[part] for part in parts) // most + 1

@@ -32,7 +32,7 @@ class SeenGraph:
     def for_links(
         cls, manifest: Manifest, fanout: Any, weighted: bool, trained_on: Manifest | None = None
     ) -> "SeenGraph":
-        """Held-out edges never carry messages."""
+        """The graph for link prediction: training edges only."""
         seen = cls.for_nodes(manifest, fanout, False, weighted, trained_on)
         return replace(seen, training_view=View.TRAIN, evaluation_view=View.TRAIN)
 
@@ -45,7 +45,7 @@ class SeenGraph:
         return [Query(counts, self.training_view, weighted=self.weighted) for counts in self.fanouts]
 
     def evaluation_queries(self) -> list[Query]:
-        """Every edge that training could draw. With weights, one fixed draw: all edges would count alike."""
+        """Each hop's query in evaluation: all edges that training could draw or, with weights, one fixed sample."""
         state = stream(Purpose.EVALUATION, 0)
         queries = [Query(counts, self.evaluation_view, state, self.weighted) for counts in self.fanouts]
         return queries if self.weighted else list(map(every_edge, queries))

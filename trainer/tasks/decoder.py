@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphshard.trainer.loaders.batch import LinkBatch
+from graphshard.trainer.loaders.batch import LinkBatch, pairs_of
 
 
 class Decoder(nn.Module):
@@ -16,17 +16,21 @@ class Decoder(nn.Module):
         self.relations = None if edge_types is None else nn.Parameter(torch.randn(edge_types, width) / width**0.5)
 
     def queries(self, rows: Tensor, edge_types: Tensor) -> Tensor:
-        """Vectors whose dot product with the node at an edge's other end is its score."""
+        """For each anchor node, the vector whose dot product with a candidate's embedding is the pair's score."""
         if self.relations is None:
             return rows
         relations = self.relations.index_select(0, edge_types)
         return rows * (relations if rows.dim() == 2 else relations[:, None])
 
     def _scores(self, rows: Tensor, batch: LinkBatch) -> Tensor:
-        """A negative keeps one end of its edge, so only the other is gathered: half of `batch.endpoints`."""
-        has_new_src = batch._src != batch._src[:, :1]
-        kept = F.embedding(torch.stack([batch._src[:, 0], batch._dst[:, 0]], 1), rows)
-        others = F.embedding(torch.where(has_new_src, batch._src, batch._dst), rows)
+        """The scores of each edge and its negatives.
+
+        A negative shares one end with its edge, so only the other is gathered.
+        """
+        src, dst = pairs_of(batch)
+        has_new_src = src != src[:, :1]
+        kept = F.embedding(torch.stack([src[:, 0], dst[:, 0]], 1), rows)
+        others = F.embedding(torch.where(has_new_src, src, dst), rows)
         with_src, with_dst = (self.queries(kept, batch.y) @ others.transpose(1, 2)).unbind(1)
         return torch.where(has_new_src, with_dst, with_src)
 

@@ -1,8 +1,6 @@
 """Predicts a label for each node of one type."""
 
-from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -14,15 +12,13 @@ from graphshard.trainer.config.settings import PredictConfig
 from graphshard.trainer.inference.layer_wise import Plan
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch
-from graphshard.trainer.loaders.nodes import NodeLoader
-from graphshard.trainer.run.metrics import Metrics
+from graphshard.trainer.loaders.makers import NodeBatches
+from graphshard.trainer.run.events import Metrics
+from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.sampling.seeds import NODE
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
-from graphshard.trainer.tasks.task import Network, Task
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from graphshard.trainer.tasks.task import Network, Rows, Task
 
 
 class _Head(nn.Module):
@@ -35,35 +31,24 @@ class _Head(nn.Module):
 
 
 class NodeTask(Task):
-    def _build(self) -> Network:
-        target = labelled_type(self.trained_on, self.config)
+    def _build(self) -> tuple[Network, SeenGraph]:
+        config, target = self.config, labelled_type(self.trained_on, self.config)
         self._type, labels = self.alignment.stored_node_type[target], self.trained_on.node_types[target].labels
         assert labels
         self._objective = Objective(labels)
-        return Network(self._encoder(len(labels.names)), _Head(self._objective))
-
-    def _seen(self) -> SeenGraph:
-        config = self.config
-        return SeenGraph.for_nodes(
-            self.runtime.manifest, config.fanout, config.inductive, config.weighted, self.trained_on
+        seen = SeenGraph.for_nodes(
+            self.client.manifest, config.fanout, config.inductive, config.weighted, self.trained_on
         )
+        return Network(self._encoder(len(labels.names)), _Head(self._objective)), seen
 
     def selection(self, split: Split | None) -> Selection:
         return Selection((self._type,), split)
 
-    def loader(self) -> NodeLoader:
-        config = self.config
-        return NodeLoader(
-            self.job,
-            fanout=config.fanout,
-            node_type=self.runtime.manifest.node_types[self._type].name,
-            inductive=config.inductive,
-            weighted=config.weighted,
-            **self._loader_settings(),
-        )
+    def _batches(self, assembler: Assembler, selection: Selection) -> NodeBatches:
+        return NodeBatches(assembler, selection, self.seen)
 
     def _plan(self, split: Split | None) -> Plan:
-        return self.inference.plan(self._own_seeds(self.selection(split))[:, NODE])
+        return self.inference.plan(self._own_seeds(split)[:, NODE])
 
     @cached_property
     def _validation_plan(self) -> Plan:
@@ -71,16 +56,15 @@ class NodeTask(Task):
 
     def evaluate(self, split: Split) -> Metrics:
         plan = self._validation_plan if split == Split.VAL else self._plan(split)
-        assembler = Assembler(self.runtime, self.needs)
-        results = ((out.rows, assembler.labels(self._type, out.nodes)) for out in self.inference.outputs(plan))
-        return self._objective.measure(results, self.runtime.ranks)
+        results = ((out.rows, self.assembler.labels(self._type, out.nodes)) for out in self.inference.outputs(plan))
+        return self._objective.measure(results, self.ranks)
 
-    def predict(self, request: PredictConfig) -> Iterator["pa.Table"]:
+    def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
         import pyarrow as pa
 
         from graphshard.trainer.tasks.predictions import UserIds, vectors
 
-        ids = UserIds(self.runtime, self._type)
+        ids = UserIds(self.client, self._type)
         for out in self.inference.outputs(self.inference.plan(ids.nodes())):
             columns = {"id": ids.of(out.nodes), **self._objective.columns(out.rows)}
             if request.embeddings:

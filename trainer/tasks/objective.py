@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphshard.partition.store.manifest import Labels
-from graphshard.trainer.run.metrics import Metrics, mean_roc_auc
+from graphshard.trainer.run.events import Metrics
+from graphshard.trainer.run.metrics import mean_roc_auc
 from graphshard.trainer.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Objective(nn.Module):
     def __init__(self, labels: Labels) -> None:
         super().__init__()
         self.kind, self.names = labels.kind, labels.names
-        # Regression is learned in units of the training targets' spread, so that one --lr suits any scale.
+        # Regression targets are standardised, so that one --lr suits any scale.
         self.register_buffer("mean", torch.tensor(labels.mean), persistent=False)
         self.register_buffer("spread", torch.tensor(labels.spread), persistent=False)
 
@@ -41,7 +42,7 @@ class Objective(nn.Module):
     def measure(self, results: Iterable[tuple[Tensor, Tensor]], ranks: Ranks) -> Metrics:
         """A collective over every rank's (outputs, labels). Missing cells count in no metric."""
         width = len(self.names)
-        ranked = {"class": int(width == 2), "multilabel": width, "regression": 0}[self.kind]  # columns with a ROC
+        ranked = {"class": int(width == 2), "multilabel": width, "regression": 0}[self.kind]  # the ROC AUC columns
         totals, sums = np.zeros(2), np.zeros((5, width))
         scores, truths = [np.empty((0, ranked))], [np.empty((0, ranked), np.float16)]
         for outputs, y in results:

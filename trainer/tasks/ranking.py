@@ -1,15 +1,18 @@
 """Ranks each held-out edge among the edges that replace one of its ends, leaving out those that exist."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphshard.common.hashing import Purpose, mix_each, shuffled_range, stream
+from graphshard.server.client import GraphClient
 from graphshard.server.tables import id_table
-from graphshard.trainer.run.metrics import Metrics, average_precision, roc_auc
-from graphshard.trainer.runtime.supervisor import Runtime
+from graphshard.trainer.inference.layer_wise import Embed
+from graphshard.trainer.run.events import Metrics
+from graphshard.trainer.run.metrics import average_precision, roc_auc
+from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.sampling.seeds import DST, KEY, SRC, TYPE
 from graphshard.trainer.tasks.decoder import Decoder
 from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
@@ -17,45 +20,41 @@ from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
 SCORES_AT_ONCE = 1 << 23
 SAMPLED_CANDIDATES = 1000
 _HITS = (1, 3, 10)
-_TRIES = 16  # to find a negative that is no edge
-_TIE = 1e-5  # two ways of summing the same score differ by less than this share
-Embed = Callable[[np.ndarray], Tensor]
+_TRIES = 16  # to draw a negative that is not an existing edge
+_TIE = 1e-5  # scores that differ by less than this share are a tie: rounding can cause as much
 
 
 class Ranker:
-    def __init__(self, runtime: Runtime, edge_types: tuple[int, ...], limit: int) -> None:
-        """A type with more than `limit` nodes is stood for by a fixed sample of them."""
-        self._runtime, manifest = runtime, runtime.manifest
-        self._end_types = np.array([(kind.src, kind.dst) for kind in manifest.edge_types], np.int64)
-        self._targets = np.array(edge_types, np.int64)
-        self.candidates: dict[int, np.ndarray] = {}  # by node type; in an order that no cut changes
+    def __init__(self, client: GraphClient, ranks: Ranks, edge_types: tuple[int, ...], limit: int) -> None:
+        """The candidates are all nodes of a type or, if it has more than `limit`, a fixed sample of them."""
+        self._client, self._ranks, manifest = client, ranks, client.manifest
+        self._end_types, self._targets = manifest.end_types, np.array(edge_types, np.int64)
+        self.candidates: dict[int, np.ndarray] = {}  # by node type, in an order that does not depend on the cut
         for node_type in np.unique(self._end_types[self._targets]).tolist():
             count = manifest.node_types[node_type].count
             size = count if count <= limit else min(limit, SAMPLED_CANDIDATES)
             keys = (
                 shuffled_range(stream(Purpose.CANDIDATES, node_type), count, 0, size) + manifest.key_starts[node_type]
             )
-            self.candidates[node_type] = runtime.client.fetch(id_table(manifest), keys).astype(np.int64)
+            self.candidates[node_type] = client.fetch(id_table(manifest), keys).astype(np.int64)
         self._known_tails = {
-            node_type: KnownEdges(*in_edges(runtime.client, nodes, self._targets))
+            node_type: KnownEdges(*in_edges(client, nodes, self._targets))
             for node_type, nodes in self.candidates.items()
         }
 
     def description(self) -> str:
-        counts = [
-            (len(nodes), self._runtime.manifest.node_types[kind].count) for kind, nodes in self.candidates.items()
-        ]
+        counts = [(len(nodes), self._client.manifest.node_types[kind].count) for kind, nodes in self.candidates.items()]
         sampled = [size for size, count in counts if size < count]
         return f"{sampled[0]} sampled candidates" if sampled else "all candidates"
 
     def measure(self, rows: np.ndarray, embed: Embed, decoder: Decoder) -> Metrics:
-        """A collective. `rows` are this rank's share of the held-out edges."""
+        """The ranking metrics over all ranks. A collective; `rows` are this rank's share of the held-out edges."""
         sums, pairs = np.zeros(2 + len(_HITS)), [np.empty((0, 2))]
         for rank, pair in self._rank_all(rows, embed, decoder):
             sums += len(rank), (1 / rank).sum(), *((rank <= k).sum() for k in _HITS)
             pairs.append(pair)
-        count, reciprocal, *hits = self._runtime.ranks.sum(sums)
-        scores = self._runtime.ranks.concatenate(np.concatenate(pairs))
+        count, reciprocal, *hits = self._ranks.sum(sums)
+        scores = self._ranks.concatenate(np.concatenate(pairs))
         truth = np.tile([1, 0], len(scores))
         metrics = {
             "mrr": reciprocal / count,
@@ -83,7 +82,7 @@ class Ranker:
 
     def _known_heads(self, edges: np.ndarray, candidates: np.ndarray) -> KnownEdges:
         tails, order = np.unique(edges[DST]), np.argsort(candidates)
-        src, types, position = in_edges(self._runtime.client, tails, np.unique(edges[TYPE]))
+        src, types, position = in_edges(self._client, tails, np.unique(edges[TYPE]))
         slots = order[np.searchsorted(candidates[order[:-1]], src)]
         found = candidates[slots] == src
         return KnownEdges(tails[position[found]], types[found], slots[found])

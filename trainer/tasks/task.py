@@ -1,7 +1,7 @@
 """What the training loop and `predict` need of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,28 +12,35 @@ from torch import Tensor, nn
 from graphshard.common.machine import require_memory
 from graphshard.partition.store.manifest import Manifest, Split
 from graphshard.server.host import Selection
-from graphshard.trainer.api.job import Job
+from graphshard.server.kernels.sampling import Query
 from graphshard.trainer.config.alignment import align
 from graphshard.trainer.config.schema import schema_of
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, PredictConfig, TrainConfig
-from graphshard.trainer.features.embeddings import Embeddings
+from graphshard.trainer.features.degrees import Degrees
+from graphshard.trainer.features.embeddings import EmbeddingTable
+from graphshard.trainer.features.scratch import Scratch
+from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.inference.layer_wise import Inference
-from graphshard.trainer.loaders.batch import Batch
-from graphshard.trainer.loaders.loader import Loader
+from graphshard.trainer.loaders.assembler import Assembler
+from graphshard.trainer.loaders.batch import Batch, subgraph_of
+from graphshard.trainer.loaders.loader import BatchMaker, Loader
 from graphshard.trainer.models.custom import Custom
 from graphshard.trainer.models.encoder import Encoder, Inputs, Stack, least_parameters
-from graphshard.trainer.run.metrics import Metrics
-from graphshard.trainer.sampling.seeds import Seeds
+from graphshard.trainer.run.events import Metrics
+from graphshard.trainer.run.store import RunStore
+from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.sampling.seeds import Seeds, Step
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+Rows = Iterator["pa.Table"]  # pyarrow is imported only to predict, which saves memory in training
 _BYTES_PER_WEIGHT = 16  # with its gradient and Adam's two moments
 
 
 class Network(nn.Module):
-    """All that DDP wraps: an encoder, and a head that turns its outputs into a loss for each seed."""
+    """The module that DDP wraps: an encoder, and a head that turns its outputs into a loss for each seed."""
 
     def __init__(self, encoder: Encoder, head: nn.Module) -> None:
         super().__init__()
@@ -44,61 +51,71 @@ class Network(nn.Module):
 
 
 class Task(ABC):
-    def __init__(self, job: Job, config: TrainConfig, trained_on: Manifest) -> None:
-        """`trained_on` shapes the model. It is the job's own graph, except when predicting on a new one."""
-        self.job, self.config, self.trained_on = job, config, trained_on
-        self.runtime = runtime = job._runtime
+    def __init__(self, features: FeatureStack, scratch: Scratch, config: TrainConfig, trained_on: Manifest) -> None:
+        """Build the model for `trained_on`, which is the job's own graph except in `predict --graph`."""
+        self.features, self._scratch, self.config, self.trained_on = features, scratch, config, trained_on
+        self.client, self.ranks = scratch.client, scratch.ranks
         dtype = torch.float64 if config.precision == "float64" else torch.float32
-        self.alignment = align(trained_on, runtime.manifest, config)
+        self.alignment = align(trained_on, self.client.manifest, config)
         torch.manual_seed(config.seed)
-        self.network = self._build().to(runtime.device, dtype)
-        self.encoder = self.network.encoder
-        learns = config.featureless != "degree"
-        has_bare_nodes = not all(kind.features for kind in trained_on.vertex_types)
+        self.network, self.seen = self._build()
+        self.encoder = self.network.to(features.device, dtype).encoder
+        learns, bare = config.featureless != "degree", self.client.manifest.featureless_types
         self.needs = replace(
             self.encoder.needs,
             dtype=dtype,
             normalize_features=config.normalize_features,
-            degree_inputs=config.hidden if has_bare_nodes and not learns else 0,
+            degree_inputs=config.hidden if bare and not learns else 0,
             alignment=self.alignment,
         )
-        self.embeddings = Embeddings(job, config.hidden, lr=config.lr, seed=config.seed, _dtype=dtype, _learns=learns)
-        self.inference = Inference(runtime, self.encoder, self.embeddings, self.needs, self._seen(), config.hidden)
+        settings = bare if learns else [], config.hidden, config.lr, config.seed, dtype
+        self.embeddings = EmbeddingTable(self.client, self.ranks, *settings)
+        queries = self.seen.evaluation_queries()
+        self.assembler = self._assembler(queries)
+        self.inference = Inference(self.assembler, scratch, self.encoder, self.embeddings, queries)
 
     @abstractmethod
-    def _build(self) -> Network: ...
-
-    @abstractmethod
-    def _seen(self) -> SeenGraph:
-        """The graph that `loader` samples from."""
+    def _build(self) -> tuple[Network, SeenGraph]:
+        """The model, and the graph that it sees."""
 
     @abstractmethod
     def selection(self, split: Split | None) -> Selection: ...
 
     @abstractmethod
-    def loader(self) -> Loader[Any]:
-        """Of the training split."""
+    def _batches(self, assembler: Assembler, selection: Selection) -> BatchMaker[Any]: ...
 
     @abstractmethod
     def evaluate(self, split: Split) -> Metrics:
-        """A collective, for a split that is not empty."""
+        """The metrics of a split that is not empty. A collective."""
 
     @abstractmethod
-    def predict(self, request: PredictConfig) -> Iterator["pa.Table"]:
-        """A collective: this rank's share of the rows."""
+    def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
+        """A collective: this rank's share of the rows. `exchange` holds the user's queries, if there are any."""
 
-    def notes(self) -> dict[str, Any]:
-        """What a reader of the metrics must know besides their values."""
-        return {}
+    def ranked_against(self) -> str | None:
+        """For links: the candidates that the metrics rank each edge among."""
+        return None
+
+    def loader(self, on_step: Callable[[Step, BatchCost], None] | None = None) -> Loader[Any]:
+        """A loader of the training split."""
+        batches = self._batches(self._assembler(self.seen.training_queries()), self.selection(Split.TRAIN))
+        return Loader(batches, self.config.batch_size, self.config.shuffle, self.config.seed, on_step)
+
+    def inputs(self, batch: Batch) -> Inputs:
+        """A collective: the batch's features, and learned rows for the types that have none."""
+        return {**batch.features, **self.embeddings.look_up(subgraph_of(batch).nodes, self.features.device)}
 
     def size(self, split: Split) -> int:
-        return int(self.runtime.client.seed_counts(self.selection(split)).sum())
+        return int(self.client.seed_counts(self.selection(split)).sum())
+
+    def _assembler(self, queries: list[Query]) -> Assembler:
+        degrees = Degrees(self._scratch).in_and_out(queries) if self.needs.degree_tables else ()
+        return Assembler(self.features, self.needs, degrees)
 
     def _encoder(self, outputs: int) -> Encoder:
-        schema = schema_of(self.trained_on)
+        schema, device = schema_of(self.trained_on), self.features.device
         widths = {name: schema.feature_widths.get(name, self.config.hidden) for name in schema.num_nodes}
         if self.config.model in BUILT_IN_MODELS:
-            device = self.runtime.device
             require_memory(
                 _BYTES_PER_WEIGHT * least_parameters(self.config, min(widths.values()), len(schema.edge_types)),
                 f"A model of --hidden {self.config.hidden}",
@@ -106,16 +123,10 @@ class Task(ABC):
                 torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None,
             )
             return Stack(self.config, widths, outputs, len(schema.edge_types))
-        return Custom(self.config, self.runtime.placement, schema, widths, outputs)
+        return Custom(self.config, self.ranks.placement, schema, widths, outputs)
 
-    def _loader_settings(self) -> dict[str, Any]:
-        config = self.config
-        return {"batch_size": config.batch_size, "shuffle": config.shuffle, "seed": config.seed, "_needs": self.needs}
-
-    def _own_seeds(self, selection: Selection) -> np.ndarray:
-        """This rank's even share of all the selected seeds, from its own host as far as possible."""
-        seeds = Seeds(self.runtime, selection, "local", 0)
-        for step in seeds.steps(seeds.epoch_start(0, 0), len(seeds)):
-            if runs := step.shares[self.runtime.ranks.rank]:
-                return seeds.rows(0, runs)
-        return np.empty((0, selection.row_width), np.int64)
+    def _own_seeds(self, split: Split | None) -> np.ndarray:
+        """This rank's even share of a split's seeds, from its own host as far as possible."""
+        seeds = Seeds(self.client, self.ranks.placement, self.selection(split), "local", 0)
+        step = next(seeds.steps(seeds.epoch_start(0, 0), len(seeds)), None)
+        return seeds.rows(0, step.shares[self.ranks.rank] if step else [])

@@ -1,6 +1,5 @@
 """From flags and files to hosts, addresses and devices."""
 
-import os
 import shlex
 
 import pytest
@@ -8,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphshard import InputError
-from graphshard.common.mailbox import Mailbox
-from graphshard.launcher.backends.config import ClusterConfig, find_hosts, share_parts
+from graphshard.launcher.backends.choice import find_hosts, share_parts
+from graphshard.launcher.backends.config import ClusterConfig
 from graphshard.launcher.backends.ssh import Entry, read_hosts
 from graphshard.launcher.cli.flags import settings_from
-from graphshard.launcher.job.addresses import Address, choose_addresses
+from graphshard.launcher.job.addresses import choose_addresses
 from graphshard.launcher.job.devices import plan_devices
-from graphshard.launcher.protocol.channel import CLOSED, NOISE, Channel, Message
+from graphshard.launcher.protocol.messages import Address, Described
 from tests.support import ROOT
 
 LOOPBACK, DOCKER = Address("lo", "127.0.0.1", "8"), Address("docker0", "172.17.0.1", "16")
@@ -90,7 +89,7 @@ def test_addresses():
 
 def devices(gpus, machines="ab", **flags):
     hosts = [
-        Message("described", {"gpus": count, "cores": 16, "gpus_id": machine, "cores_id": machine})
+        Described.model_construct(gpus=count, cores=16, gpus_id=machine, cores_id=machine)
         for count, machine in zip(gpus, machines, strict=True)
     ]
     plan = plan_devices(["a", "b"], hosts, ClusterConfig(**flags))
@@ -123,16 +122,3 @@ def test_flags_switch_off_and_clear_what_the_file_sets(tmp_path):
         ClusterConfig, {"tls": False, "stage": "none", "interface": "", "trainers_per_host": "none"}, file
     )
     assert config == ClusterConfig()
-
-
-@given(st.lists(st.tuples(st.text(), st.binary() | st.just(b"\n\x1egraphshard [")), max_size=5))
-def test_messages_survive_a_login_scripts_noise(sent):
-    (reader, writer), inbox = os.pipe(), Mailbox()
-    os.write(writer, b"Welcome!\nno newline")
-    channel = Channel(reader, writer, inbox.put)
-    for text, data in sent:
-        channel.send("note", data, text=text)
-    channel.close()
-    heard = list(iter(lambda: inbox.get(timeout=30), Message(CLOSED)))
-    assert [(message["text"], message.data) for message in heard if message.kind != NOISE] == sent
-    assert heard[0] == Message(NOISE, {}, b"Welcome!\n")

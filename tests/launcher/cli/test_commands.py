@@ -29,10 +29,8 @@ def test_partition_and_inspect_import_no_torch(plain, tmp_path):
 
 
 def test_a_server_imports_no_torch():
-    code = (
-        "import sys, graphshard.launcher.host.agent, graphshard.server.rpc.service\n"
+    code = "import sys, graphshard.launcher.host.agent, graphshard.server.rpc.service\n"
     code += "assert 'torch' not in sys.modules"
-    )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 

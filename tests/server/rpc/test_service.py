@@ -20,9 +20,9 @@ from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.rpc import graph_pb2, wire
 from graphshard.server.rpc.peer import Peer, ServerUnreachable
 from graphshard.server.rpc.service import start_server
-from graphshard.server.tables import degree_table, edge_features_table, features_table, key_table
+from graphshard.server.tables import TableName, degree_table, edge_features_table, features_table, key_table
 from graphshard.trainer.features.popularity import reach_hazards, shared_cache
-from graphshard.trainer.sampling.neighbourhood import sample_neighbourhood
+from graphshard.trainer.sampling.sampler import NeighbourSampler, SampleRequest
 from tests.support import ROOT, cut_files, served
 
 ids = lambda *nodes: wire.pack_ids(np.array(nodes), np.dtype(np.int64))  # noqa: E731
@@ -185,9 +185,9 @@ def test_replies_are_valid_protobuf(layouts):
 
 def test_popularity_matches_how_often_nodes_are_sampled(plain, cluster):
     seeds, random, seen = np.arange(40), np.random.default_rng(0), np.zeros(240)
+    sampler = NeighbourSampler(_Local(cluster.whole), [Query((3,)), Query((2,))])
     for step in range(1500):
-        queries = [Query((fanout,), state=2 * step + hop) for hop, fanout in enumerate((3, 2))]
-        seen[sample_neighbourhood(_Local(cluster.whole), seeds[random.random(40) < 0.1], queries).nodes] += 1 / 1500
+        seen[sampler.sample(SampleRequest(seeds[random.random(40) < 0.1], (0, step))).nodes] += 1 / 1500
     expected = -np.expm1(-reach_hazards(cluster.client, seeds, 0.1, [Query((3,)), Query((2,))]))
     assert abs(seen - expected).mean() < 0.02
     assert np.corrcoef(seen, expected)[0, 1] > 0.97
@@ -199,17 +199,41 @@ class _Local:
 
 
 def test_the_cache_keeps_the_likeliest_remote_rows_within_its_budget(plain, tmp_path):
-    from graphshard.server.client import RowCounts
+    from graphshard.server.sources import RowCounts
 
     with served(plain.parts(2), 2, tmp_path) as hosts:
         client, table, nodes = hosts.client, features_table(hosts.manifest, 0), np.arange(240)
         uncached, counts = client.fetch(table, nodes), RowCounts()
-        client.cache = shared_cache(client, lambda: 1 + nodes.astype(np.float32), 1000, tmp_path / "cache", 60)
-        assert 1000 - table.row_bytes < client.cache.nbytes <= 1000
-        assert np.array_equal(client.fetch(table, nodes, counts=counts), uncached)
-        assert counts.cached == 29
+        (cache,) = shared_cache(client, lambda: 1 + nodes.astype(np.float32), 1000, tmp_path / "cache", 60).values()
+        assert 1000 - table.row_bytes < cache.rows.nbytes + cache.index.words.nbytes <= 1000
+        client.fill(client.wanted(table, nodes), rows := np.empty_like(uncached), counts, [cache])
+        own = hosts.manifest.part_starts[1]
+        assert np.array_equal(rows, uncached) and counts == {"local": own, "cached": 29, "remote": 240 - own - 29}
         hosts.servers[0].stop(None).wait(30)
-        assert np.array_equal(client.fetch(table, nodes[-29:]), uncached[-29:])
+        client.fill(client.wanted(table, nodes[-29:]), rows[:29], counts, [cache])
+        assert np.array_equal(rows[:29], uncached[-29:])
+
+
+def test_a_host_that_can_read_a_part_does_not_own_it(plain, tmp_path):
+    from graphshard.server.client import GraphClient
+
+    with served(plain.parts(2), 2, tmp_path) as hosts:
+        manifest, nodes, query = hosts.manifest, np.arange(240), Query((3,), state=1)
+        peer = Peer(hosts.endpoints[0], hosts.credentials, manifest.fingerprint, 30)
+        reader, table = (
+            GraphClient(HostParts(plain.parts(2), manifest, [0, 1], tmp_path), [peer]),
+            features_table(manifest, 0),
+        )
+        assert np.array_equal(reader.fetch(table, nodes), hosts.client.fetch(table, nodes))
+        assert np.array_equal(reader.sample(nodes, query).src, hosts.client.sample(nodes, query).src)
+        assert reader.bytes_received == 0 < hosts.client.bytes_received
+        written_by_a_job = replace(table, name=TableName("layer", job="job"))
+        assert (list(reader.owned), list(reader.readable()), list(reader.readable(written_by_a_job))) == (
+            [0],
+            [0, 1],
+            [0],
+        )
+        reader.close()
 
 
 def test_the_wait_for_another_trainers_cache_has_a_deadline(plain, tmp_path):

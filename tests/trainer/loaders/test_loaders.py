@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import graphshard as gs
 from graphshard.trainer.features import buffers
+from graphshard.trainer.features.mover import Mover
 from graphshard.trainer.sampling.schedule import NO_HOME, share_out
 from tests.support import keys_of
 
@@ -130,26 +131,26 @@ def test_heterograph_blocks_train_a_hetero_graph_conv(dgl, typed):
             out = dgl.nn.HeteroGraphConv(convs)(block, embeddings(batch))["paper"]
             batch.mean(torch.nn.functional.cross_entropy(out, batch.y, reduction="none")).backward()
             embeddings.step()
-        assert embeddings._tables["mean"].any()
+        assert embeddings._table.tables["mean"].any()
 
 
 def test_embeddings_learn_as_torchs_sparse_adam_does(typed):
     from graphshard.server.tables import key_table
 
     with gs.connect(typed.parts(3)) as job:
-        ours, runtime = gs.Embeddings(job, 4, lr=0.1), job._runtime
-        order = np.argsort(ours._keys)
-        theirs = torch.nn.Embedding.from_pretrained(ours._tables["weight"][order], freeze=False, sparse=True)
+        ours, own = gs.Embeddings(job, 4, lr=0.1), job._components
+        order = np.argsort(ours._table._keys)
+        theirs = torch.nn.Embedding.from_pretrained(ours._table.tables["weight"][order], freeze=False, sparse=True)
         optimizer = torch.optim.SparseAdam(theirs.parameters(), 0.1)
         for batch in gs.NodeLoader(job, fanout=[2], batch_size=8):
             nodes = batch._subgraph.nodes[batch._subgraph.rows_of_type["author"].cpu()]
-            rows = torch.from_numpy(runtime.client.fetch(key_table(runtime.manifest), np.atleast_1d(nodes)) - 90)
+            rows = torch.from_numpy(own.client.fetch(key_table(own.manifest), np.atleast_1d(nodes)) - 90)
             ours(batch)["author"].sin().sum().backward()
             ours.step()
             optimizer.zero_grad()
             theirs(rows.long()).sin().sum().backward()
             optimizer.step()
-        torch.testing.assert_close(ours._tables["weight"][order], theirs.weight.detach())
+        torch.testing.assert_close(ours._table.tables["weight"][order], theirs.weight.detach())
 
 
 def test_small_graphs_come_whole_as_dgl_would_batch_them(dgl, molecules):
@@ -181,9 +182,9 @@ def test_resident_rows_change_no_batch(plain):
     from graphshard.trainer.features.resident import load_resident
 
     with gs.connect(plain.parts(2)) as job:
-        runtime = job._runtime
-        runtime.resident = load_resident(runtime.client, np.arange(240, dtype=np.float32), 3200, job.device)
-        assert len(runtime.resident[0].rows) == 100
+        features, hazards = job._components.features, np.arange(240, dtype=np.float32)
+        features.resident = load_resident(features.client, {}, hazards, 3200, Mover(job.device, 0))
+        assert [len(resident.rows) for resident in features.resident.values()] == [100]
         for batch in gs.NodeLoader(job, "all", fanout=[3], batch_size=50):
             assert np.array_equal(batch.x.cpu(), plain.x[keys_of(job, batch)])
 

@@ -15,9 +15,9 @@ from graphshard.trainer.tasks.registry import TASKS
 
 
 def task_of(job, **settings):
-    manifest = job._runtime.manifest
+    manifest = job._components.manifest
     config = resolve(TrainConfig(hidden=8, precision="float64", **settings), manifest)
-    task = TASKS[config.task](job, config, manifest)
+    task = TASKS[config.task](job._components.features, job._components.scratch, config, manifest)
     with torch.no_grad():
         for parameter in task.network.parameters():  # biases start at zero, which would hide a mistake
             parameter += torch.randn_like(parameter) / 10
@@ -27,15 +27,14 @@ def task_of(job, **settings):
 
 @torch.no_grad()
 def layer_wise(task, nodes):
-    runtime = task.runtime
     results = list(task.inference.outputs(task.inference.plan(nodes)))
-    keys = runtime.client.fetch(key_table(runtime.manifest), np.concatenate([out.nodes for out in results]))
+    keys = task.client.fetch(key_table(task.client.manifest), np.concatenate([out.nodes for out in results]))
     return torch.cat([out.rows for out in results])[np.argsort(keys)].cpu()
 
 
 @torch.no_grad()
 def batched(task):
-    results = [(batch.index, task.encoder(batch, task.embeddings(batch))) for batch in task.loader()]
+    results = [(batch.index, task.encoder(batch, task.inputs(batch))) for batch in task.loader()]
     index, rows = (torch.cat(pieces).cpu() for pieces in zip(*results, strict=True))
     return rows[index.argsort()]
 
@@ -114,7 +113,7 @@ def test_rgcn_equals_the_sum_over_relations(typed, sharing, chunking):
     means = torch.from_numpy(means / np.maximum(means.sum(2, keepdims=True), 1))
     with gs.connect(typed.parts(4)) as job:
         task = task_of(job, fanout="all,all", **sharing)
-        learned = task.embeddings._tables["weight"][np.argsort(task.embeddings._keys)]
+        learned = task.embeddings.tables["weight"][np.argsort(task.embeddings._keys)]
         inputs = [torch.from_numpy(typed.x).double(), learned, torch.tensor([[3.0, 1.0]]).double()]
         h = torch.cat([entry(rows) for entry, rows in zip(task.encoder.cpu().entries, inputs, strict=False)])
         for hop, layer in enumerate(task.encoder.layers):
@@ -124,7 +123,7 @@ def test_rgcn_equals_the_sum_over_relations(typed, sharing, chunking):
             )
             h = layer.own(h) + sum(mean @ h @ torch.block_diag(*w) for mean, w in zip(means, weights, strict=True))
         task.encoder.to(job.device)
-        assert_both_paths_give(task, h[:90], typed.split == "train", task._own_seeds(task.selection(None))[:, 2])
+        assert_both_paths_give(task, h[:90], typed.split == "train", task._own_seeds(None)[:, 2])
 
 
 def test_a_sampled_gcn_layer_is_unbiased(plain):
@@ -138,8 +137,8 @@ def test_a_sampled_gcn_layer_is_unbiased(plain):
 
 def test_validation_computes_only_what_its_seeds_reach(plain):
     with gs.connect(plain.parts(2)) as job:
-        task, runtime = task_of(job, fanout="all,all"), job._runtime
-        keys = runtime.client.fetch(key_table(runtime.manifest), np.arange(240))
+        task, own = task_of(job, fanout="all,all"), job._components
+        keys = own.client.fetch(key_table(own.manifest), np.arange(240))
         first, last = (set(keys[nodes].tolist()) for nodes in task._plan(Split.VAL))
     assert last == set(np.flatnonzero(plain.split == "val").tolist())
     assert first == last | set(plain.src[np.isin(plain.dst, list(last))].tolist())

@@ -86,7 +86,7 @@ def test_each_relations_out_degrees_are_the_whole_graphs(dgl, typed, tmp_path, m
     task = train_here(typed.parts(3), tmp_path, **SMALL, model=model("HeteroGcn"), epochs=2)._task
     with gs.connect(typed.parts(3)) as job:
         graph = job.whole_graph()
-    x = {**graph.ndata["x"], "author": task.embeddings._tables["weight"][np.argsort(task.embeddings._keys)]}
+    x = {**graph.ndata["x"], "author": task.embeddings.tables["weight"][np.argsort(task.embeddings._keys)]}
     outputs = task.encoder.model([graph, graph], {**x, "ghost": torch.empty(0, 16)})["paper"]
     assert_is_whole_graph_result(typed.parts(3), tmp_path, outputs, typed.label, typed.split == "test")
 

@@ -42,9 +42,9 @@ def leaks(folder, rows, settings="reverse: true", **options):
     held_out = {pair(rel, src, dst) for src, dst, rel, split in rows if split != "train"}
     found = set()
     with gs.connect(cut_rows(folder, rows, settings=settings)) as job:
-        runtime, names = job._runtime, [name for _, name, _ in job.schema.edge_types]
+        own, names = job._components, [name for _, name, _ in job.schema.edge_types]
         for batch in gs.LinkLoader(job, fanout=["all", "all"], batch_size=3, negatives=1, **options):
-            keys = runtime.client.fetch(key_table(runtime.manifest), batch._subgraph.nodes)
+            keys = own.client.fetch(key_table(own.manifest), batch._subgraph.nodes)
             targets = {pair(rows[i][2], *rows[i][:2]) for i in batch.index.tolist()}
             assert not targets & held_out
             for block in batch._subgraph.blocks:
@@ -242,7 +242,7 @@ def test_a_wrong_reverse_is_named(tmp_path, setting, message):
 def test_negatives_replace_one_end_uniformly_within_its_type(typed):
     with gs.connect(typed.parts(3)) as job:
         (batch,) = gs.LinkLoader(job, fanout=[0], edge_types=["writes"], negatives=20)
-        keys = job._runtime.client.fetch(key_table(job._runtime.manifest), batch._subgraph.nodes)
+        keys = job._components.client.fetch(key_table(job._components.manifest), batch._subgraph.nodes)
         src, dst = (
             end[..., 0].cpu().numpy() for end in batch.endpoints(torch.tensor(keys, device=job.device)[:, None])
         )
@@ -281,10 +281,10 @@ def test_a_perfect_model_ranks_first_and_one_that_scores_all_alike_in_the_middle
     rows = [(node, node + 15, "a", "test") for node in range(15)]
     with gs.connect(cut_rows(tmp_path, [(0, 1, "b", "train"), *rows], 30)) as job:
         task = task_of(job, task="link", target="a", decoder="distmult")
-        keys = job._runtime.client.fetch(key_table(job._runtime.manifest), np.arange(30))
+        keys = job._components.client.fetch(key_table(job._components.manifest), np.arange(30))
         vectors = np.ones((30, 30)) if is_blind else np.eye(30)[keys]
         flip = np.roll(np.eye(30), 15, 1)
         task.decoder.queries = lambda rows, types: rows @ torch.from_numpy(flip).to(rows.device)
         embed = lambda nodes: torch.from_numpy(vectors[nodes]).to(job.device)  # noqa: E731
-        found = task._ranker.measure(task._own_seeds(task.selection(Split.TEST)), embed, task.decoder)
+        found = task._ranker.measure(task._own_seeds(Split.TEST), embed, task.decoder)
     assert (found["mrr"], found["roc_auc"]) == pytest.approx((mrr, roc_auc))

@@ -1,0 +1,61 @@
+"""Both ends of a `RunStore` that a trainer reaches through its agent. No message holds more than 4 MiB of a file."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from graphshard.errors import InputError
+from graphshard.launcher.protocol.messages import StoreReply, StoreRequest
+from graphshard.trainer.run.store import FolderStore
+
+_CHUNK_BYTES = 4 << 20
+
+
+class RemoteStore:
+    def __init__(self, rank: int, store: Any, ask: Callable[[StoreRequest], StoreReply]) -> None:
+        self._request, self._ask = partial(StoreRequest, rank=rank, store=store), ask
+
+    def write(self, name: str, content: bytes) -> None:
+        for start in range(0, len(content) or 1, _CHUNK_BYTES):
+            end = start + _CHUNK_BYTES
+            self._call("write", name, start == 0, end >= len(content), data=content[start:end])
+
+    def read(self, name: str) -> bytes:
+        chunks: list[bytes] = []
+        while not chunks or len(chunks[-1]) == _CHUNK_BYTES:
+            chunks.append(self._call("read", name, len(chunks) * _CHUNK_BYTES, _CHUNK_BYTES))
+        return b"".join(chunks)
+
+    def append(self, name: str, content: bytes) -> None:
+        self._call("append", name, data=content)
+
+    def truncate(self, name: str, size: int | None) -> int:
+        return int(self._call("truncate", name, size))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return dict(self._call("sizes", folder))
+
+    def checksum(self, name: str) -> str:
+        return str(self._call("checksum", name))
+
+    def unzips(self, name: str) -> bool:
+        return bool(self._call("unzips", name))
+
+    def remove(self, name: str) -> None:
+        self._call("remove", name)
+
+    def _call(self, method: Any, *arguments: Any, data: bytes = b"") -> Any:
+        reply = self._ask(self._request(method=method, arguments=list(arguments), data=data))
+        if reply.error:
+            raise InputError(reply.error)
+        return reply.data if method == "read" else reply.value
+
+
+def answer(store: FolderStore, request: StoreRequest) -> StoreReply:
+    name, *rest = request.arguments
+    content = [request.data] if request.method in ("write", "append") else []
+    try:
+        value = getattr(store, request.method)(name, *content, *rest)
+    except InputError as error:
+        return StoreReply(rank=request.rank, error=str(error))
+    return StoreReply(rank=request.rank, **{"data" if request.method == "read" else "value": value})

@@ -1,0 +1,123 @@
+"""The loaders that users' scripts iterate. Each pass over one is an epoch."""
+
+from collections.abc import Mapping, Sequence
+
+from graphshard.errors import InputError
+from graphshard.server.host import Selection
+from graphshard.trainer.api.job import Job, components_of
+from graphshard.trainer.config import choices
+from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, Shuffle
+from graphshard.trainer.loaders.assembler import Assembler, Needs
+from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
+from graphshard.trainer.loaders.loader import Loader
+from graphshard.trainer.loaders.makers import GraphBatches, LinkBatches, NodeBatches
+from graphshard.trainer.sampling.seen_graph import SeenGraph
+
+UserFanout = Sequence[int | str | Mapping[str, int | str]]
+
+
+class NodeLoader(Loader[Batch]):
+    """Yields batches of a split's nodes, each with a sampled neighbourhood.
+
+    Args:
+        job: From `connect`.
+        split: "train", "val", "test" or "all".
+        fanout: For each hop from the seeds outward, the neighbours to draw: a count, "all", or a dict by edge type.
+        node_type: The seeds' type. By default the one that has labels.
+        inductive: Use only edges among training nodes.
+        weighted: Draw edges in proportion to their stored weight.
+        batch_size: Seeds in a step, for each trainer.
+        shuffle: "local" gives each trainer seeds of its own host. "global" gives the same batches on any cluster shape.
+        seed: The random seed of the shuffles and samples.
+
+    Example:
+        for batch in gs.NodeLoader(job, "train", fanout=[10, 10]):
+            losses = F.cross_entropy(model(batch.dgl_blocks(), batch.x), batch.y, reduction="none")
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        split: str = "train",
+        *,
+        fanout: UserFanout,
+        batch_size: int = 1000,
+        node_type: str | None = None,
+        shuffle: Shuffle = "local",
+        seed: int = 0,
+        inductive: bool = False,
+        weighted: bool = False,
+    ) -> None:
+        own = components_of(job)
+        selection = Selection((choices.choose_node_type(own.manifest, node_type),), choices.choose_split(split))
+        seen = SeenGraph.for_nodes(own.manifest, fanout, inductive, weighted)
+        super().__init__(NodeBatches(Assembler(own.features, Needs()), selection, seen), batch_size, shuffle, seed)
+
+
+class LinkLoader(Loader[LinkBatch]):
+    """Yields batches of a split's edges with their negatives. Validation and test edges are never in a sample.
+
+    Args:
+        job: From `connect`.
+        split: "train", "val", "test" or "all".
+        fanout: As for `NodeLoader`, counted from both ends of each edge.
+        edge_types: The types to predict. By default all that are not reverses.
+        negatives: For each edge. A negative replaces one end by a uniformly drawn node of the same type.
+        exclude_targets: "batch" keeps the batch's own edges out of its sample, and "none" does not.
+        weighted: Draw edges in proportion to their stored weight.
+        batch_size: Seeds in a step, for each trainer.
+        shuffle: "local" gives each trainer seeds of its own host. "global" gives the same batches on any cluster shape.
+        seed: The random seed of the shuffles and samples.
+
+    Example:
+        for batch in gs.LinkLoader(job, fanout=[10], negatives=5):
+            src, dst = batch.endpoints(model(batch.dgl_blocks(), batch.x))
+            losses = -(src * dst).sum(2).log_softmax(1)[:, 0]
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        split: str = "train",
+        *,
+        fanout: UserFanout,
+        batch_size: int = 1000,
+        edge_types: Sequence[str] | None = None,
+        negatives: int = 5,
+        exclude_targets: Exclusion = "batch",
+        shuffle: Shuffle = "local",
+        seed: int = 0,
+        weighted: bool = False,
+    ) -> None:
+        if exclude_targets not in ("batch", "none"):
+            raise InputError(f"exclude_targets must be 'batch' or 'none', not {exclude_targets!r}.")
+        own, negatives = components_of(job), choices.require_count("negatives", negatives, 0, MAX_NEGATIVES)
+        selection = Selection(
+            choices.choose_edge_types(own.manifest, edge_types), choices.choose_split(split), edges=True
+        )
+        seen = SeenGraph.for_links(own.manifest, fanout, weighted)
+        batches = LinkBatches(Assembler(own.features, Needs()), selection, seen, negatives, exclude_targets == "batch")
+        super().__init__(batches, batch_size, shuffle, seed)
+
+
+class GraphLoader(Loader[GraphBatch]):
+    """Yields batches of a split's small graphs, each with all of its nodes and edges.
+
+    Args:
+        job: From `connect`.
+        split: "train", "val", "test" or "all".
+        batch_size: Seeds in a step, for each trainer.
+        shuffle: "local" gives each trainer seeds of its own host. "global" gives the same batches on any cluster shape.
+        seed: The random seed of the shuffles and samples.
+
+    Example:
+        for batch in gs.GraphLoader(job, batch_size=32):
+            logits = model(batch.dgl_graph(), batch.x)
+    """
+
+    def __init__(
+        self, job: Job, split: str = "train", *, batch_size: int = 128, shuffle: Shuffle = "local", seed: int = 0
+    ) -> None:
+        own, seen = components_of(job), SeenGraph.for_small_graphs()
+        selection = Selection((choices.require_graphs(own.manifest),), choices.choose_split(split))
+        super().__init__(GraphBatches(Assembler(own.features, Needs()), selection, seen), batch_size, shuffle, seed)

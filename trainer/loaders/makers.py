@@ -1,0 +1,103 @@
+"""Makes the three kinds of batch: of nodes, of edges with their negatives, and of whole small graphs."""
+
+import numpy as np
+from numba import njit
+
+from graphshard.common.hashing import Purpose, mix, stream
+from graphshard.common.machine import require_memory
+from graphshard.server.host import Selection
+from graphshard.server.kernels.relabel import relabel
+from graphshard.server.kernels.sampling import Query
+from graphshard.server.tables import id_table
+from graphshard.trainer.loaders.assembler import Assembler
+from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
+from graphshard.trainer.loaders.loader import BatchMaker, Share
+from graphshard.trainer.sampling.neighbourhood import Excluded
+from graphshard.trainer.sampling.sampler import SampleRequest
+from graphshard.trainer.sampling.seeds import DST, KEY, NODE, SRC, TYPE, Seeds
+from graphshard.trainer.sampling.seen_graph import SeenGraph
+
+_BYTES_PER_PAIR = 64  # of its index arrays alone
+
+
+class NodeBatches(BatchMaker[Batch]):
+    def _make(self, share: Share) -> Batch:
+        nodes, (kind,) = np.ascontiguousarray(share.rows[:, NODE]), self.selection.types
+        with share.cost.timing("sample"):
+            sample = self._sampler.sample(SampleRequest(nodes, share.key))
+        with share.cost.timing("fetch"):
+            y = self.assembler.labels(kind, nodes)
+        index = self.assembler.mover.move(share.rows[:, KEY] - self._client.manifest.key_starts[kind])
+        return Batch(y, index, self.assembler.subgraph(sample, share.cost), share.size, share.scale)
+
+
+class GraphBatches(BatchMaker[GraphBatch]):
+    def get_ready(self, seeds: Seeds, batch_size: int) -> None:
+        """Fills no cache: a small graph lies within one part."""
+
+    def _make(self, share: Share) -> GraphBatch:
+        manifest, assembler, (graph_type,) = self._client.manifest, self.assembler, self.selection.types
+        graphs = np.ascontiguousarray(share.rows[:, NODE])
+        with share.cost.timing("sample"):
+            members = self._client.sample(graphs, Query(members=True))
+            sample = self._sampler.sample(SampleRequest(members.src))
+        with share.cost.timing("fetch"):
+            y, types = assembler.labels(graph_type, graphs), manifest.types_of(sample.nodes)
+            labelled = [(index, kind.name) for index, kind in enumerate(manifest.vertex_types) if kind.labels]
+            node_y = {name: assembler.labels(index, sample.nodes[types == index]) for index, name in labelled}
+        index = assembler.mover.move(share.rows[:, KEY] - manifest.key_starts[graph_type])
+        owners = assembler.mover.move(np.repeat(np.arange(len(graphs)), members.counts))
+        return GraphBatch(y, index, assembler.subgraph(sample, share.cost), share.size, share.scale, owners, node_y)
+
+
+class LinkBatches(BatchMaker[LinkBatch]):
+    """Makes batches of edges. Each negative replaces one end of its edge with a uniformly drawn node of that type."""
+
+    def __init__(self, assembler: Assembler, selection: Selection, seen: SeenGraph, negatives: int, excludes: bool):
+        """With `excludes`, a batch's own edges are kept out of its sample."""
+        super().__init__(assembler, selection, seen, details=excludes)
+        manifest, self._negatives, self._excludes = self._client.manifest, negatives, excludes
+        self._first_keys = np.cumsum([0] + [edge_set.rows for edge_set in manifest.edge_sets])[manifest.set_of_type]
+
+    def get_ready(self, seeds: Seeds, batch_size: int) -> None:
+        pairs = min(batch_size, len(seeds)) * (1 + self._negatives)
+        require_memory(_BYTES_PER_PAIR * pairs, "A batch's negatives", "Lower --negatives or --batch-size")
+        super().get_ready(seeds, batch_size)
+
+    def _make(self, share: Share) -> LinkBatch:
+        manifest, rows, move, excluded = self._client.manifest, share.rows, self.assembler.mover.move, None
+        with share.cost.timing("sample"):
+            pairs = self._with_negatives(rows, stream(Purpose.NEGATIVES, *share.key))
+            seeds, positions = relabel(np.empty(0, np.int64), pairs.ravel(), manifest.num_nodes)
+            if self._excludes:  # of all ranks, if the sample must not depend on how the batch is shared out
+                _, *targets = np.ascontiguousarray((share.whole_batch() if share.whole_batch else rows).T)
+                excluded = Excluded(manifest, *targets)
+            sample = self._sampler.sample(SampleRequest(seeds, share.key, excluded))
+        src, dst = map(move, positions.reshape(pairs.shape))
+        y, index = move(rows[:, TYPE].copy()), move(rows[:, KEY] - self._first_keys[rows[:, TYPE]])
+        return LinkBatch(y, index, self.assembler.subgraph(sample, share.cost), share.size, share.scale, src, dst)
+
+    def _with_negatives(self, rows: np.ndarray, state: int) -> np.ndarray:
+        """Node IDs as (2, seeds, 1 + negatives)."""
+        manifest = self._client.manifest
+        ends, keys = _draw_negatives(rows, manifest.end_types, manifest.key_starts, self._negatives, state)
+        drawn = self._client.fetch(id_table(manifest), keys.ravel()).reshape(keys.shape)
+        pairs = np.repeat(rows[:, [SRC, DST]].T[:, :, None], 1 + self._negatives, axis=2)
+        for end in (0, 1):
+            np.copyto(pairs[end, :, 1:], drawn, where=ends == end)
+        return pairs
+
+
+@njit(cache=True, nogil=True)
+def _draw_negatives(
+    rows: np.ndarray, end_types: np.ndarray, key_starts: np.ndarray, count: int, state: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each edge and negative: which end is replaced, and the key of the node that replaces it."""
+    ends, keys = np.empty((len(rows), count), np.int64), np.empty((len(rows), count), np.int64)
+    for i in range(len(rows)):
+        for j in range(count):
+            bits = mix(mix(state, rows[i, KEY]), j)
+            kind = end_types[rows[i, TYPE], bits & 1]
+            ends[i, j] = bits & 1
+            keys[i, j] = key_starts[kind] + (bits >> 1) % (key_starts[kind + 1] - key_starts[kind])
+    return ends, keys

@@ -1,0 +1,51 @@
+"""What the training loop reports while it runs."""
+
+from graphshard.common.messages import Message
+
+Metrics = dict[str, float]
+
+
+class Notice(Message):
+    """A warning for the user."""
+
+    text: str
+
+
+class StepDone(Message):
+    """A line of log.jsonl. `seeds` and `loss` are of the global batch."""
+
+    epoch: int
+    step: int
+    seeds: int
+    loss: float
+    total_steps: int
+
+
+class EpochDone(Message):
+    """A line of epochs.jsonl."""
+
+    epoch: int
+    loss: float
+    val: Metrics
+    seconds: float
+    val_seconds: float
+    seeds_per_second: float
+    stage_seconds: dict[str, float]
+    remote_share: float
+    cache_hit_rate: float
+    bottleneck: str
+    ranks: list[dict[str, float]]
+    total_epochs: int
+
+
+class Resumed(Message):
+    step: int
+
+
+class Result(Message):
+    """The content of metrics.json."""
+
+    val: Metrics
+    test: Metrics
+    epoch: int
+    ranked_against: str | None = None

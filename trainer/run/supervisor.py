@@ -1,0 +1,23 @@
+"""What a trainer gets from the process that started it: file stores, a way to report, and stop requests."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from graphshard.common.messages import Message
+from graphshard.trainer.run.events import Notice
+from graphshard.trainer.run.store import RunStore
+
+
+def _warn_in_this_process(event: Message) -> None:
+    if isinstance(event, Notice):
+        warnings.warn(event.text, stacklevel=2)
+
+
+@dataclass
+class Supervisor:
+    run: RunStore
+    exchange: RunStore  # temporary files to and from the launcher: queries and predictions
+    report: Callable[[Message], object] = _warn_in_this_process
+    stop_requested: threading.Event = field(default_factory=threading.Event)
