@@ -33,7 +33,7 @@ FAULTS = {
     "sampling._sample": ("out[size + j] = top if taken else pick", "out[size + j] = pick", "test_sampling"),
     "relabel._by_hashing": ("out[i] = table[slot] - 1", "out[i] = count - 1", "test_sampling"),
     "IdSet.split": ("(at[hit], ranks[hit])", "(at[hit], ranks[hit][::-1])", "test_service"),
-    "load_resident": ("table, ids[start : start + step]", "table, ids[::-1][start : start + step]", "test_loaders"),
+    "load_resident": ("some := ids[start", "some := ids[::-1][start", "test_loaders"),
     "share_out": (
         "cursors[pool], cursors[pool] + count))",
         "cursors[pool], cursors[pool] + max(count - 1, 1)))",

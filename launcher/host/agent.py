@@ -114,7 +114,7 @@ class Agent:
             case messages.Serve():
                 folder = self._staged.root if self._staged else order.parts_folder
                 self._in_background(partial(_check_parts, folder, order), lambda _: self._serve(order, folder))
-            case messages.Link():  # from here on, since a trainer that is stuck in a collective would not notice a lost host
+            case messages.Link():  # a trainer that is stuck in a collective would not notice a lost host
                 own = self._server and self._server.endpoint
                 self._peers = [self._watch(endpoint) for endpoint in order.endpoints if endpoint != own]
                 self._owed = messages.Linked()

@@ -37,8 +37,8 @@ def typed_edges(subgraph: Subgraph, block: Block) -> Iterator[TypedEdges]:
     groups = types.argsort(stable=True).split(types.bincount(minlength=len(names)).tolist())
     for name, kind, edges in zip(names, subgraph.manifest.edge_types, groups, strict=True):
         table = block.edge_features.get(kind.edge_set)
-        rows = None if table is None else table[feature_row[edges]]
-        yield name, rank[block.src[edges]], rank[block.dst[edges]], rows
+        values = None if table is None else table[feature_row[edges]]
+        yield name, rank[block.src[edges]], rank[block.dst[edges]], values
 
 
 def _type_counts(subgraph: Subgraph, leading: int) -> dict[str, int]:
