@@ -104,12 +104,13 @@ def _join(line: AgentLine) -> "Components":
 def _run_program(components: "Components", order: messages.Start) -> None:
     from graphshard.trainer.api.job import LAUNCHED
     from graphshard.trainer.loop import Training
-    from graphshard.trainer.predict import predict
 
     match program := order.program:
         case messages.RunTraining():
             Training(components, program.config).run()
         case messages.RunPrediction():
+            from graphshard.trainer.predict import predict  # loads pyarrow, which training does without
+
             predict(components, program.config, program.request)
         case messages.RunScript():
             script = order.placement.user_file(program.script)
