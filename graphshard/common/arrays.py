@@ -1,21 +1,36 @@
 """NumPy arrays in files, read and written a piece at a time."""
 
+import gc
 import io
 import os
 import threading
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
-_HEADER_LOCK = threading.Lock()  # NumPy parses headers with `ast`, which Python 3.11 cannot run in two threads at once
+_HEADER_LOCK = threading.RLock()
+
+
+@contextmanager
+def reading_header() -> Iterator[None]:
+    """NumPy parses .npy headers with `ast`. On Python 3.11 that can fail if the garbage collector runs meanwhile."""
+    with _HEADER_LOCK:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def map_array(path: Path) -> np.ndarray:
     """A read-only map of a .npy file, as a plain array: np.memmap is slow to slice."""
-    with _HEADER_LOCK:
+    with reading_header():
         return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
@@ -26,7 +41,8 @@ class NpzArray:
         self._member = archive.open(f"{name}.npy")
         is_first_version = np.lib.format.read_magic(self._member) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        self.shape, self.is_fortran, self.dtype = read_header(self._member)
+        with reading_header():
+            self.shape, self.is_fortran, self.dtype = read_header(self._member)
         if self.dtype.kind not in "biuf":
             raise ValueError(self.dtype)
 

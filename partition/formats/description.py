@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from graphshard.common.arrays import ArrayWriter
+from graphshard.common.arrays import ArrayWriter, map_array
 from graphshard.common.settings import validate
 from graphshard.errors import InputError
 from graphshard.partition.config.options import InputOptions
@@ -163,7 +163,7 @@ class Builder:
         paths = [self._save(f"{owner} {key}", fields.pop(key)()) for key in chosen]
         if len(paths) < 2:
             return paths[0] if paths else None
-        arrays = [np.load(path, mmap_mode="r") for path in paths]
+        arrays = [map_array(Path(path)) for path in paths]
         if len({len(array) for array in arrays}) > 1:
             raise InputError(f"{self.origin}: the fields {', '.join(chosen)} of {owner} differ in length.")
         step = _ROWS_AT_ONCE // sum(array[:1].size for array in arrays) + 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphshard.common.arrays import NpzArray, map_array
+from graphshard.common.arrays import NpzArray, map_array, reading_header
 from graphshard.errors import InputError
 
 CHUNK_BYTES = 16 << 20
@@ -57,7 +57,7 @@ def load_matrix(path: Path) -> Any:
     try:
         if not zipfile.is_zipfile(path) or path.suffix.lower() == ".npy":
             return map_array(path)
-        with np.load(path, allow_pickle=False) as archive:
+        with reading_header(), np.load(path, allow_pickle=False) as archive:
             if "format" not in archive:
                 raise InputError(
                     f"{path} is not a SciPy sparse matrix. Save it with scipy.sparse.save_npz, "
