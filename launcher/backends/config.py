@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from graphshard.common.settings import Settings, budget_bytes
 
-_FORWARDED = ("NCCL_", "TORCH_", "PYTORCH_", "DGL", "OMP_NUM_THREADS", "PYTHONPATH")
+_FORWARDED = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "DGL", "OMP_NUM_THREADS", "PYTHONPATH")
 
 
 def _check_budget(text: str) -> str:
@@ -43,7 +43,7 @@ class HostsConfig(Settings):
         return self
 
     def environment(self) -> dict[str, str]:
-        """The variables to set on the hosts: --env, and the torch, NCCL and DGL ones that ssh would not pass on."""
+        """The variables to set on the hosts: --env, and the libraries' own, which ssh would not pass on."""
         return {**{name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}, **self.env}
 
 

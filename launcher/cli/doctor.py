@@ -60,7 +60,7 @@ def _examine(
             fleet.send(0, Diagnose())
             (found,) = fleet.gather(Diagnosed)
             torch = found.torch.partition("+")[0]
-            lines.append(f"torch {found.torch}, GPUs: {', '.join(found.gpus) or 'none'}")
+            lines.append(f"torch {found.torch}, GPUs: {', '.join(gpu.name for gpu in found.gpus) or 'none'}")
             lines.append(f"DGL {found.dgl}" if found.dgl else f"Note: {found.dgl_problem}")
             if graph and not config.servers:
                 bring_up(fleet, [facts], graph, config)
@@ -83,5 +83,4 @@ def _examine_links(
         servers = bring_up(fleet, descriptions, graph, config, config.servers)
     reached = ", ".join(f"{address.ip} ({address.interface})" for address in servers.addresses)
     print(f"Every host reaches every other, at {reached}.")
-    kind = "CPUs" if devices.first_gpu[0] is None else "GPUs"
-    print(f"A job would run {devices.trainers_per_host} trainer(s) a host, on {kind}.")
+    print("\n".join([f"A job would run {devices.summary}", *devices.remarks]))

@@ -75,7 +75,7 @@ class Agent:
                 self._fail(error)
 
     def end_processes(self) -> None:
-        """Kill all descendants with SIGKILL. None holds state, and torchrun would take 30 seconds to stop by itself."""
+        """Kill all descendants with SIGKILL. None holds state that a restart needs."""
         deadline = time.monotonic() + 10
         while (children := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
             for child in children:
@@ -166,8 +166,7 @@ class Agent:
             for name, text in order.code.items():
                 (code / Path(name).name).write_bytes(text.encode("latin-1"))
             order = order.model_copy(update={"placement": replace(placement, staged_code=code), "code": {}})
-        os.environ.update(order.environment)
-        self._trainers = TrainerKeeper(self.launcher, self._folder, order, self._store if placement.host == 0 else None)
+        self._trainers = TrainerKeeper(self.launcher, order, self._store)
 
     def _check(self) -> None:
         if self._slow_step and self._slow_step[0].done():

@@ -6,6 +6,7 @@ import platform
 import socket
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import graphshard
 from graphshard.common.lifetime import module_command
 from graphshard.common.machine import usable_cores
 from graphshard.errors import InputError
-from graphshard.launcher.protocol.messages import Address, Described, Diagnosed
+from graphshard.launcher.protocol.messages import Address, Described, Diagnosed, Gpu
 
 _IMPORT_SECONDS = 300
 
@@ -25,15 +26,17 @@ def describe_host(resolve_name: bool, count_gpus: bool) -> Described:
     with suppress(OSError):
         machine, network = (Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net"))
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    has_quota = usable_cores() < len(cores)  # which is its own container's, where a machine has several
+    found = libraries(with_dgl=False) if count_gpus and _has_cuda_driver() else None
     return Described(
         version=graphshard.__version__,
         python=platform.python_version(),
         addresses=_own_addresses(resolve_name),
         cores=usable_cores(),
-        gpus=len(libraries().gpus) if count_gpus and _has_cuda_driver() else 0,
+        gpus=found.gpus if found else [],
+        idle_driver=found.no_gpu_reason if found else None,
         loopback_id=machine + network,
-        cores_id=f"{machine}{cores}",
-        gpus_id=machine + os.environ.get("CUDA_VISIBLE_DEVICES", ""),
+        cores_id=f"{machine}{cores}{socket.gethostname() if has_quota else ''}",
     )
 
 
@@ -64,10 +67,11 @@ def _has_cuda_driver() -> bool:
     return True
 
 
-def libraries() -> Diagnosed:
+def libraries(with_dgl: bool = True) -> Diagnosed:
     """The versions of torch and DGL, and the GPUs. A child process imports them, so that the agent stays small."""
+    command = module_command(__name__, *["dgl"] * with_dgl)
     try:
-        child = subprocess.run(module_command(__name__), capture_output=True, text=True, timeout=_IMPORT_SECONDS)
+        child = subprocess.run(command, capture_output=True, text=True, timeout=_IMPORT_SECONDS)
     except subprocess.TimeoutExpired:
         raise InputError(
             f"torch did not load in {_IMPORT_SECONDS} seconds. Check the disk and the GPU driver."
@@ -77,18 +81,34 @@ def libraries() -> Diagnosed:
     return Diagnosed.model_validate_json(child.stdout.splitlines()[-1])
 
 
-def _print_libraries() -> None:
+def _find_gpus() -> tuple[list[Gpu], str | None]:
+    """The GPUs that torch can use or, if there are none, the reason and the remedy."""
+    import torch
+
+    with warnings.catch_warnings(record=True) as caught:  # torch gives its reason, such as an old driver, as a warning
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if count:
+        return [Gpu(str(gpu.uuid), gpu.name) for gpu in map(torch.cuda.get_device_properties, range(count))], None
+    if not (torch.version.cuda or torch.version.hip):
+        return [], f"its torch {torch.__version__} is a CPU-only build. Install a CUDA build to use the GPUs"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    reasons = [str(warning.message) for warning in caught] + [f"CUDA_VISIBLE_DEVICES={visible}"] * (visible is not None)
+    return [], f"torch finds no GPU there ({'; '.join(reasons) or 'none is given to this job or container'})"
+
+
+def _print_libraries(with_dgl: bool) -> None:
     import torch
 
     from graphshard.common.dgl_import import dgl_for
 
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    (gpus, reason), dgl, problem = _find_gpus(), None, None
     try:
-        dgl, problem = dgl_for(torch.device("cuda" if gpus else "cpu")).__version__, None
+        dgl = dgl_for(torch.device("cuda" if gpus else "cpu")).__version__ if with_dgl else None
     except InputError as error:
-        dgl, problem = None, str(error)
-    print(Diagnosed(torch=torch.__version__, gpus=gpus, dgl=dgl, dgl_problem=problem).model_dump_json())
+        problem = str(error)
+    found = Diagnosed(torch=torch.__version__, gpus=gpus, no_gpu_reason=reason, dgl=dgl, dgl_problem=problem)
+    print(found.model_dump_json())
 
 
 if __name__ == "__main__":
-    _print_libraries()
+    _print_libraries("dgl" in sys.argv[1:])

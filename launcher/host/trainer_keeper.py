@@ -1,122 +1,124 @@
-"""Starts a host's trainers under torchrun, and relays between them and the launcher."""
+"""Starts a host's trainers, and relays between them and the launcher."""
 
 import os
-import select
 import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
+from contextlib import suppress
 
 import psutil
 
 from graphshard.common.lifetime import module_command
 from graphshard.common.messages import Message
 from graphshard.launcher.protocol.channel import Channel, pump
-from graphshard.launcher.protocol.messages import Closed, Finished, Gone, Output, Process, Start, Stop, StoreReply
+from graphshard.launcher.protocol.messages import Closed, Gone, Output, Process, Start, Stop, StoreReply
 from graphshard.trainer.run.events import Notice
 
 # Huge pages spare a CPU step most of its page faults.
-_TORCH_DEFAULTS = {"TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
-_GREETING_SECONDS = 60
-STREAMS = {b"c": "control", b"1": "stdout", b"2": "stderr"}  # a trainer's connections, by their first byte
+_TORCH_DEFAULTS = {"TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
-@contextmanager
-def socket_path(folder: Path) -> Iterator[str]:
-    """A name for the agent's socket in `folder`, short enough for a Unix socket however deep that is."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        short = f"/proc/self/fd/{descriptor}"
-        yield f"{short if os.path.exists(short) else folder}/agent.sock"
-    finally:
-        os.close(descriptor)
+def trainer_environment(order: Start, local_rank: int) -> dict[str, str]:
+    """Our defaults, then this host's own variables, the job's, and those that torchrun would set."""
+    placement, (address, port) = order.placement, order.rendezvous
+    rank = placement.rank + local_rank
+    as_torchrun = {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "ROLE_NAME": "default",
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": placement.host,
+        "WORLD_SIZE": placement.world_size,
+        "ROLE_WORLD_SIZE": placement.world_size,
+        "LOCAL_WORLD_SIZE": placement.trainers_per_host,
+        "GROUP_WORLD_SIZE": len(placement.endpoints),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": placement.job,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,  # so that `init_process_group` joins our store, and starts none
+    }
+    defaults = {**_TORCH_DEFAULTS, "OMP_NUM_THREADS": str(placement.cores), **order.default_environment}
+    return {**defaults, **os.environ, **order.environment, **{name: str(value) for name, value in as_torchrun.items()}}
+
+
+class _Trainer:
+    def __init__(self, launcher: Channel, order: Start, local_rank: int, store: socket.socket | None) -> None:
+        self._launcher, self.rank = launcher, order.placement.rank + local_rank
+        self._has_closed, self._is_reported = threading.Event(), False
+        self._running_at = time.monotonic()
+        (ours, theirs), (stdout, to_stdout), (stderr, to_stderr) = socket.socketpair(), os.pipe(), os.pipe()
+        inherited = [theirs.fileno(), *([store.fileno()] if store else [])]
+        self._process = subprocess.Popen(
+            module_command("graphshard.launcher.host.worker", os.getpid(), *inherited),
+            stdin=subprocess.DEVNULL,
+            stdout=to_stdout,
+            stderr=to_stderr,
+            env=trainer_environment(order, local_rank),
+            pass_fds=inherited,
+            start_new_session=True,
+        )
+        for descriptor in (theirs.detach(), to_stdout, to_stderr):
+            os.close(descriptor)
+        launcher.send(Process(role="trainer", pid=self._process.pid, rank=self.rank))
+        self._pumps = [
+            pump(stdout, lambda data: launcher.send(Output(rank=self.rank, is_stdout=True, data=data))),
+            pump(stderr, lambda data: launcher.send(Output(rank=self.rank, data=data))),
+        ]
+        self.channel = Channel(os.dup(ours.fileno()), ours.detach(), self._relay)
+        self.channel.send(order)
+
+    def check(self, frozen_after: float) -> None:
+        if self._is_reported:
+            return
+        if (status := self._process.poll()) is not None:
+            self._is_reported = True
+            self.drain(time.monotonic() + 1)
+            self._launcher.send(Gone(rank=self.rank, status=status))
+            return
+        with suppress(psutil.Error):
+            if psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED:
+                self._running_at = time.monotonic()
+            elif time.monotonic() - self._running_at > frozen_after:
+                self._launcher.send(Notice(text=f"Rank {self.rank} is stopped by a signal, so it is ended."))
+                self._process.kill()
+
+    def drain(self, deadline: float) -> None:
+        """Wait for its last messages and output. A process that it started may hold those streams open."""
+        for wait in (self._has_closed.wait, *(thread.join for thread in self._pumps)):
+            wait(max(0, deadline - time.monotonic()))
+
+    def _relay(self, message: Message) -> None:
+        self._has_closed.set() if isinstance(message, Closed) else self._launcher.send(message)
 
 
 class TrainerKeeper:
-    def __init__(self, launcher: Channel, folder: Path, order: Start, store: socket.socket | None) -> None:
-        """Start torchrun. The trainers' socket is in `folder`, which only the job's user can open."""
-        self._launcher, self._order = launcher, order
-        self._channels: dict[int, Channel] = {}
-        self._processes: dict[int, psutil.Process] = {}
-        self._stopped_since: dict[int, float] = {}
-        self._pumps: list[threading.Thread] = []
-        self._stop_requested = self._has_finished = False
-        self._listener = socket.socket(socket.AF_UNIX)
-        with socket_path(folder) as path:
-            self._listener.bind(path)
-        self._listener.listen(1024)
-        threading.Thread(target=self._accept_all, daemon=True).start()
+    """Use it from the main thread only: a child dies with the thread that started it."""
 
-        listener = store.fileno() if store else -1
-        if store:
+    def __init__(self, launcher: Channel, order: Start, store: socket.socket) -> None:
+        """`store` is bound to this host's rendezvous port. Rank 0 serves torch's store on it."""
+        self._first_rank = order.placement.rank
+        if self._first_rank == 0:
             store.listen(4096)
-        output, writer = os.pipe()
-        self._torchrun = subprocess.Popen(
-            module_command("graphshard.launcher.host.torchrun_main", os.getpid(), listener, folder, *order.torchrun),
-            stdin=subprocess.DEVNULL,
-            stdout=writer,
-            stderr=writer,
-            env={**_TORCH_DEFAULTS, "OMP_NUM_THREADS": str(order.placement.cores), **os.environ},
-            pass_fds=[listener] if store else [],
-        )
-        os.close(writer)
-        self._pumps.append(pump(output, lambda data: launcher.send(Output(data=data))))
+        self._trainers = [
+            _Trainer(launcher, order, local_rank, None if self._first_rank + local_rank else store)
+            for local_rank in range(order.placement.trainers_per_host)
+        ]
 
     def reply(self, message: StoreReply) -> None:
-        self._channels[message.rank].send(message)
+        self._trainers[message.rank - self._first_rank].channel.send(message)
 
     def request_stop(self) -> None:
-        self._stop_requested = True
-        for channel in list(self._channels.values()):
-            channel.send(Stop())
+        for trainer in self._trainers:
+            trainer.channel.send(Stop())
 
     def check(self, frozen_after: float) -> None:
-        if not self._has_finished and (status := self._torchrun.poll()) is not None:
-            self._has_finished = True
-            self.drain(1)
-            self._launcher.send(Finished(status=status))
-        now = time.monotonic()
-        for rank, process in list(self._processes.items()):
-            with suppress(psutil.Error):
-                if process.status() != psutil.STATUS_STOPPED:
-                    self._stopped_since.pop(rank, None)
-                elif now - self._stopped_since.setdefault(rank, now) > frozen_after:
-                    self._launcher.send(Notice(text=f"Rank {rank} is stopped by a signal, so it is ended."))
-                    process.kill()
+        for trainer in self._trainers:
+            trainer.check(frozen_after)
 
     def drain(self, seconds: float) -> None:
-        """Wait for the last of the output."""
         deadline = time.monotonic() + seconds
-        for thread in list(self._pumps):
-            thread.join(max(0, deadline - time.monotonic()))
-
-    def _accept_all(self) -> None:
-        while True:
-            connection, _ = self._listener.accept()
-            with connection:
-                if not select.select([connection], [], [], _GREETING_SECONDS)[0]:
-                    continue
-                greeting = connection.recv(9, socket.MSG_WAITALL)
-                if len(greeting) == 9:
-                    self._attach(STREAMS[greeting[:1]], int(greeting[1:]), connection.fileno())
-
-    def _attach(self, stream: str, rank: int, descriptor: int) -> None:
-        if stream != "control":
-            output = partial(Output, rank=rank, is_stdout=stream == "stdout")
-            self._pumps.append(pump(os.dup(descriptor), lambda data: self._launcher.send(output(data=data))))
-            return
-
-        def relay(message: Message) -> None:
-            if isinstance(message, Process):
-                with suppress(psutil.Error):
-                    self._processes[rank] = psutil.Process(message.pid)
-            self._launcher.send(Gone(rank=rank) if isinstance(message, Closed) else message)
-
-        self._channels[rank] = channel = Channel(os.dup(descriptor), os.dup(descriptor), relay)
-        channel.send(self._order)
-        if self._stop_requested:
-            channel.send(Stop())
+        for trainer in self._trainers:
+            trainer.drain(deadline)

@@ -7,9 +7,9 @@ import socket
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphshard.common.dgl_import import prepare_dgl
@@ -19,7 +19,6 @@ from graphshard.common.machine import keep_freed_memory
 from graphshard.common.mailbox import Mailbox
 from graphshard.common.messages import Message
 from graphshard.errors import STOPPED_EXIT_CODE, GraphshardError, InputError
-from graphshard.launcher.host.trainer_keeper import socket_path
 from graphshard.launcher.protocol import messages
 from graphshard.launcher.protocol.channel import Channel
 from graphshard.launcher.protocol.failures import report_of
@@ -27,6 +26,8 @@ from graphshard.launcher.protocol.remote_store import RemoteStore
 from graphshard.trainer.run.supervisor import Supervisor
 
 if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
     from graphshard.trainer.components import Components
 
 # Heartbeats find lost hosts much sooner. This limit only ends ranks that call different collectives.
@@ -35,31 +36,17 @@ _REPLY_SECONDS = 3600
 
 
 class AgentLine:
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._rank = folder, rank
+    def __init__(self, control: int) -> None:
         self._replies: Mailbox[Any] = Mailbox()
         self._one_request = threading.Lock()
         self.stop_requested = threading.Event()
-        for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
-            connection = self._connect(b"%d" % descriptor)
-            os.dup2(connection, descriptor)
-            os.close(connection)
-            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        control = self._connect(b"c")
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         descriptors = (control, os.dup(control))
         # A forked child, such as a DataLoader's, must not hold the line open after this process dies.
         blank = os.open(os.devnull, os.O_RDWR)
         os.register_at_fork(after_in_child=lambda: [os.dup2(blank, each) for each in descriptors])
         self.channel = Channel(*descriptors, self._receive)
-        self.channel.send(messages.Process(role="trainer", pid=os.getpid(), rank=rank))
         self.order: messages.Start = self._replies.get(timeout=_REPLY_SECONDS)
-
-    def _connect(self, stream: bytes) -> int:
-        connection = socket.socket(socket.AF_UNIX)
-        with socket_path(self._folder) as path:
-            connection.connect(path)
-        connection.sendall(stream + b"%08d" % self._rank)
-        return connection.detach()
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, messages.Closed):
@@ -76,8 +63,16 @@ class AgentLine:
         return reply
 
 
+def _open_store(order: messages.Start, listener: int | None = None) -> "TCPStore":
+    """torch's store, which rank 0 serves on the socket that the agent bound. By itself torch binds every interface."""
+    from torch.distributed import TCPStore
+
+    # Before torch 2.8, the libuv server refuses a socket that is already listening.
+    serving: dict[str, Any] = {} if listener is None else {"master_listen_fd": listener, "use_libuv": False}
+    return TCPStore(*order.rendezvous, None, bool(serving), _COLLECTIVE_LIMIT, wait_for_workers=False, **serving)
+
+
 def _join(line: AgentLine) -> "Components":
-    """torch is imported only now, so that the agent hears of this process first, and of an import that fails."""
     import torch
     import torch.distributed as dist
 
@@ -86,19 +81,27 @@ def _join(line: AgentLine) -> "Components":
 
     keep_freed_memory()
     placement = replace(line.order.placement, local_rank=int(os.environ["LOCAL_RANK"]))
-    assert placement.rank == int(os.environ["RANK"])
-    limit = max(_COLLECTIVE_LIMIT, timedelta(seconds=placement.timeout))
-    if placement.first_gpu is None:
-        device, host_group = torch.device("cpu"), None
-        dist.init_process_group("gloo", timeout=limit)
-    else:
-        device = torch.device("cuda", placement.first_gpu + placement.local_rank)
+    device = torch.device("cuda", placement.gpus[placement.local_rank]) if placement.gpus else torch.device("cpu")
+    if placement.gpus:
         torch.cuda.set_device(device)
-        dist.init_process_group("nccl", timeout=limit)
-        host_group = dist.new_group(backend="gloo", timeout=limit)
+    limit = max(_COLLECTIVE_LIMIT, timedelta(seconds=placement.timeout))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if placement.gpus else "gloo", timeout=limit)
+    line.channel.send(messages.Joined(rank=placement.rank))
     run, exchange = (RemoteStore(placement.rank, name, line.ask) for name in ("run", "exchange"))
     supervisor = Supervisor(run, exchange, line.channel.send, line.stop_requested)
-    return Components(Ranks(placement, host_group), supervisor, device)
+    return Components(Ranks(placement), supervisor, device)
+
+
+def _leave(store: "TCPStore", rank: int, world_size: int) -> None:
+    """Rank 0 leaves last, since the others may still need its store."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    with suppress(RuntimeError):  # the program has ended well, whatever happens here
+        store.set(f"graphshard/left/{rank}", "")
+        if rank == 0:
+            store.wait([f"graphshard/left/{other}" for other in range(world_size)])
 
 
 def _run_program(components: "Components", order: messages.Start) -> None:
@@ -158,12 +161,15 @@ def _describe(error: BaseException, place: str, is_script: bool) -> messages.Fai
 
 
 def main() -> None:
-    die_with_parent(int(sys.argv[1]))
-    rank = int(os.environ["RANK"])
-    line = AgentLine(Path(sys.argv[2]), rank)
+    agent, control, *listener = map(int, sys.argv[1:])
+    die_with_parent(agent)
+    for descriptor in (control, *listener):
+        os.set_inheritable(descriptor, False)
+    rank, line = int(os.environ["RANK"]), AgentLine(control)
     code, placement, is_script = 0, line.order.placement, isinstance(line.order.program, messages.RunScript)
     try:
         try:
+            store = _open_store(line.order, *listener)  # imports torch, so that a failure there is reported
             components = _join(line)
             _run_program(components, line.order)
         except SystemExit as leaving:
@@ -179,10 +185,7 @@ def main() -> None:
         os._exit(1)
     line.channel.send(messages.Exit(rank=rank, code=code)).wait(_REPLY_SECONDS)
     components.client.close()
-    import torch.distributed as dist
-
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    _leave(store, rank, placement.world_size)
     if not is_script:  # a script's open files may need a last collection to be flushed
         gc.freeze()  # spares a second of collecting torch's modules
 

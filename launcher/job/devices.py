@@ -11,28 +11,52 @@ from graphshard.launcher.protocol.messages import Described
 @dataclass(frozen=True)
 class Devices:
     trainers_per_host: int
-    first_gpu: list[int | None]  # for each host; None on CPUs
+    gpus: list[tuple[int, ...]]  # for each host: its trainers' CUDA indices, or none on CPUs
     cores: list[int]  # for each trainer of each host
-    remark: str | None
+    summary: str
+    remarks: list[str]
 
 
 def plan_devices(names: list[str], hosts: list[Described], config: ClusterConfig) -> Devices:
-    """Assign GPUs and cores to trainers. Hosts that are on the same machine divide its cores and GPUs."""
-    sharing_gpus, sharing_cores = Counter(host.gpus_id for host in hosts), Counter(host.cores_id for host in hosts)
-    gpus = [host.gpus // sharing_gpus[host.gpus_id] for host in hosts]
-    fewest, poorest = min(gpus), names[gpus.index(min(gpus))]
+    """Assign GPUs and cores to trainers. Hosts that see the same GPUs or cores divide them."""
+    fewest = 0
+    while (poorest := _first_short(shares := _share_gpus(hosts, fewest + 1), fewest + 1)) is None:
+        fewest += 1
     on_gpus = config.device == "cuda" or (config.device == "auto" and fewest > 0)
     trainers = config.trainers_per_host or (max(fewest, 1) if on_gpus else 1)
+    remarks = [
+        f"Host {name} has an NVIDIA driver, but {host.idle_driver}."
+        for name, host in zip(names, hosts, strict=True)
+        if host.idle_driver
+    ][:1]
     if on_gpus and trainers > fewest:
         raise InputError(
-            f"Each of {trainers} trainer(s) a host needs its own GPU, and host {poorest} sees {fewest}. Lower "
-            "--trainers-per-host, or use --device cpu. Under SLURM, ask for --gpus-per-node, not --gpus-per-task."
+            f"Each of {trainers} trainer(s) a host needs its own GPU, and host {names[poorest]} has {fewest} for "
+            f"itself. {''.join(f'{remark} ' for remark in remarks)}Lower --trainers-per-host, or use --device cpu."
         )
-    remark = None
     if not on_gpus and any(host.gpus for host in hosts):
-        remark = f"Training on CPUs, because host {poorest} has no GPU of its own."
-    elif on_gpus and not config.trainers_per_host and max(gpus) > fewest:
-        remark = f"Using {fewest} GPU(s) on every host, because host {poorest} has no more."
-    before = [[other.gpus_id for other in hosts[:index]].count(host.gpus_id) for index, host in enumerate(hosts)]
+        remarks.append(f"Training on CPUs, because host {names[poorest]} has no GPU of its own.")
+    elif on_gpus and not config.trainers_per_host and any(len(share) > fewest for share in shares):
+        remarks.append(f"Using {fewest} GPU(s) on every host, because host {names[poorest]} has no more.")
+    gpus, sharing_cores = _share_gpus(hosts, trainers if on_gpus else 0), Counter(host.cores_id for host in hosts)
     cores = [max(1, host.cores // (sharing_cores[host.cores_id] * trainers)) for host in hosts]
-    return Devices(trainers, [count * trainers if on_gpus else None for count in before], cores, remark)
+    models = Counter(host.gpus[index].name for host, share in zip(hosts, gpus, strict=True) for index in share)
+    devices = ", ".join(f"{count} x {name}" for name, count in models.items()) or "CPUs"
+    summary = f"{len(hosts)} host(s) with {trainers} trainer(s) each, on {devices}."
+    return Devices(trainers, gpus, cores, summary, remarks)
+
+
+def _share_gpus(hosts: list[Described], count: int) -> list[tuple[int, ...]]:
+    """Up to `count` GPUs for each host, with no GPU given twice. A host with little choice chooses first."""
+    seen_by = Counter(gpu.uuid for host in hosts for gpu in host.gpus)
+    taken: set[str] = set()
+    shares: list[tuple[int, ...]] = [()] * len(hosts)
+    for at in sorted(range(len(hosts)), key=lambda at: len(hosts[at].gpus)):
+        free = sorted((seen_by[gpu.uuid], i) for i, gpu in enumerate(hosts[at].gpus) if gpu.uuid not in taken)
+        shares[at] = tuple(sorted(index for _, index in free[:count]))
+        taken.update(hosts[at].gpus[index].uuid for index in shares[at])
+    return shares
+
+
+def _first_short(shares: list[tuple[int, ...]], count: int) -> int | None:
+    return next((at for at, share in enumerate(shares) if len(share) < count), None)

@@ -68,14 +68,16 @@ class _Attempt:
         self._stores = {"run": FolderStore(program.run), "exchange": FolderStore(program.exchange)}
         self._joined: set[int] = set()
         self._exit_codes: dict[int, int] = {}
-        self._finished: set[int] = set()
+        self._gone: set[int] = set()
 
     def run(self, graph: Graph) -> None:
         fleet, cluster = self._fleet, self._cluster
         descriptions = fleet.start(count_gpus=cluster.device != "cpu")
         self._devices = plan_devices([host.name for host in fleet.hosts], descriptions, cluster)
-        if self._devices.remark:
-            self._display.say(self._devices.remark, is_warning=True)
+        # A script's standard output stays its own.
+        self._display.say(self._devices.summary, is_warning=isinstance(self._program.order, messages.RunScript))
+        for remark in self._devices.remarks:
+            self._display.say(remark, is_warning=True)
         self._start_trainers(bring_up(fleet, descriptions, graph, cluster, cluster.servers), graph)
         try:
             self._watch()
@@ -92,14 +94,6 @@ class _Attempt:
         job = secrets.token_hex(8)
         code = code_beside(program.user_file) if cluster.stage and program.user_file else {}
         for index, (address, facts) in enumerate(zip(servers.addresses, servers.facts, strict=True)):
-            torchrun = {
-                "nnodes": len(servers.addresses),
-                "nproc-per-node": devices.trainers_per_host,
-                "node-rank": index,
-                "master-addr": servers.addresses[0].ip,
-                "master-port": servers.facts[0].store_port,
-                "local-addr": address.ip,
-            }
             placement = Placement(
                 parts_folder=facts.parts_folder or graph.folder,
                 scratch=facts.scratch,
@@ -109,17 +103,18 @@ class _Attempt:
                 host=index,
                 trainers_per_host=devices.trainers_per_host,
                 cores=devices.cores[index],
-                first_gpu=devices.first_gpu[index],
+                gpus=devices.gpus[index],
                 credentials=replace(servers.credentials, key=""),
                 **cluster.model_dump(include={"timeout", "cache", "gpu_cache"}),
             )
             # NCCL takes a name as a prefix unless it starts with "=".
             interfaces = {"GLOO_SOCKET_IFNAME": address.interface, "NCCL_SOCKET_IFNAME": f"={address.interface}"}
             order = messages.Start(
-                torchrun=[f"--{name}={value}" for name, value in torchrun.items()],
+                rendezvous=(servers.addresses[0].ip, servers.facts[0].store_port),
                 placement=placement,
                 program=program.order,
-                environment={**interfaces, **cluster.env},
+                environment={**(interfaces if cluster.interface else {}), **cluster.env},
+                default_environment=interfaces,
                 code=code,
             )
             self._fleet.send(index, order)
@@ -127,14 +122,14 @@ class _Attempt:
     def _watch(self) -> None:
         hosts, has_asked = len(self._fleet.hosts), False
         join_by = time.monotonic() + max(_JOIN_SECONDS, self._cluster.timeout)
-        while len(self._finished) < hosts:
+        while len(self._gone) < (trainers := hosts * self._devices.trainers_per_host):
             self._handle(*self._fleet.poll())
             if self._stop.is_set() and not has_asked:
                 has_asked = True
                 for index in range(hosts):
                     self._fleet.send(index, messages.Stop())
                 self._display.say("Stopping at the next checkpoint, on request.")
-            if len(self._joined) < hosts * self._devices.trainers_per_host and time.monotonic() > join_by:
+            if len(self._joined) < trainers and time.monotonic() > join_by:
                 raise ClusterError("The trainers did not all start. Run `graphshard doctor` with the same hosts.")
 
     def _await_cause(self) -> None:
@@ -151,18 +146,15 @@ class _Attempt:
         match message:
             case messages.StoreRequest():
                 self._fleet.send(host, answer(self._stores[message.store], message))
-            case messages.Process(rank=int(rank)):
-                self._joined.add(rank)
+            case messages.Joined():
+                self._joined.add(message.rank)
             case messages.Exit():
                 self._exit_codes[message.rank] = message.code
             case messages.Gone() if message.rank not in self._exit_codes:
                 place = f"Rank {message.rank} on {self._fleet.describe(host)}"
-                raise Crash(f"{place} died: it was killed, ran out of memory, or crashed.")
-            case messages.Finished():
-                trainers = self._devices.trainers_per_host
-                if any(rank not in self._exit_codes for rank in range(host * trainers, (host + 1) * trainers)):
-                    status, output = describe_status(message.status), self._fleet.last_output(host)
-                    raise Crash(f"torchrun on {self._fleet.describe(host)} ended early ({status}).{output}")
-                self._finished.add(host)
+                status = describe_status(message.status)
+                raise Crash(f"{place} died ({status}): it was killed, ran out of memory, or crashed.")
+            case messages.Gone():
+                self._gone.add(message.rank)
             case Message():
                 self._program.on_message(message)

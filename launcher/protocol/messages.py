@@ -1,7 +1,7 @@
 """Every message between launcher, agent, server and trainer. Training events are in trainer/run/events.py.
 
 A job is these orders from the launcher, each with the agent's answer:
-Describe, Described; [Offer, Missing, FileChunk..., Staged]; Serve, Serving; Link, Linked; Start, Finished.
+Describe, Described; [Offer, Missing, FileChunk..., Staged]; Serve, Serving; Link, Linked; Start, Gone...
 """
 
 from ipaddress import IPv4Interface
@@ -25,6 +25,11 @@ class Address(NamedTuple):
         return IPv4Interface(f"{self.ip}/{self.netmask}")
 
 
+class Gpu(NamedTuple):
+    uuid: str
+    name: str
+
+
 class Describe(Message):
     name: str
     timeout: float
@@ -35,16 +40,16 @@ class Describe(Message):
 
 
 class Described(Message):
-    """Hosts with the same `loopback_id` share a loopback interface; likewise `cores_id` and `gpus_id`."""
+    """Hosts with the same `loopback_id` share a loopback interface; with the same `cores_id`, their cores."""
 
     version: str
     python: str
     addresses: list[Address]
     cores: int
-    gpus: int
+    gpus: list[Gpu]  # in the order of their CUDA indices there
+    idle_driver: str | None  # if there is an NVIDIA driver and torch can use no GPU: why
     loopback_id: str
     cores_id: str
-    gpus_id: str
 
 
 class Diagnose(Message):
@@ -53,7 +58,8 @@ class Diagnose(Message):
 
 class Diagnosed(Message):
     torch: str
-    gpus: list[str]
+    gpus: list[Gpu]
+    no_gpu_reason: str | None
     dgl: str | None
     dgl_problem: str | None
 
@@ -78,7 +84,7 @@ class Staged(Message):
 class Serving(Message):
     parts_folder: Path | None
     scratch: Path
-    store_port: int  # reserved for torchrun's rendezvous
+    store_port: int  # reserved for torch's store
     address: str
 
 
@@ -123,12 +129,13 @@ class RunPrediction(Message):
 
 
 class Start(Message):
-    """The agent starts torchrun, and passes this on to each trainer that connects."""
+    """The agent starts its trainers, and passes this on to each."""
 
     program: RunScript | RunTraining | RunPrediction
     placement: Placement
-    torchrun: list[str]
+    rendezvous: tuple[str, int]  # the address of torch's store
     environment: dict[str, str]
+    default_environment: dict[str, str]  # for the variables that the host does not set
     code: dict[str, str]  # the user's Python files, with --stage
 
 
@@ -144,8 +151,14 @@ class Process(Message):
     rank: int | None = None
 
 
+class Joined(Message):
+    """A trainer has met all the others."""
+
+    rank: int
+
+
 class Output(Message):
-    """`data` is what a process printed. Without a rank, it is from ssh, torchrun or a server."""
+    """`data` is what a process printed. Without a rank, it is from ssh, an agent or a server."""
 
     rank: int | None = None
     is_stdout: bool = False
@@ -181,14 +194,9 @@ class Exit(Message):
 
 
 class Gone(Message):
-    """A trainer's connection to its agent has closed."""
+    """A trainer's process has ended."""
 
     rank: int
-
-
-class Finished(Message):
-    """A host's torchrun has exited."""
-
     status: int
 
 

@@ -22,7 +22,7 @@ with gs.connect() as job:
         context = multiprocessing.get_context("fork")
         results = context.Queue()
         context.Process(target=in_a_fork, args=(job, results)).start()
-        family = [psutil.Process(), *psutil.Process().parents()[:3]]
+        family = [psutil.Process(), *psutil.Process().parents()[:2]]
         processes = [[process.cmdline(), process.environ()] for process in family]
         print(json.dumps({"arguments": sys.argv[1:], "processes": processes, "in a fork": results.get(timeout=60)}))
     dist.barrier()

@@ -93,7 +93,7 @@ def mapped_parts(process):
 if __name__ == "__main__":
     with gs.connect() as job:
         run(job, Path(sys.argv[1]), json.loads(sys.argv[2]))
-        agent = psutil.Process().parent().parent()
+        agent = psutil.Process().parent()
         parts = sorted({part for process in [agent, *agent.children(recursive=True)] for part in mapped_parts(process)})
         Path(sys.argv[1], f"mapped-{job.rank}.json").write_text(json.dumps(parts))
         job._components.ranks.barrier()

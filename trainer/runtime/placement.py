@@ -18,7 +18,7 @@ class Placement:
     trainers_per_host: int = 1
     local_rank: int = 0
     cores: int = 1
-    first_gpu: int | None = None  # of the host's trainers; None on CPUs
+    gpus: tuple[int, ...] = ()  # the CUDA index for each of the host's trainers; empty on CPUs
     credentials: Credentials = Credentials("")  # noqa: RUF009 - it is frozen
     timeout: float = 60
     cache: str = "0"

@@ -10,9 +10,8 @@ from graphshard.trainer.runtime.placement import Placement
 
 
 class Ranks:
-    def __init__(self, placement: Placement, group: Any = None) -> None:
-        """`group` is a gloo group, or None if the default group is one."""
-        self.placement, self.rank, self.size, self._group = placement, placement.rank, placement.world_size, group
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.rank, self.size = placement, placement.rank, placement.world_size
 
     def barrier(self) -> None:
         self.sum(np.zeros(1))
@@ -29,7 +28,7 @@ class Ranks:
     def _reduce(self, values: np.ndarray, operation: Any) -> np.ndarray:
         result = np.array(values)
         if self.size > 1 and result.size:
-            dist.all_reduce(torch.from_numpy(result), operation, self._group)
+            dist.all_reduce(torch.from_numpy(result), operation)
         return result
 
     def concatenate(self, rows: np.ndarray) -> np.ndarray:
@@ -41,7 +40,7 @@ class Ranks:
         padded[: len(rows)] = rows
         mine = torch.from_numpy(padded)
         pieces = [torch.empty_like(mine) for _ in counts]
-        dist.all_gather(pieces, mine, self._group)
+        dist.all_gather(pieces, mine)
         return np.concatenate([piece.numpy()[:count] for piece, count in zip(pieces, counts, strict=True)])
 
     def exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
@@ -49,7 +48,7 @@ class Ranks:
         if self.size == 1:
             return rows
         out = rows.new_empty((sum(received), *rows.shape[1:]))
-        dist.all_to_all_single(out, rows.contiguous(), received, sent, self._group)
+        dist.all_to_all_single(out, rows.contiguous(), received, sent)
         return out
 
     def exchange_counts(self, sent: list[int]) -> list[int]:
@@ -59,5 +58,5 @@ class Ranks:
     def copy_from_first(self, tensor: torch.Tensor) -> None:
         if self.size > 1 and tensor.numel():
             on_host = tensor.cpu()
-            dist.broadcast(on_host, 0, self._group)
+            dist.broadcast(on_host, 0)
             tensor.copy_(on_host)

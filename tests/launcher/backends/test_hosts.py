@@ -13,7 +13,7 @@ from graphshard.launcher.backends.ssh import Entry, read_hosts
 from graphshard.launcher.cli.flags import settings_from
 from graphshard.launcher.job.addresses import choose_addresses
 from graphshard.launcher.job.devices import plan_devices
-from graphshard.launcher.protocol.messages import Address, Described
+from graphshard.launcher.protocol.messages import Address, Described, Gpu
 from tests.support import ROOT
 
 LOOPBACK, DOCKER = Address("lo", "127.0.0.1", "8"), Address("docker0", "172.17.0.1", "16")
@@ -88,22 +88,40 @@ def test_addresses():
 
 
 def devices(gpus, machines="ab", **flags):
+    """`gpus` has a letter for each GPU that a host sees."""
     hosts = [
-        Described.model_construct(gpus=count, cores=16, gpus_id=machine, cores_id=machine)
-        for count, machine in zip(gpus, machines, strict=True)
+        Described.model_construct(gpus=[Gpu(uuid, "X1") for uuid in seen], idle_driver=None, cores=16, cores_id=machine)
+        for seen, machine in zip(gpus, machines, strict=True)
     ]
-    plan = plan_devices(["a", "b"], hosts, ClusterConfig(**flags))
-    return plan.trainers_per_host, plan.first_gpu, plan.cores, plan.remark
+    return plan_devices(["a", "b"], hosts, ClusterConfig(**flags))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [
+        (["ABCD", "EFGH"], [(0, 1, 2, 3)] * 2),  # two containers on one machine
+        (["A", "B"], [(0,), (0,)]),
+        (["ABCD", "ABCD"], [(0, 1), (2, 3)]),
+        (["ABCD", "DCBA"], [(0, 1), (0, 1)]),
+        (["ABCD", "AB"], [(2, 3), (0, 1)]),
+        (["BA", "BC"], [(1,), (1,)]),
+        (["A", "A"], [(), ()]),
+    ],
+)
+def test_every_trainer_gets_a_gpu_of_its_own(gpus, expected):
+    assert devices(gpus, "aa").gpus == expected
 
 
 def test_devices():
-    assert devices([4, 4]) == (4, [0, 0], [4, 4], None)
-    assert devices([4, 4], "aa") == (2, [0, 2], [4, 4], None)
-    assert devices([0, 0], trainers_per_host=2) == (2, [None, None], [8, 8], None)
-    assert devices([4, 2])[::3] == (2, "Using 2 GPU(s) on every host, because host b has no more.")
-    assert "because host b has no GPU" in devices([4, 0])[3]
-    with pytest.raises(InputError, match=r"host b sees 1.*--gpus-per-task"):
-        devices([2, 1], trainers_per_host=2)
+    plan = devices(["ABCD", "EFGH"])
+    assert (plan.cores, plan.summary, plan.remarks) == ([4, 4], "2 host(s) with 4 trainer(s) each, on 8 x X1.", [])
+    assert devices(["ABCD", "ABCD"], "aa").cores == [4, 4]
+    plan = devices(["", ""], trainers_per_host=2)
+    assert (plan.gpus, plan.cores, plan.summary) == ([(), ()], [8, 8], "2 host(s) with 2 trainer(s) each, on CPUs.")
+    assert devices(["ABCD", "EF"]).remarks == ["Using 2 GPU(s) on every host, because host b has no more."]
+    assert devices(["ABCD", ""]).remarks == ["Training on CPUs, because host b has no GPU of its own."]
+    with pytest.raises(InputError, match="host b has 1 for itself"):
+        devices(["AB", "C"], trainers_per_host=2)
 
 
 def test_flags_override_the_file(tmp_path):

@@ -139,7 +139,7 @@ def test_a_script_gets_its_arguments_and_never_shows_the_token(plain, tmp_path):
     assert status == 0 and not file.exists()
     (seen,) = read_lines(run / "logs/rank-0.log")
     assert seen["arguments"] == arguments and "num_workers=0" in seen["in a fork"]
-    assert len(seen["processes"]) >= 4
+    assert len(seen["processes"]) >= 3
     assert token not in f"{visible}{printed}" + "".join(log.read_text() for log in (run / "logs").iterdir())
 
 

@@ -61,8 +61,15 @@ ODD = os.fsdecode(b"caf\xe9 '$x\n")  # not UTF-8, as a file name or an argument 
     ],
 )
 def test_an_order_arrives_as_the_same_objects(program):
-    placement = Placement(Path(ODD), Path("s"), "job", "f", (Endpoint("a", "1.2.3.4:5", (0, 1)),), first_gpu=0)
-    order = Start(program=program, placement=placement, torchrun=[], environment={"A": ODD}, code={})
+    placement = Placement(Path(ODD), Path("s"), "job", "f", (Endpoint("a", "1.2.3.4:5", (0, 1)),), gpus=(0,))
+    order = Start(
+        program=program,
+        placement=placement,
+        rendezvous=("a", 1),
+        environment={"A": ODD},
+        default_environment={},
+        code={},
+    )
     heard, _ = carried([order])
     assert (type(heard.program), heard.placement, heard.model_dump()) == (type(program), placement, order.model_dump())
 
