@@ -52,6 +52,10 @@ class GraphClient:
         """The parts whose edges, or whose rows of `table`, need no network. Only its owner has a job's own table."""
         return self.owned if table and table.name.job else self.local.parts
 
+    def can_read(self, nodes: np.ndarray) -> np.ndarray:
+        """For each node, whether its part is `readable`."""
+        return np.isin(np.searchsorted(self.manifest.part_starts, nodes, side="right") - 1, list(self.readable()))
+
     def sample(self, nodes: np.ndarray, query: Query) -> Neighbours:
         by_part = route_sorted(nodes, self.manifest.part_starts)
         local = {part: by_part.pop(part) for part in self.readable() if part in by_part}

@@ -17,12 +17,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture
+def simulated():
+    """The pretend GPU's `Machine`, even where there is a real GPU."""
+    from graphshard.trainer.features.mover import _side_streams
+    from tests.simulated_gpu.device import simulating
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    _side_streams.cache_clear()  # they last as long as their process, and this machine does not
+    with simulating() as machine:
+        yield machine
+    _side_streams.cache_clear()
+
+
+@pytest.fixture
+def gpu(request):
+    """A real GPU if there is one, else the pretend one."""
+    import torch
+
+    if not torch.cuda.is_available():
+        request.getfixturevalue("simulated")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.fixturenames.append("gpu")
 
 
 @pytest.fixture(scope="session")

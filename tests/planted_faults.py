@@ -45,7 +45,7 @@ FAULTS = {
         "test_loaders or test_models",
     ),
     "Batch.mean": ("per_seed[: self._size].sum()", "per_seed.sum()", "test_shares_of_no_graph"),
-    "Excluded.remove_from": ("self._codes[:-1], codes)] != codes", "self._codes[:-1], codes)] != -codes", "test_links"),
+    "Excluded.remove_from": ("self.codes[:-1], codes)] != codes", "self.codes[:-1], codes)] != -codes", "test_links"),
     "_draw_negatives": ("bits = mix(mix(state, rows[i, KEY]), j)", "bits = mix(mix(0, rows[i, KEY]), j)", "test_links"),
     "Decoder._scores": (
         "torch.where(has_new_src, with_dst, with_src)",

@@ -45,14 +45,14 @@ class Training:
             raise InputError("Nothing of the target's type is in the train split. Check the split and --target.")
         if config.patience and not self._sizes[Split.VAL]:
             raise InputError("--patience needs a validation split, and this graph has none. Drop it, or add one.")
-        self._loader = task.loader(self._before_step)
         self._model = wrap(task.network, own.scratch, own.supervisor.report, torch.distributed.is_initialized())
+        self._loader = task.loader(self._before_step)
         self._optimizer = torch.optim.Adam(
             task.network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
         )
         self._clock = StepClock(task.network, self._device)
         self._logs = Logs(own.ranks, own.supervisor, config.epochs, len(self._loader))
-        self._best, self._cost = Best(), BatchCost()
+        self._best = Best()
 
     def run(self) -> None:
         config = self._config
@@ -77,15 +77,16 @@ class Training:
     def _before_step(self, step: Step, cost: BatchCost) -> None:
         """Seeds torch, so that dropout depends on the step alone and a checkpoint needs no generator state."""
         self._step = step
-        self._cost.add(cost)
+        self._clock.cost.add(cost)
         set_seed(stream(Purpose.TORCH, self._config.seed, step.after.step, self._ranks.rank), self._device)
 
     def _train_epoch(self) -> EpochWork:
-        config, clock, self._cost = self._config, self._clock, BatchCost()
+        config, clock = self._config, self._clock
         start, received, seeds = time.perf_counter(), self._client.bytes_received, 0
         self._model.train()
+        clock.start_epoch()
         for batch in self._loader:
-            clock.start()
+            clock.end("wait")
             with torch.autocast(self._device.type, torch.bfloat16, enabled=config.precision == "bf16"):
                 loss = batch.mean(self._model(batch, self._task.inputs(batch)))
             self._optimizer.zero_grad()
@@ -102,10 +103,11 @@ class Training:
             self._logs.add_step(self._loader.epoch + 1, step, size, loss)
             if self._logs.stop_requested or (config.checkpoint_every and step % config.checkpoint_every == 0):
                 self._checkpoint()
+            clock.end("sync")
         self._logs.flush()
-        clock.drain(self._cost)
+        clock.cost.read_events(self._device)
         end = time.perf_counter()
-        return EpochWork(self._cost, seeds, end - start, end, self._client.bytes_received - received)
+        return EpochWork(clock.cost, seeds, end - start, end, self._client.bytes_received - received)
 
     def _evaluate(self, split: Split) -> Metrics:
         if not self._sizes[split]:
@@ -159,5 +161,6 @@ class Training:
             network = task.network.cpu()
             weights = {"model": network.encoder.own_module().state_dict(), "head": network.head.state_dict()}
             write_tensors(self._supervisor.run, MODEL_FILE, weights)
+            network.to(self._device)
             self._supervisor.run.write(METRICS_FILE, as_json(result.model_dump(exclude_none=True)))
             self._supervisor.report(result)

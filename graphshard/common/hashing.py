@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 from numba import njit
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+SPLITMIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHUFFLE_ROUNDS = 8
 
 
@@ -30,9 +30,9 @@ class Purpose(IntEnum):
 @njit(cache=True, nogil=True)
 def mix(state: int, value: int) -> int:
     """Output number `value` of the SplitMix64 generator seeded with `state`, as 63 bits."""
-    z = np.uint64(state) + (np.uint64(value) + np.uint64(1)) * _GOLDEN
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    z = np.uint64(state) + (np.uint64(value) + np.uint64(1)) * SPLITMIX[0]
+    z = (z ^ (z >> np.uint64(30))) * SPLITMIX[1]
+    z = (z ^ (z >> np.uint64(27))) * SPLITMIX[2]
     return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
 
 

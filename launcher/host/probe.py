@@ -19,6 +19,7 @@ from graphshard.errors import InputError
 from graphshard.launcher.protocol.messages import Address, Described, Diagnosed, Gpu
 
 _IMPORT_SECONDS = 300
+_DRIVER = "libcuda.so.1"
 
 
 def describe_host(resolve_name: bool, count_gpus: bool) -> Described:
@@ -61,7 +62,7 @@ def _own_addresses(resolve_name: bool) -> list[Address]:
 
 def _has_cuda_driver() -> bool:
     try:
-        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL(_DRIVER)
     except OSError:
         return False
     return True
@@ -81,6 +82,15 @@ def libraries(with_dgl: bool = True) -> Diagnosed:
     return Diagnosed.model_validate_json(child.stdout.splitlines()[-1])
 
 
+def _uuid_of(index: int) -> str:
+    """From the driver, since torch 2.4 does not give it. Each MIG instance has its own."""
+    driver, device, uuid = ctypes.CDLL(_DRIVER), ctypes.c_int(), ctypes.create_string_buffer(16)
+    status = driver.cuInit(0) or driver.cuDeviceGet(ctypes.pointer(device), index)
+    if status := status or driver.cuDeviceGetUuid_v2(uuid, device):
+        sys.exit(f"the NVIDIA driver gives error {status} for GPU {index}")
+    return uuid.raw.hex()
+
+
 def _find_gpus() -> tuple[list[Gpu], str | None]:
     """The GPUs that torch can use or, if there are none, the reason and the remedy."""
     import torch
@@ -88,8 +98,8 @@ def _find_gpus() -> tuple[list[Gpu], str | None]:
     with warnings.catch_warnings(record=True) as caught:  # torch gives its reason, such as an old driver, as a warning
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count:
-        return [Gpu(str(gpu.uuid), gpu.name) for gpu in map(torch.cuda.get_device_properties, range(count))], None
-    if not (torch.version.cuda or torch.version.hip):
+        return [Gpu(_uuid_of(index), torch.cuda.get_device_name(index)) for index in range(count)], None
+    if not torch.version.cuda:
         return [], f"its torch {torch.__version__} is a CPU-only build. Install a CUDA build to use the GPUs"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     reasons = [str(warning.message) for warning in caught] + [f"CUDA_VISIBLE_DEVICES={visible}"] * (visible is not None)

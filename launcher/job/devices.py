@@ -20,7 +20,7 @@ class Devices:
 def plan_devices(names: list[str], hosts: list[Described], config: ClusterConfig) -> Devices:
     """Assign GPUs and cores to trainers. Hosts that see the same GPUs or cores divide them."""
     fewest = 0
-    while (poorest := _first_short(shares := _share_gpus(hosts, fewest + 1), fewest + 1)) is None:
+    while (poorest := _first_short(hosts, fewest + 1)) is None:
         fewest += 1
     on_gpus = config.device == "cuda" or (config.device == "auto" and fewest > 0)
     trainers = config.trainers_per_host or (max(fewest, 1) if on_gpus else 1)
@@ -36,7 +36,11 @@ def plan_devices(names: list[str], hosts: list[Described], config: ClusterConfig
         )
     if not on_gpus and any(host.gpus for host in hosts):
         remarks.append(f"Training on CPUs, because host {names[poorest]} has no GPU of its own.")
-    elif on_gpus and not config.trainers_per_host and any(len(share) > fewest for share in shares):
+    elif (
+        on_gpus
+        and not config.trainers_per_host
+        and len({gpu.uuid for host in hosts for gpu in host.gpus}) > fewest * len(hosts)
+    ):
         remarks.append(f"Using {fewest} GPU(s) on every host, because host {names[poorest]} has no more.")
     gpus, sharing_cores = _share_gpus(hosts, trainers if on_gpus else 0), Counter(host.cores_id for host in hosts)
     cores = [max(1, host.cores // (sharing_cores[host.cores_id] * trainers)) for host in hosts]
@@ -58,5 +62,6 @@ def _share_gpus(hosts: list[Described], count: int) -> list[tuple[int, ...]]:
     return shares
 
 
-def _first_short(shares: list[tuple[int, ...]], count: int) -> int | None:
-    return next((at for at, share in enumerate(shares) if len(share) < count), None)
+def _first_short(hosts: list[Described], count: int) -> int | None:
+    """The first host that cannot have `count` GPUs, if all take that many."""
+    return next((at for at, share in enumerate(_share_gpus(hosts, count)) if len(share) < count), None)

@@ -136,7 +136,7 @@ class Job:
 class Embeddings:
     """A learned vector for each node of the types that have no features, shared out among the trainers.
 
-    Every rank must call it, and then `step`, in every training step.
+    Every rank must make it, and must call it, and then `step`, in every training step.
 
     Args:
         job: From `connect`.
@@ -152,14 +152,14 @@ class Embeddings:
     """
 
     def __init__(self, job: Job, width: int, *, lr: float = 0.01, seed: int = 0) -> None:
-        own, width, self._device = components_of(job), require_count("width", width, 1, MAX_WIDTH), job.device
+        own, width = components_of(job), require_count("width", width, 1, MAX_WIDTH)
         self._table = EmbeddingTable(
-            own.client, own.ranks, own.manifest.featureless_types, width, lr, seed, torch.float32
+            own.client, own.ranks, own.manifest.featureless_types, width, lr, seed, torch.float32, job.device
         )
 
     def __call__(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Return a model's inputs for each node type of `batch`: its features, or else its learned vectors."""
-        return {**batch.features, **self._table.look_up(subgraph_of(batch).nodes, self._device)}
+        return {**batch.features, **self._table.look_up(subgraph_of(batch).nodes)}
 
     def step(self) -> None:
         """Update the vectors that were used since the last step. Call it after `backward`."""

@@ -1,19 +1,33 @@
 """The loaders that users' scripts iterate. Each pass over one is an epoch."""
 
+import sys
 from collections.abc import Mapping, Sequence
 
+from graphshard.common.dgl_import import dgl_for
 from graphshard.errors import InputError
 from graphshard.server.host import Selection
 from graphshard.trainer.api.job import Job, components_of
+from graphshard.trainer.components import Components
 from graphshard.trainer.config import choices
 from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, Shuffle
 from graphshard.trainer.loaders.assembler import Assembler, Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
 from graphshard.trainer.loaders.loader import Loader
 from graphshard.trainer.loaders.makers import GraphBatches, LinkBatches, NodeBatches
+from graphshard.trainer.run.events import Notice
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 UserFanout = Sequence[int | str | Mapping[str, int | str]]
+
+
+def _assembler(own: Components) -> Assembler:
+    """Warns of a DGL without CUDA before the cache is filled. It is no error: a script may use it on the CPU."""
+    if sys.modules.get("dgl") and own.ranks.rank == 0:
+        try:
+            dgl_for(own.features.device)
+        except InputError as error:
+            own.supervisor.report(Notice(text=str(error)))
+    return Assembler(own.features, Needs())
 
 
 class NodeLoader(Loader[Batch]):
@@ -51,7 +65,7 @@ class NodeLoader(Loader[Batch]):
         own = components_of(job)
         selection = Selection((choices.choose_node_type(own.manifest, node_type),), choices.choose_split(split))
         seen = SeenGraph.for_nodes(own.manifest, fanout, inductive, weighted)
-        super().__init__(NodeBatches(Assembler(own.features, Needs()), selection, seen), batch_size, shuffle, seed)
+        super().__init__(NodeBatches(_assembler(own), selection, seen), batch_size, shuffle, seed)
 
 
 class LinkLoader(Loader[LinkBatch]):
@@ -96,7 +110,7 @@ class LinkLoader(Loader[LinkBatch]):
             choices.choose_edge_types(own.manifest, edge_types), choices.choose_split(split), edges=True
         )
         seen = SeenGraph.for_links(own.manifest, fanout, weighted)
-        batches = LinkBatches(Assembler(own.features, Needs()), selection, seen, negatives, exclude_targets == "batch")
+        batches = LinkBatches(_assembler(own), selection, seen, negatives, exclude_targets == "batch")
         super().__init__(batches, batch_size, shuffle, seed)
 
 
@@ -120,4 +134,4 @@ class GraphLoader(Loader[GraphBatch]):
     ) -> None:
         own, seen = components_of(job), SeenGraph.for_small_graphs()
         selection = Selection((choices.require_graphs(own.manifest),), choices.choose_split(split))
-        super().__init__(GraphBatches(Assembler(own.features, Needs()), selection, seen), batch_size, shuffle, seed)
+        super().__init__(GraphBatches(_assembler(own), selection, seen), batch_size, shuffle, seed)

@@ -7,7 +7,7 @@ from typing import Any
 from graphshard.common.settings import flag
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest, Split
-from graphshard.trainer.config.settings import BUILT_IN_MODELS, TrainConfig, parse_fanout
+from graphshard.trainer.config.settings import BUILT_IN_MODELS, MAX_DEVICE_FANOUT, TrainConfig, parse_fanout
 
 LINK_METRICS = ("mrr", "roc_auc", "average_precision", "hits@1", "hits@3", "hits@10")
 _MODEL_OF_SETTING = {"heads": "gat", "order": "cheb", "bases": "rgcn", "blocks": "rgcn"}
@@ -108,7 +108,14 @@ def resolve(config: TrainConfig, manifest: Manifest) -> TrainConfig:
     given = config.model_fields_set
     config = config.model_copy(update={"task": task, "model": model})
     _check_model(config, given)
-    choose_fanouts(manifest, config.fanout)
+    fanouts = choose_fanouts(manifest, config.fanout)
+    if config.sample_on == "device" and (
+        config.weighted or (task != "graph" and max(max(hop, default=0) for hop in fanouts) > MAX_DEVICE_FANOUT)
+    ):
+        raise InputError(
+            f"--sample-on device supports neither --weighted nor a --fanout over {MAX_DEVICE_FANOUT} other than `all`. "
+            "Use --sample-on host."
+        )
     if config.weighted:
         require_weights(manifest)
     defaults = _link_defaults(config, manifest) if task == "link" else _label_defaults(config, manifest, given)

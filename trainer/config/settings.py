@@ -10,6 +10,7 @@ BUILT_IN_MODELS = ("sage", "gcn", "gat", "gin", "cheb", "rgcn", "vgae")
 ALL = -1
 MAX_WIDTH = MAX_NEGATIVES = 1 << 20
 MAX_HOPS = 1024
+MAX_DEVICE_FANOUT = 64  # above it the host's kernel draws with a heap, in an order that no parallel code repeats
 QUERIES_FILE = "queries.parquet"
 
 Shuffle = Literal["local", "global"]
@@ -66,6 +67,9 @@ class TrainConfig(Settings):
     precision: Literal["float32", "float64", "bf16"] = Field("float32", description="bf16 trains under autocast.")
     inductive: bool = Field(False, description="Train only on edges among training nodes.")
     weighted: bool = Field(False, description="Sample edges in proportion to their stored weight.")
+    sample_on: Literal["host", "device"] = Field(
+        "host", description="device draws the same samples on the GPU, and keeps the host's edges there."
+    )
     heads: int = Field(4, ge=1, description="gat: attention heads, which share --hidden.")
     order: int = Field(3, ge=2, description="cheb: the number K of polynomial terms. A layer spans K-1 hops.")
     bases: int | None = Field(None, ge=1, description="rgcn: basis matrices that the relations share.")
@@ -85,7 +89,15 @@ class TrainConfig(Settings):
 
 
 # The settings that may change on resume. None alters the model, or which seeds are left in the epoch.
-CHANGEABLE_ON_RESUME = ("epochs", "patience", "batch_size", "checkpoint_every", "eval_every", "tensorboard")
+CHANGEABLE_ON_RESUME = (
+    "epochs",
+    "patience",
+    "batch_size",
+    "checkpoint_every",
+    "eval_every",
+    "tensorboard",
+    "sample_on",
+)
 
 
 def saved_config(stored: dict[str, Any]) -> TrainConfig:

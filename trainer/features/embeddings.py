@@ -15,10 +15,13 @@ from graphshard.errors import InputError
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import key_table
 from graphshard.trainer.run.checkpoint import Sharded
+from graphshard.trainer.runtime.device import free_memory_on, to_device
 from graphshard.trainer.runtime.ranks import Ranks
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _SHARD_BYTES = 64 << 20
+_COPIES = 4  # the weights, Adam's two moments, and the best epoch's weights
+_GPU_SHARE = 0.5  # of its free memory, which leaves the rest for the model and features
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,20 @@ class _Lookup:
 class EmbeddingTable(Sharded):
     """A vector for each node of the given types, trained by sparse Adam.
 
-    Rows live in the host memory of a trainer on the host that owns their node. `look_up` and `step` are
-    collectives: every rank must make the same calls, whatever its batch holds.
+    Rows live in a trainer on the host that owns their node: on its GPU if every rank's share fits, else in host memory.
+    `look_up` and `step` are collectives: every rank must make the same calls, whatever its batch holds.
     """
 
     def __init__(
-        self, client: GraphClient, ranks: Ranks, types: list[int], width: int, lr: float, seed: int, dtype: torch.dtype
+        self,
+        client: GraphClient,
+        ranks: Ranks,
+        types: list[int],
+        width: int,
+        lr: float,
+        seed: int,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         self._manifest, self._ranks, self.types, self.width, self._lr = client.manifest, ranks, types, width, lr
         manifest, placement = client.manifest, ranks.placement
@@ -54,16 +65,21 @@ class EmbeddingTable(Sharded):
         self.nodes = manifest.range_starts[ranges] + slots - self._slot_starts[ranges]
         self._keys = client.fetch(key_table(manifest), self.nodes).astype(np.int64)
 
-        size = 3 * len(slots) * self.width * dtype.itemsize  # with Adam's two moments
-        require_memory(size, f"Learned embeddings of width {self.width}", "Lower --hidden, or use more hosts")
+        size = len(slots) * self.width * dtype.itemsize
+        is_too_large = _COPIES * size > _GPU_SHARE * free_memory_on(device)
+        stays_on_host = not types or device.type == "cpu" or ranks.largest(is_too_large)
+        self._device, self._home = device, torch.device("cpu") if stays_on_host else device
+        what = f"Learned embeddings of width {self.width}"
+        require_memory(size * (3 if stays_on_host else 1), what, "Lower --hidden, or use more hosts")
         weight = torch.empty((len(slots), self.width), dtype=dtype)
         _initialise(weight.numpy(), self._keys, stream(Purpose.EMBEDDING, seed))
+        weight = weight.to(self._home)
         self.tables = {"weight": weight, "mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
         self._saved_keys = self._keys  # they differ if the node types come in another order
         self._steps = 0
         self._lookups: list[_Lookup] = []
 
-    def look_up(self, nodes: np.ndarray, device: torch.device) -> dict[str, Tensor]:
+    def look_up(self, nodes: np.ndarray) -> dict[str, Tensor]:
         """For each learned type, the rows of those `nodes` that have it."""
         if not self.types:
             return {}
@@ -75,12 +91,12 @@ class EmbeddingTable(Sharded):
         slots = self._slot_starts[ranges] + wanted - manifest.range_starts[ranges]
         order = np.argsort(slots)
         sent = np.diff(np.searchsorted(slots[order], self._rank_starts)).tolist()
-        received = ranks.exchange_counts(sent)
-        served = ranks.exchange(torch.from_numpy(slots[order]), sent, received) - self._rank_starts[ranks.rank]
-        rows = ranks.exchange(self.tables["weight"][served], received, sent).to(device)
+        received = ranks.exchange_counts(sent)  # between the hosts' CPUs, which must know the sizes
+        served = ranks.exchange(to_device(slots[order], self._home), sent, received) - self.own_slots().start
+        rows = to_device(ranks.exchange(self.tables["weight"].index_select(0, served), received, sent), self._device)
         if torch.is_grad_enabled():
             self._lookups.append(_Lookup(rows.requires_grad_(), sent, received, served))
-        unsorted = rows.index_select(0, torch.from_numpy(np.argsort(order)).to(rows.device))
+        unsorted = rows.index_select(0, to_device(np.argsort(order), self._device))
         learned = zip(self.types, unsorted.split([len(ids) for ids in by_type]), strict=True)
         return {manifest.node_types[index].name: piece for index, piece in learned}
 
@@ -92,21 +108,32 @@ class EmbeddingTable(Sharded):
         ranks, rows, gradients = self._ranks, [], []
         for lookup in self._lookups:
             gradient = torch.zeros_like(lookup.rows) if lookup.rows.grad is None else lookup.rows.grad
-            gradients.append(ranks.exchange(gradient.cpu(), lookup.sent, lookup.received))
+            gradients.append(ranks.exchange(gradient.to(self._home), lookup.sent, lookup.received))
             rows.append(lookup.served)
         self._lookups.clear()
-        touched, position = torch.cat(rows).unique(return_inverse=True)
+        served = torch.cat(rows)
+        # `unique` would make the host wait for a GPU. There repeats stay, and all but the first get no gradient.
+        touched = served.sort().values if served.is_cuda else served.unique()
         weight, mean, square = (self.tables[name] for name in ("weight", "mean", "square"))
-        gradient = weight.new_zeros((len(touched), self.width)).index_add_(0, position, torch.cat(gradients))
+        gradient = weight.new_zeros((len(touched), self.width))
+        gradient.index_add_(0, torch.searchsorted(touched, served), torch.cat(gradients))
         gradient /= ranks.size  # as DDP does
-        # Rows with a zero gradient are skipped, so that a placeholder batch changes nothing.
-        moved = gradient.any(dim=1)
-        touched, gradient = touched[moved], gradient[moved]
+        # Rows with a zero gradient stay as they are, so that a placeholder batch changes nothing.
+        moves = gradient.any(dim=1, keepdim=True).to(weight.dtype)
+
+        def average(table: Tensor, values: Tensor, beta: float) -> Tensor:
+            old = table.index_select(0, touched)
+            table.index_add_(0, touched, change := (values - old).mul_(moves * (1 - beta)))
+            return old.add_(change)
+
         self._steps += 1
-        mean[touched] = new_mean = mean[touched].lerp_(gradient, 1 - _BETAS[0])
-        square[touched] = new_square = square[touched].lerp_(gradient.square_(), 1 - _BETAS[1])
+        new_mean, new_square = average(mean, gradient, _BETAS[0]), average(square, gradient.square_(), _BETAS[1])
         rate = self._lr * (1 - _BETAS[1] ** self._steps) ** 0.5 / (1 - _BETAS[0] ** self._steps)
-        weight.index_add_(0, touched, new_mean.div_(new_square.sqrt_().add_(_EPSILON)), alpha=-rate)
+        weight.index_add_(0, touched, new_mean.div_(new_square.sqrt_().add_(_EPSILON)).mul_(moves), alpha=-rate)
+
+    def own_rows(self, positions: np.ndarray) -> np.ndarray:
+        """The vectors of `self.nodes[positions]`, on the host."""
+        return self.tables["weight"].index_select(0, to_device(positions, self._home)).cpu().numpy()
 
     def keep_as_best(self) -> None:
         self.tables["best"] = self.tables["weight"].clone()
@@ -141,7 +168,7 @@ class EmbeddingTable(Sharded):
         step = _SHARD_BYTES // (4 * self.width * len(self.tables)) + 1
         for start in range(0, len(self._keys), step):
             span = slice(start, start + step)
-            shard = {name: table[span].clone() for name, table in self.tables.items()}
+            shard = {name: table[span].to("cpu", copy=True) for name, table in self.tables.items()}
             yield self.own_slots()[span], {"keys": torch.from_numpy(self._keys[span].copy()), **shard}
 
     def load_shard(self, shard: dict[str, Tensor]) -> None:
@@ -149,7 +176,7 @@ class EmbeddingTable(Sharded):
         for name, rows in shard.items():
             if name not in self.tables:
                 self.tables[name] = torch.zeros_like(self.tables["weight"])
-            self.tables[name][mine] = rows[theirs].to(self.tables[name].dtype)
+            self.tables[name][mine] = rows[theirs].to(self.tables[name])
 
 
 @njit(cache=True, nogil=True)

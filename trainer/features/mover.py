@@ -1,10 +1,11 @@
 """Gets batches onto the trainer's device without making the training step wait."""
 
 import dataclasses
-import threading
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,8 +13,17 @@ import torch
 from torch import Tensor
 
 from graphshard.trainer.features.buffers import BufferPool
+from graphshard.trainer.runtime.device import to_device
 
 T = TypeVar("T")
+# torch hands out 32 streams in turn, NCCL's among them, and each stream has its own pool of cached memory.
+_SIDE_STREAMS = 4
+
+
+@cache
+def _side_streams(device: torch.device) -> Iterator[Any]:
+    """The streams that all of this process's loaders take turns on. Their short kernels go before the model's."""
+    return itertools.cycle([torch.cuda.Stream(device, priority=-1) for _ in range(_SIDE_STREAMS)])
 
 
 @dataclass(frozen=True)
@@ -34,14 +44,14 @@ class InFlight(Generic[T]):
 
 
 class Mover:
-    """Copies tensors to the device. On a GPU each loader thread has its own stream, and copies from pinned memory."""
+    """Copies tensors to the device. On a GPU it copies from pinned memory, on other streams than the model's."""
 
     def __init__(self, device: torch.device, buffers_kept: int) -> None:
         self.device = device
         self._is_gpu = device.type == "cuda"
         self._keep = buffers_kept
         self._pools: dict[object, BufferPool] = {}
-        self._thread = threading.local()
+        self._streams = _side_streams(device) if self._is_gpu else None
 
     @contextmanager
     def staging(self, purpose: object, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[Tensor]:
@@ -53,23 +63,20 @@ class Mover:
             yield torch.from_numpy(array)
 
     def move(self, values: np.ndarray | Tensor) -> Tensor:
-        tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self._is_gpu else tensor
+        return to_device(values, self.device)
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:
-        if not self._is_gpu:
+        if not self._streams:
             yield
             return
-        if not hasattr(self._thread, "stream"):
-            torch.cuda.set_device(self.device)
-            self._thread.stream = torch.cuda.Stream(self.device)
-        with torch.cuda.stream(self._thread.stream):
+        torch.cuda.set_device(self.device)  # a new thread starts on GPU 0
+        with torch.cuda.stream(next(self._streams)):
             yield
 
     def finish(self, value: T) -> InFlight[T]:
         """Wrap `value` for the main thread. Call inside `side_stream`, after the last copy."""
-        return InFlight(value, self._thread.stream.record_event() if self._is_gpu else None)
+        return InFlight(value, torch.cuda.current_stream(self.device).record_event() if self._is_gpu else None)
 
 
 def map_tensors(value: T, change: Callable[[Tensor], Any]) -> T:

@@ -4,26 +4,19 @@ This is the vertex inclusion probability of SALIENT++ (Kaler et al., MLSys 2023)
 graphs and to blocks, in which every node reached so far is sampled again at the next hop.
 """
 
-import fcntl
-import shutil
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from numba import njit
 
 from graphshard.common.arrays import ArrayWriter, save_array
-from graphshard.common.files import needing_room, partial_name
-from graphshard.errors import ClusterError
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import ALL, Query
-from graphshard.server.tables import TableName, features_table
-from graphshard.trainer.features.cache import CachedRows, IdSet, cache_paths, open_cache
+from graphshard.server.tables import features_table
+from graphshard.trainer.features.cache import IdSet, cache_paths
 
 _NODES_AT_ONCE = 1 << 15
 _EDGES_SEEN = 256  # a node with more edges is estimated from a sample of this many
@@ -81,10 +74,14 @@ def own_feature_bytes(client: GraphClient) -> int:
     )
 
 
-def likeliest(manifest: Manifest, hazard: np.ndarray, budget: int) -> dict[int, np.ndarray]:
-    """For each node type, the sorted IDs of the likeliest nodes whose features fit in `budget` bytes."""
+def by_popularity(hazard: np.ndarray) -> np.ndarray:
+    """The nodes that a batch can reach, likeliest first."""
     nodes = np.flatnonzero(hazard)
-    nodes = nodes[np.argsort(-hazard[nodes], kind="stable")]
+    return nodes[np.argsort(-hazard[nodes], kind="stable")]
+
+
+def first_that_fit(manifest: Manifest, nodes: np.ndarray, budget: int) -> dict[int, np.ndarray]:
+    """For each node type, the sorted IDs of the first `nodes` whose features fit in `budget` bytes."""
     sizes = np.array([kind.features.row_bytes if kind.features else 0 for kind in manifest.node_types])
     size = sizes[manifest.types_of(nodes)]
     nodes = np.sort(nodes[(size > 0) & (np.cumsum(size) <= budget)])
@@ -92,13 +89,11 @@ def likeliest(manifest: Manifest, hazard: np.ndarray, budget: int) -> dict[int, 
     return {node_type: nodes[types == node_type] for node_type in np.unique(types).tolist()}
 
 
-def fill_cache(client: GraphClient, hazard: np.ndarray, budget: int, folder: Path) -> None:
+def fill_cache(client: GraphClient, popular: np.ndarray, budget: int, folder: Path) -> None:
+    """Write the rows of the first remote nodes of `popular` that fit in `budget` bytes."""
     manifest = client.manifest
-    hazard = hazard.copy()
-    for part in client.local.parts.values():
-        hazard[part.start : part.stop] = 0
     budget -= IdSet.nbytes_for(manifest.num_nodes) * sum(bool(kind.features) for kind in manifest.node_types)
-    for node_type, ids in likeliest(manifest, hazard, budget).items():
+    for node_type, ids in first_that_fit(manifest, popular[~client.can_read(popular)], budget).items():
         table = features_table(manifest, node_type)
         index_path, rows_path = cache_paths(folder, node_type)
         save_array(index_path, IdSet.of(ids, manifest.num_nodes).words)
@@ -106,36 +101,3 @@ def fill_cache(client: GraphClient, hazard: np.ndarray, budget: int, folder: Pat
         for some in np.array_split(ids, len(ids) * table.row_bytes // _FILL_BYTES + 1):
             rows.append(client.fetch(table, some))
         rows.finish()
-
-
-def _wait_for_lock(lock: IO[str], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        try:
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.05)
-        except OSError:  # without locks each trainer fills a cache, and the first to finish wins
-            return None
-    raise ClusterError(
-        f"Another trainer of this host did not fill the cache within {seconds:g} seconds. Lower --cache, or raise "
-        "--timeout."
-    )
-
-
-def shared_cache(
-    client: GraphClient, hazard: Callable[[], np.ndarray], budget: int, folder: Path, wait_seconds: float
-) -> dict[TableName, CachedRows]:
-    """Open the host's cache in `folder`. The first trainer to get here fills it, and the others wait."""
-    with needing_room(f"the --cache in {folder}"), open(folder.with_suffix(".lock"), "w") as lock:
-        _wait_for_lock(lock, wait_seconds)
-        if not folder.exists():
-            partial = partial_name(folder)
-            partial.mkdir()
-            try:
-                fill_cache(client, hazard(), budget, partial)
-                with suppress(OSError):
-                    partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    return open_cache(folder, len(client.manifest.node_types))

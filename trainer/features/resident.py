@@ -11,8 +11,8 @@ from graphshard.server.client import GraphClient
 from graphshard.server.sources import RowCounts, Wanted
 from graphshard.server.tables import TableName, features_table
 from graphshard.trainer.features.cache import CachedRows, IdSet
-from graphshard.trainer.features.mover import Mover
-from graphshard.trainer.features.popularity import likeliest
+from graphshard.trainer.features.popularity import first_that_fit
+from graphshard.trainer.runtime.device import finish_uploads, to_device
 
 _UPLOAD_BYTES = 64 << 20
 
@@ -24,7 +24,6 @@ class ResidentRows:
     index: IdSet
     rows: Tensor
     local_parts: Collection[int]
-    move: Callable[[np.ndarray], Tensor]
 
     def supply(self, wanted: Wanted, counts: RowCounts) -> tuple[Callable[[Tensor], object], Wanted]:
         found, lacking = self.index.split(wanted)
@@ -32,25 +31,21 @@ class ResidentRows:
         for part, (at, ranks) in found.items():
             slots[at] = ranks
             counts["local" if part in self.local_parts else "cached"] += len(at)
-        return lambda out: torch.index_select(self.rows, 0, self.move(slots), out=out), lacking
+        return lambda out: torch.index_select(self.rows, 0, to_device(slots, out.device), out=out), lacking
 
 
 def load_resident(
-    client: GraphClient, cache: Mapping[TableName, CachedRows], hazard: np.ndarray, budget: int, mover: Mover
+    client: GraphClient, cache: Mapping[TableName, CachedRows], popular: np.ndarray, budget: int, device: torch.device
 ) -> dict[TableName, ResidentRows]:
-    """For each node type, as many of this host's own and cached rows as fit in `budget` bytes."""
-    device = mover.device
-    manifest = client.manifest
-    on_host = np.zeros(manifest.num_nodes, np.bool_)
-    reached = np.flatnonzero(hazard)
+    """For each node type, as many of this host's own and cached rows as fit in `budget` bytes, `popular` ones first."""
+    manifest, on_host = client.manifest, client.can_read(popular)
     for cached in cache.values():
-        on_host[reached[cached.index.ranks_of(reached) >= 0]] = True
-    for part in client.local.parts.values():
-        on_host[part.start : part.stop] = True
-    priority = np.where(on_host, hazard + np.float32(1e-30), 0)  # even a row that no batch is likely to need
+        on_host |= cached.index.ranks_of(popular) >= 0
+    own = (np.arange(part.start, part.stop) for part in client.local.parts.values())
+    unlikely = [nodes[~np.isin(nodes, popular, kind="table")] for nodes in own]
 
     resident = {}
-    for node_type, ids in likeliest(manifest, priority, budget).items():
+    for node_type, ids in first_that_fit(manifest, np.concatenate([popular[on_host], *unlikely]), budget).items():
         table = features_table(manifest, node_type)
         rows = torch.empty((len(ids), *table.row_shape), dtype=getattr(torch, table.dtype.name), device=device)
         step = _UPLOAD_BYTES // table.row_bytes + 1
@@ -60,7 +55,6 @@ def load_resident(
                 client.wanted(table, some), staged, RowCounts(), [cache[table.name]] if table.name in cache else []
             )
             rows[start : start + step] = torch.from_numpy(staged)
-        resident[table.name] = ResidentRows(IdSet.of(ids, manifest.num_nodes), rows, client.readable(), mover.move)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # loader threads read the rows from other streams
+        resident[table.name] = ResidentRows(IdSet.of(ids, manifest.num_nodes), rows, client.readable())
+    finish_uploads(device)
     return resident

@@ -1,21 +1,24 @@
 """Gets rows onto a trainer's device from the nearest source: the GPU, this host's parts, its cache, or a peer."""
 
 from collections.abc import Sequence
-from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graphshard.common.arrays import map_array, save_array
 from graphshard.common.settings import budget_bytes
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import Table, TableName
-from graphshard.trainer.features.cache import CachedRows
+from graphshard.trainer.features.cache import CachedRows, open_cache
+from graphshard.trainer.features.host_files import made_once
 from graphshard.trainer.features.mover import Mover
-from graphshard.trainer.features.popularity import own_feature_bytes, reach_hazards, shared_cache
+from graphshard.trainer.features.popularity import by_popularity, fill_cache, own_feature_bytes, reach_hazards
 from graphshard.trainer.features.resident import ResidentRows, load_resident
 from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.device import free_memory_on
 from graphshard.trainer.runtime.placement import Placement
 from graphshard.trainer.sampling.seeds import NODE, Seeds
 
@@ -49,7 +52,7 @@ class FeatureStack:
             cost.timing("fetch"),
         ):
             self.client.fill(wanted, staged.numpy(), cost.rows, caches)
-        with cost.timing("copy"):
+        with cost.timing("copy", self.device):
             fetched = mover.move(staged)
             if not resident:
                 return fetched
@@ -63,16 +66,19 @@ class FeatureStack:
             return
         self._is_warm = True
 
-        @cache
-        def hazards() -> np.ndarray:
+        folder, patience = placement.scratch / placement.job, _FILL_TIMEOUTS * placement.timeout
+
+        def rank_nodes(into: Path) -> None:
             rows = seeds.typical(_SEEDS_CONSIDERED)
-            return reach_hazards(client, rows[:, NODE:].ravel(), batch_size / max(len(rows), 1), hops)
+            hazards = reach_hazards(client, rows[:, NODE:].ravel(), batch_size / max(len(rows), 1), hops)
+            save_array(into / "nodes.npy", by_popularity(hazards))
+
+        def popular() -> np.ndarray:
+            return map_array(made_once(folder / "popular", rank_nodes, patience) / "nodes.npy")
 
         budget = budget_bytes(placement.cache, own_feature_bytes(client))
         if budget and len(client.readable()) < len(client.manifest.parts):
-            folder = placement.scratch / placement.job / "cache"
-            self.cache = shared_cache(client, hazards, budget, folder, _FILL_TIMEOUTS * placement.timeout)
-        free = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
-        if free and (budget := budget_bytes(placement.gpu_cache, free)):
-            self.resident = load_resident(client, self.cache, hazards(), budget, Mover(self.device, 0))
-        hazards.cache_clear()
+            filled = made_once(folder / "cache", lambda into: fill_cache(client, popular(), budget, into), patience)
+            self.cache = open_cache(filled, len(client.manifest.node_types))
+        if self.device.type == "cuda" and (on_gpu := budget_bytes(placement.gpu_cache, free_memory_on(self.device))):
+            self.resident = load_resident(client, self.cache, popular(), on_gpu, self.device)

@@ -112,7 +112,7 @@ class Inference:
             rows = np.flatnonzero(types == node_type)
             made.append(self._scratch.new_table("embedding", self._dtype, len(rows), node_type))
             for some in np.array_split(rows, len(rows) * self._width // CHUNK_VALUES + 1):
-                made[-1].write(embeddings.nodes[some], embeddings.tables["weight"].numpy()[some])
+                made[-1].write(embeddings.nodes[some], embeddings.own_rows(some))
             tables[node_type] = replace(made[-1].publish(), row_shape=(embeddings.width,))
         return made, tables
 

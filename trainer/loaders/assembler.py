@@ -10,10 +10,11 @@ from torch import Tensor
 from graphshard.partition.store.manifest import UNKNOWN_MARK
 from graphshard.server.tables import Table, edge_features_table, features_table, labels_table
 from graphshard.trainer.config.alignment import Alignment
-from graphshard.trainer.features.mover import Mover
+from graphshard.trainer.features.mover import Mover, map_tensors
 from graphshard.trainer.features.stack import FeatureStack
-from graphshard.trainer.loaders.subgraph import Block, Subgraph
+from graphshard.trainer.loaders.subgraph import Block, Subgraph, TypeRuns
 from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.device import to_device
 from graphshard.trainer.sampling.neighbourhood import Hop, Neighbourhood
 
 
@@ -22,7 +23,7 @@ class Needs:
     """What a model reads besides node features, and in what form. Only that is fetched."""
 
     degrees: bool = False
-    edge_types: bool | None = None  # by default, if there are several
+    edge_types: bool | None = None  # by default, if there are several. True also groups edges by type
     edge_features: bool = True
     dtype: torch.dtype = torch.float32
     normalize_features: bool = False
@@ -102,7 +103,7 @@ class Assembler:
     def rows(self, table: Table, ids: np.ndarray, cost: BatchCost) -> Tensor:
         """A table of floats, on the device and in the model's precision."""
         rows = self.features.rows(table, ids, self.mover, cost)
-        with cost.timing("copy"):
+        with cost.timing("copy", self.mover.device):
             if (columns := self._columns_of(table)) is not None:
                 rows = rows.index_select(1, self.mover.move(columns))
             rows = rows.to(self.needs.dtype)
@@ -132,10 +133,16 @@ class Assembler:
         return torch.empty(shape, dtype=self.needs.dtype, device=self.mover.device)
 
     def _block(self, hop: Hop, degree: Tensor, cost: BatchCost) -> Block:
-        edge_type = self.alignment.model_edge_type[hop.edge_type]
-        sets = self._model.set_of_type[edge_type]
-        edge_features = {i: self._edge_features(i, hop.edge_id[sets == i], cost) for i in self._featured_sets}
-        with cost.timing("copy"):
-            indptr, src, types, share = map(self.mover.move, (hop.indptr, hop.src, edge_type, hop.type_share))
+        move, columns = self.mover.move, (hop.indptr, hop.src, hop.edge_type, hop.edge_id, hop.type_share)
+        indptr, src, types, ids, share = map(torch.as_tensor, columns)
+        if self.needs.alignment and len(types):
+            types = to_device(self.alignment.model_edge_type, types.device)[types]
+        edge_features = {}
+        if self._featured_sets:
+            sets, on_host = self._model.set_of_type[types.cpu().numpy()], ids.cpu().numpy()
+            edge_features = {i: self._edge_features(i, on_host[sets == i], cost) for i in self._featured_sets}
+        runs = map_tensors(TypeRuns.of(indptr, types), move) if self.needs.edge_types else None
+        with cost.timing("copy", self.mover.device):
+            indptr, src, types, share = map(move, (indptr, src, types, share))
         share = share.to(self.needs.dtype)
-        return Block(indptr, src, hop.num_src, types, share, degree[: hop.num_src], edge_features)
+        return Block(indptr, src, hop.num_src, types, share, degree[: hop.num_src], edge_features, runs=runs)

@@ -1,6 +1,5 @@
 """What all loaders share: the epoch's steps, the threads that run ahead, and exact resume."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -20,6 +19,7 @@ from graphshard.trainer.loaders.batch import Batch
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.prefetch import run_ahead
 from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
+from graphshard.trainer.sampling.device_sampler import DeviceSampler
 from graphshard.trainer.sampling.sampler import NeighbourSampler, Sampler
 from graphshard.trainer.sampling.seeds import KEY, Position, Seeds, Step
 from graphshard.trainer.sampling.seen_graph import SeenGraph
@@ -47,6 +47,10 @@ class BatchMaker(ABC, Generic[B]):
         self.assembler, self.selection, self._client = assembler, selection, assembler.features.client
         self._queries = [replace(q, details=details or assembler.wants_details) for q in seen.training_queries()]
         self._sampler: Sampler = NeighbourSampler(self._client, self._queries)
+
+    def sample_on_device(self) -> None:
+        """Copy this host's edges to the device, and draw the same samples there."""
+        self._sampler = DeviceSampler(self._client, self._queries, self.assembler.mover.device)
 
     def get_ready(self, seeds: Seeds, batch_size: int) -> None:
         """Called once, before the first batch."""
@@ -98,9 +102,7 @@ class Loader(Generic[B]):
             self._end_epoch()
         self._pass = this_pass = object()
         made = run_ahead(self._prepare, self._seeds.steps(self._position, self._batch_size), self._features.threads)
-        asked = time.perf_counter()
         for step, cost, in_flight in made:
-            cost.seconds["wait"] += time.perf_counter() - asked  # type: ignore[assignment]
             self._position, self._pass = step.after, this_pass
             self._on_step(step, cost)
             try:
@@ -110,7 +112,6 @@ class Loader(Generic[B]):
                     return
                 break
             del in_flight  # or its buffers would be held while the next batch is awaited
-            asked = time.perf_counter()
         self._end_epoch()
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,9 +5,29 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphshard.partition.store.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class TypeRuns:
+    """A block's runs of edges with one destination and type. The loader finds them, so that a step need not wait to."""
+
+    indptr: Tensor  # over the edges
+    order: Tensor  # the runs, sorted by type
+    dst: Tensor  # in that order
+    types: Tensor  # those that occur
+    counts: tuple[int, ...]  # the runs of each
+
+    @classmethod
+    def of(cls, indptr: Tensor, edge_type: Tensor) -> "TypeRuns":
+        dst = torch.repeat_interleave(indptr.diff(), output_size=len(edge_type))
+        runs, sizes = (dst << 16 | edge_type).unique_consecutive(return_counts=True)
+        run_types, order = (runs & 0xFFFF).sort(stable=True)
+        types, counts = run_types.unique_consecutive(return_counts=True)
+        return cls(F.pad(sizes.cumsum(0), (1, 0)), order, runs[order] >> 16, types, tuple(counts.tolist()))
 
 
 @dataclass(frozen=True)
@@ -24,6 +44,7 @@ class Block:
     edge_features: dict[int, Tensor]  # by edge set: a row for each of its edges here, in order
     # Only in evaluation: each source's out-degree in the whole graph, in one column or one for each edge type.
     out_degree: Tensor | None = None
+    runs: TypeRuns | None = None
 
     @property
     def num_dst(self) -> int:

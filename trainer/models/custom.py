@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from torch import Tensor, nn
 
-from graphshard.common.dgl_import import prepare_dgl
+from graphshard.common.dgl_import import dgl_for, prepare_dgl
 from graphshard.common.yaml_files import require_bounded
 from graphshard.errors import InputError
 from graphshard.trainer.config.schema import Schema
@@ -64,6 +65,13 @@ class Custom(Encoder):
         self._arguments = inspect.signature(self.model.forward).parameters
         if not self._arguments:
             raise InputError(f"{self.name}.forward must take (blocks, x), (graph, x), (x, edge_index) or (batch, x).")
+
+    def require_support(self, device: torch.device) -> None:
+        """Raise now, not at the first batch, if the model takes DGL graphs and DGL cannot make them on `device`."""
+        if not (
+            takes_edge_index(self._arguments) or takes_data(self._arguments) or next(iter(self._arguments)) == "batch"
+        ):
+            dgl_for(device)
 
     def own_module(self) -> nn.Module:
         return self.model

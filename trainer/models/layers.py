@@ -192,24 +192,22 @@ class Rgcn(Layer):
         self.own = _glorot(inputs, outputs)
 
     def collect(self, block: Block, h: Tensor) -> Collected:
-        # A destination's edges are grouped by type, so each (destination, type) is one segment.
-        pairs, sizes = (block.dst * 2**16 + block.edge_type).unique_consecutive(return_counts=True)
-        means = segment_sum(h, block.src, F.pad(sizes.cumsum(0), (1, 0)), block.type_share)
-        pair_types, order = (pairs % 2**16).sort(stable=True)
-        present, counts = pair_types.unique_consecutive(return_counts=True)
+        runs = block.runs
+        assert runs
+        means = segment_sum(h, block.src, runs.indptr, block.type_share)
         if self.mixing is None:
-            matrices = self.weight.index_select(0, present)
+            matrices = self.weight.index_select(0, runs.types)
         else:
-            matrices = torch.tensordot(self.mixing.index_select(0, present), self.weight, 1)
-        groups = means.index_select(0, order).unflatten(1, (self.blocks, -1)).split(counts.tolist() or [0])
+            matrices = torch.tensordot(self.mixing.index_select(0, runs.types), self.weight, 1)
+        total = h.new_zeros((block.num_dst, self.own.out_features))
+        if not runs.counts:  # the weights still take part, or DDP would make the host wait to learn who used them
+            return (total + matrices.sum().to(h.dtype),)
+        groups = means.index_select(0, runs.order).unflatten(1, (self.blocks, -1)).split(runs.counts)
         messages = [
             (group.transpose(0, 1) @ matrix).transpose(0, 1).flatten(1)
-            for group, matrix in zip(groups, matrices.unbind(), strict=False)
+            for group, matrix in zip(groups, matrices.unbind(), strict=True)
         ]
-        total = h.new_zeros((block.num_dst, self.own.out_features))
-        if messages:
-            total = total.index_add(0, pairs[order] // 2**16, torch.cat(messages).to(h.dtype))
-        return (total,)
+        return (total.index_add(0, runs.dst, torch.cat(messages).to(h.dtype)),)
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
         return collected[0] + self.own(own)

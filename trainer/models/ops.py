@@ -9,6 +9,8 @@ from torch import Tensor
 
 def segment_sum(rows: Tensor, index: Tensor, indptr: Tensor, weights: Tensor | None = None) -> Tensor:
     """For each segment of `indptr`, the weighted sum of `rows[index]`, without ever building those rows."""
+    if weights is not None and weights.requires_grad and rows.dtype == torch.bfloat16:
+        rows = rows.float()  # before torch 2.13, CUDA has no bf16 kernel for the weights' gradient
     weights = None if weights is None else weights.to(rows.dtype)
     return F.embedding_bag(index, rows.contiguous(), indptr[:-1], mode="sum", per_sample_weights=weights)
 

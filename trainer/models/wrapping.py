@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import nn
 
+from graphshard.common.dgl_import import dgl_for
 from graphshard.common.messages import Message
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.run.events import Notice
@@ -24,7 +25,13 @@ def allow_zero_in_degree(model: nn.Module) -> bool:
 
 
 def wrap(model: nn.Module, scratch: Scratch, report: Callable[[Message], object], distributed: bool) -> nn.Module:
-    """A collective. Returns the model, in DDP if `distributed`, and warns if its layers meet nodes without in-edges."""
+    """A collective. Returns the model, in DDP if `distributed`.
+
+    It refuses DGL layers on a device that DGL lacks, and warns if they will meet nodes without in-edges.
+    """
+    if any(kind.__module__.startswith("dgl.") for layer in model.modules() for kind in type(layer).__mro__):
+        for device in {parameter.device for parameter in model.parameters()}:
+            dgl_for(device)
     if allow_zero_in_degree(model):
         manifest, own = scratch.client.manifest, scratch.own_share()
         degrees = scratch.client.local.stored_degrees(own[manifest.types_of(own) < len(manifest.vertex_types)])

@@ -1,4 +1,4 @@
-"""Collectives over host memory, for all that is not a gradient. Only the main thread may call them."""
+"""Collectives for all that DDP does not send. Only the main thread may call them."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ class Ranks:
         return np.concatenate([piece.numpy()[:count] for piece, count in zip(pieces, counts, strict=True)])
 
     def exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        """All-to-all: send each rank its slice of `rows`, and return the slices that the ranks sent here."""
+        """All-to-all, on the device of `rows`: send each rank its slice, and return those that were sent here."""
         if self.size == 1:
             return rows
         out = rows.new_empty((sum(received), *rows.shape[1:]))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numba import njit
+from torch import Tensor
 
 from graphshard.common.hashing import mix
 from graphshard.partition.store.manifest import Manifest
@@ -11,18 +12,19 @@ from graphshard.server.kernels.relabel import relabel
 from graphshard.server.kernels.sampling import Neighbours
 
 _NONE = np.empty(0, np.int64)
+Column = np.ndarray | Tensor  # a tensor if it was sampled on the device
 
 
 @dataclass(frozen=True)
 class Hop:
     """Edges from the first `num_src` nodes of a neighbourhood to its first `len(indptr) - 1`."""
 
-    indptr: np.ndarray
-    src: np.ndarray
+    indptr: Column
+    src: Column
     num_src: int
-    edge_type: np.ndarray  # these three are empty unless the query asked for details
-    edge_id: np.ndarray
-    type_share: np.ndarray  # 1 over the number of edges that have this one's destination and type
+    edge_type: Column  # these three are empty unless the query asked for details
+    edge_id: Column
+    type_share: Column  # 1 over the number of edges that have this one's destination and type
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,13 @@ class Excluded:
     """Edges to remove from a sample, together with their reverses and repeats."""
 
     def __init__(self, manifest: Manifest, types: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
-        self._relation = manifest.relation_of_type
-        self._codes = np.sort(_pair_codes(self._relation[types], src, dst))
+        self.relation = manifest.relation_of_type
+        self.codes = np.sort(_pair_codes(self.relation[types], src, dst))
 
     def remove_from(self, edges: Neighbours, nodes: np.ndarray) -> Neighbours:
         owner = np.repeat(np.arange(len(nodes)), edges.counts)
-        codes = _pair_codes(self._relation[edges.columns[1]], edges.src, nodes[owner])
-        keep = self._codes[np.searchsorted(self._codes[:-1], codes)] != codes
+        codes = _pair_codes(self.relation[edges.columns[1]], edges.src, nodes[owner])
+        keep = self.codes[np.searchsorted(self.codes[:-1], codes)] != codes
         return Neighbours(np.bincount(owner[keep], minlength=len(nodes)), [column[keep] for column in edges.columns])
 
 
@@ -54,14 +56,19 @@ def _pair_codes(relation: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.nd
     return codes
 
 
-def type_shares(edges: Neighbours) -> np.ndarray:
-    if len(edges.columns) == 1:
-        return np.empty(0)
+def run_starts(edges: Neighbours) -> np.ndarray:
+    """Where each run of edges with one destination and type starts, and then the number of edges."""
     types = edges.columns[1]
     starts_run = np.ones(len(types) + 1, np.bool_)
     starts_run[1:-1] = types[1:] != types[:-1]
     starts_run[np.cumsum(edges.counts)] = True
-    lengths = np.diff(np.flatnonzero(starts_run))
+    return np.flatnonzero(starts_run)
+
+
+def type_shares(edges: Neighbours) -> np.ndarray:
+    if len(edges.columns) == 1:
+        return np.empty(0)
+    lengths = np.diff(run_starts(edges))
     return np.repeat(1 / lengths, lengths)
 
 

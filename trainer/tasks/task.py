@@ -29,6 +29,7 @@ from graphshard.trainer.models.encoder import Encoder, Inputs, Stack, least_para
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.device import free_memory_on
 from graphshard.trainer.sampling.seeds import Seeds, Step
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 
@@ -68,7 +69,7 @@ class Task(ABC):
             degree_inputs=config.hidden if bare and not learns else 0,
             alignment=self.alignment,
         )
-        settings = bare if learns else [], config.hidden, config.lr, config.seed, dtype
+        settings = bare if learns else [], config.hidden, config.lr, config.seed, dtype, features.device
         self.embeddings = EmbeddingTable(self.client, self.ranks, *settings)
         queries = self.seen.evaluation_queries()
         self.assembler = self._assembler(queries)
@@ -99,11 +100,13 @@ class Task(ABC):
     def loader(self, on_step: Callable[[Step, BatchCost], None] | None = None) -> Loader[Any]:
         """A loader of the training split."""
         batches = self._batches(self._assembler(self.seen.training_queries()), self.selection(Split.TRAIN))
+        if self.config.sample_on == "device":
+            batches.sample_on_device()
         return Loader(batches, self.config.batch_size, self.config.shuffle, self.config.seed, on_step)
 
     def inputs(self, batch: Batch) -> Inputs:
         """A collective: the batch's features, and learned rows for the types that have none."""
-        return {**batch.features, **self.embeddings.look_up(subgraph_of(batch).nodes, self.features.device)}
+        return {**batch.features, **self.embeddings.look_up(subgraph_of(batch).nodes)}
 
     def size(self, split: Split) -> int:
         return int(self.client.seed_counts(self.selection(split)).sum())
@@ -120,10 +123,12 @@ class Task(ABC):
                 _BYTES_PER_WEIGHT * least_parameters(self.config, min(widths.values()), len(schema.edge_types)),
                 f"A model of --hidden {self.config.hidden}",
                 "Lower --hidden" + (" or --bases" if self.config.model == "rgcn" else ""),
-                torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None,
+                free_memory_on(device),
             )
             return Stack(self.config, widths, outputs, len(schema.edge_types))
-        return Custom(self.config, self.ranks.placement, schema, widths, outputs)
+        custom = Custom(self.config, self.ranks.placement, schema, widths, outputs)
+        custom.require_support(device)
+        return custom
 
     def _own_seeds(self, split: Split | None) -> np.ndarray:
         """This rank's even share of a split's seeds, from its own host as far as possible."""

@@ -115,7 +115,8 @@ def test_every_trainer_gets_a_gpu_of_its_own(gpus, expected):
 def test_devices():
     plan = devices(["ABCD", "EFGH"])
     assert (plan.cores, plan.summary, plan.remarks) == ([4, 4], "2 host(s) with 4 trainer(s) each, on 8 x X1.", [])
-    assert devices(["ABCD", "ABCD"], "aa").cores == [4, 4]
+    plan = devices(["ABCD", "ABCD"], "aa")
+    assert (plan.cores, plan.remarks) == ([4, 4], [])
     plan = devices(["", ""], trainers_per_host=2)
     assert (plan.gpus, plan.cores, plan.summary) == ([(), ()], [8, 8], "2 host(s) with 2 trainer(s) each, on CPUs.")
     assert devices(["ABCD", "EF"]).remarks == ["Using 2 GPU(s) on every host, because host b has no more."]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 import signal
@@ -202,3 +203,17 @@ def test_a_model_too_large_for_memory_gets_one_line(plain, tmp_path):
         "train", plain.parts(2), "--out", tmp_path, "--model", [model], "--model-args hidden=10000000000000", status=2
     )
     assert "ran out of memory" in done.stderr and "Lower --hidden" in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(("flags", "expected"), [("", "ib0 lo"), ("--interface lo", "=lo lo")])
+def test_an_exported_interface_wins_unless_one_is_given(plain, tmp_path, flags, expected):
+    (tmp_path / "show.py").write_text("import os\nprint(*(os.environ[f'{x}_SOCKET_IFNAME'] for x in ('NCCL', 'GLOO')))")
+    done = cli(
+        "launch", plain.parts(2), flags, "--", tmp_path / "show.py", env={**os.environ, "NCCL_SOCKET_IFNAME": "ib0"}
+    )
+    assert done.stdout == expected + "\n"
+
+
+def test_an_exported_gloo_interface_is_used(plain, tmp_path):
+    done = cli("train", plain.parts(2), "--out", tmp_path, env={**os.environ, "GLOO_SOCKET_IFNAME": "nope0"}, status=1)
+    assert "nope0" in done.stderr

@@ -21,7 +21,9 @@ from graphshard.server.rpc import graph_pb2, wire
 from graphshard.server.rpc.peer import Peer, ServerUnreachable
 from graphshard.server.rpc.service import start_server
 from graphshard.server.tables import TableName, degree_table, edge_features_table, features_table, key_table
-from graphshard.trainer.features.popularity import reach_hazards, shared_cache
+from graphshard.trainer.features.cache import open_cache
+from graphshard.trainer.features.host_files import made_once
+from graphshard.trainer.features.popularity import by_popularity, fill_cache, reach_hazards
 from graphshard.trainer.sampling.sampler import NeighbourSampler, SampleRequest
 from tests.support import ROOT, cut_files, served
 
@@ -204,7 +206,8 @@ def test_the_cache_keeps_the_likeliest_remote_rows_within_its_budget(plain, tmp_
     with served(plain.parts(2), 2, tmp_path) as hosts:
         client, table, nodes = hosts.client, features_table(hosts.manifest, 0), np.arange(240)
         uncached, counts = client.fetch(table, nodes), RowCounts()
-        (cache,) = shared_cache(client, lambda: 1 + nodes.astype(np.float32), 1000, tmp_path / "cache", 60).values()
+        fill_cache(client, by_popularity(1.0 + nodes), 1000, tmp_path)
+        (cache,) = open_cache(tmp_path, 1).values()
         assert 1000 - table.row_bytes < cache.rows.nbytes + cache.index.words.nbytes <= 1000
         client.fill(client.wanted(table, nodes), rows := np.empty_like(uncached), counts, [cache])
         own = hosts.manifest.part_starts[1]
@@ -236,11 +239,11 @@ def test_a_host_that_can_read_a_part_does_not_own_it(plain, tmp_path):
         reader.close()
 
 
-def test_the_wait_for_another_trainers_cache_has_a_deadline(plain, tmp_path):
-    with served(plain.parts(2), 2, tmp_path) as hosts, open(tmp_path / "cache.lock", "w") as lock:
+def test_the_wait_for_another_trainers_cache_has_a_deadline(tmp_path):
+    with open(tmp_path / "cache.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(ClusterError, match=r"did not fill the cache within 0\.2 seconds"):
-            shared_cache(hosts.client, lambda: np.ones(240, np.float32), 1000, tmp_path / "cache", 0.2)
+            made_once(tmp_path / "cache", print, 0.2)
 
 
 def test_offsets_past_two_to_the_31(tmp_path):

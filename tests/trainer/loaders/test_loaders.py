@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import graphshard as gs
 from graphshard.trainer.features import buffers
-from graphshard.trainer.features.mover import Mover
 from graphshard.trainer.sampling.schedule import NO_HOME, share_out
 from tests.support import keys_of
 
@@ -182,8 +181,8 @@ def test_resident_rows_change_no_batch(plain):
     from graphshard.trainer.features.resident import load_resident
 
     with gs.connect(plain.parts(2)) as job:
-        features, hazards = job._components.features, np.arange(240, dtype=np.float32)
-        features.resident = load_resident(features.client, {}, hazards, 3200, Mover(job.device, 0))
+        features = job._components.features
+        features.resident = load_resident(features.client, {}, np.arange(239, 170, -1), 3200, job.device)
         assert [len(resident.rows) for resident in features.resident.values()] == [100]
         for batch in gs.NodeLoader(job, "all", fanout=[3], batch_size=50):
             assert np.array_equal(batch.x.cpu(), plain.x[keys_of(job, batch)])

@@ -1,0 +1,135 @@
+"""Samples and relabels in torch ops. It draws exactly what the host's kernels do, and must change with them.
+
+The sizes of a sample depend on its values, so the loader's thread waits for its own stream. The step does not.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphshard.common.hashing import SPLITMIX, Purpose, stream
+from graphshard.server.client import GraphClient
+from graphshard.server.kernels.sampling import ALL, Query
+from graphshard.trainer.config.settings import MAX_DEVICE_FANOUT
+from graphshard.trainer.runtime.device import to_device
+from graphshard.trainer.sampling.device_edges import load_edges
+from graphshard.trainer.sampling.neighbourhood import Excluded, Hop, Neighbourhood
+from graphshard.trainer.sampling.sampler import SampleRequest
+
+Edges = list[Tensor]  # each edge's destination, as a position; its source; and with details, its type and ID
+_STEP, _FIRST, _SECOND = np.array(SPLITMIX).astype(np.int64).tolist()  # signed products wrap to the same bits
+
+
+class DeviceSampler:
+    """A `Sampler` whose hops are tensors on the device. Other hosts' nodes are still sampled by their servers."""
+
+    def __init__(self, client: GraphClient, queries: Sequence[Query], device: torch.device) -> None:
+        assert all(not query.weighted and max(query.fanout, default=0) <= MAX_DEVICE_FANOUT for query in queries)
+        ((view, details),) = {(query.view, query.details) for query in queries}
+        self._client, self._queries, self._device = client, queries, device
+        self._edges = load_edges(client, view, details, device)
+        self._has_all = len(client.readable()) == len(client.manifest.parts)
+
+    def sample(self, request: SampleRequest) -> Neighbourhood:
+        nodes, hops = self._move(request.seeds.copy()), []
+        for depth, query in enumerate(self._queries):
+            edges = self._sample_hop(nodes, replace(query, state=stream(Purpose.SAMPLE, *request.key, depth)))
+            dst, src, *details = self._without(request.excluded, nodes, edges) if request.excluded else edges
+            indptr = torch.searchsorted(dst, torch.arange(len(nodes) + 1, device=self._device))
+            nodes, positions = _relabel(nodes, src)
+            edge_type, edge_id = details or (src[:0], src[:0])
+            hops.append(Hop(indptr, positions, len(nodes), edge_type, edge_id, _type_shares(dst, edge_type)))
+        return Neighbourhood(nodes.cpu().numpy(), hops)
+
+    def _move(self, values: np.ndarray) -> Tensor:
+        return to_device(values, self._device)
+
+    def _sample_hop(self, nodes: Tensor, query: Query) -> Edges:
+        rows = self._edges.rows_of(nodes)
+        if self._has_all:
+            return self._sample_rows(rows, query)
+        here, away = (rows >= 0).nonzero()[:, 0], (rows < 0).nonzero()[:, 0]
+        remote = self._client.sample(nodes[away].cpu().numpy(), query)
+        dst, *local = self._sample_rows(rows[here], query)
+        remote_dst = away.repeat_interleave(self._move(remote.counts), output_size=len(remote.src))
+        dst, order = torch.cat([here[dst], remote_dst]).sort(stable=True)
+        return [
+            dst,
+            *(torch.cat([own, self._move(other)])[order] for own, other in zip(local, remote.columns, strict=True)),
+        ]
+
+    def _sample_rows(self, rows: Tensor, query: Query) -> Edges:
+        edges = self._edges
+        first_run = edges.row_runs[rows].long()
+        dst, nth = _expand(edges.row_runs[rows + 1] - first_run)
+        runs = first_run[dst] + nth
+        kind, first_edge = edges.run_type[runs].long(), edges.run_edges[runs].long()
+        choices = edges.run_edges[runs + 1] - first_edge
+        fanout = self._move(np.resize(np.array(query.fanout, np.int64), len(self._client.manifest.edge_types)))[kind]
+        wanted = torch.where(fanout == ALL, choices, choices.minimum(fanout))
+        run, nth = _expand(wanted)
+        if (most := max(query.fanout, default=0)) > 0:
+            draws = mix(mix(query.state, edges.node_key[rows].long())[dst], kind)
+            picks = _floyd(draws, choices - wanted, most)[nth.clamp(max=most - 1), run]
+            nth = torch.where((wanted == choices)[run], nth, picks)
+        chosen = first_edge[run] + nth
+        return [
+            dst[run],
+            edges.src[chosen].long(),
+            *((kind[run], edges.edge_id[chosen].long()) if query.details else ()),
+        ]
+
+    def _without(self, excluded: Excluded, nodes: Tensor, edges: Edges) -> Edges:
+        dst, src, edge_type, _ = edges
+        relation, known, ends = self._move(excluded.relation)[edge_type], self._move(excluded.codes), nodes[dst]
+        codes = mix(mix(mix(relation, 0), src.minimum(ends)), src.maximum(ends))
+        kept = (known[torch.searchsorted(known[:-1], codes)] != codes).nonzero()[:, 0]
+        return [column[kept] for column in edges]
+
+
+def mix(state: Tensor | int, value: Tensor | int) -> Tensor:
+    """`hashing.mix` for tensors of int64. At least one argument is a tensor."""
+
+    def shifted(bits: Tensor, by: int) -> Tensor:
+        return (bits >> by).bitwise_and_((1 << 64 - by) - 1)
+
+    z = state + (value + 1) * _STEP
+    assert isinstance(z, Tensor)
+    z = z.bitwise_xor_(shifted(z, 30)).mul_(_FIRST)
+    z = z.bitwise_xor_(shifted(z, 27)).mul_(_SECOND)
+    return shifted(z.bitwise_xor_(shifted(z, 31)), 1)
+
+
+def _expand(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For groups of these sizes, laid end to end: each item's group, and its position in that."""
+    group = torch.repeat_interleave(counts)
+    return group, torch.arange(len(group), device=counts.device) - (counts.cumsum(0) - counts)[group]
+
+
+def _floyd(draws: Tensor, left_out: Tensor, count: int) -> Tensor:
+    """Floyd's algorithm for all runs at once. Row j has each run's pick number j, from `left_out + j + 1` choices."""
+    turns = torch.arange(count, device=draws.device)[:, None]
+    tops = left_out + turns
+    picks = ((mix(draws, turns) >> 10).double() * 2.0**-53 * (tops + 1)).long()
+    for turn in range(1, count):
+        picks[turn] = torch.where((picks[:turn] == picks[turn]).any(0), tops[turn], picks[turn])
+    return picks
+
+
+def _relabel(known: Tensor, reached: Tensor) -> tuple[Tensor, Tensor]:
+    """As the host's `relabel`: the distinct nodes in the order first seen, and the position of each of `reached`."""
+    distinct, inverse = torch.cat([known, reached]).unique(return_inverse=True)
+    seen_at = torch.arange(len(inverse), device=known.device)
+    order = torch.full_like(distinct, len(inverse)).scatter_reduce_(0, inverse, seen_at, "amin").argsort()
+    position = torch.empty_like(order).scatter_(0, order, seen_at[: len(order)])
+    return distinct[order], position[inverse[len(known) :]]
+
+
+def _type_shares(dst: Tensor, edge_type: Tensor) -> Tensor:
+    if not len(edge_type):
+        return edge_type.double()
+    _, run, lengths = (dst << 16 | edge_type).unique_consecutive(return_inverse=True, return_counts=True)
+    return lengths.double().reciprocal()[run]
