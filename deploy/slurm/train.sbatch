@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs `graphshard train` with this script's arguments, on every node of the allocation.
 # Two minutes before the time limit the job writes a checkpoint and requeues itself, and then it resumes.
-# Remove a # to switch a directive on. Use --gpus-per-node: --gpus-per-task hides GPUs from NCCL.
+# Remove a # to switch a directive on.
 #SBATCH --job-name=graphshard-train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -31,6 +31,8 @@ while ((interrupted)); do
 done
 
 if ((status == 75)); then  # stopped at a checkpoint
-    scontrol requeue "$SLURM_JOB_ID"
+    # One task of an array has the array's own ID, which would requeue every task.
+    task=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+    scontrol requeue "${task:-$SLURM_JOB_ID}"
 fi
 exit "$status"

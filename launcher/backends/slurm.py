@@ -3,28 +3,76 @@
 import os
 import re
 import shutil
+import subprocess
 
 from graphshard.errors import InputError
 from graphshard.launcher.backends.config import Host, HostsConfig
+
+# srun takes these as options. They describe the whole job or its tasks, so a step of one task on one node would be
+# refused, or get one task's share. The last ones would alter the streams that carry the agent's messages.
+_INHERITED = (
+    r"GPUS|(GPUS|NTASKS|CPUS|MEM|TRES)_PER_\w+|(GPU|CPU|TRES)_BIND\w*|(STEP_)?GRES|DISTRIBUTION|EXACT"
+    r"|LABELIO|STD(IN|OUT|ERR)MODE"
+)
+_SRUN = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--kill-on-bad-exit=1", "--export=ALL", "--quiet"]
+_SCONTROL_SECONDS = 60
 
 
 def slurm_hosts(config: HostsConfig, agent: list[str]) -> list[Host]:
     if config.local_hosts or not {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"} <= os.environ.keys():
         return []
-    import hostlist  # not scontrol, which containers lack
-
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         raise InputError("Run graphshard once in the batch script, without srun. It starts itself on every node.")
-    nodes = hostlist.expand_hostlist(os.environ["SLURM_JOB_NODELIST"])
+    nodes = _expand(os.environ["SLURM_JOB_NODELIST"])
     if not shutil.which("srun"):
         if len(nodes) > 1:
             raise InputError(f"The allocation has {len(nodes)} nodes, and srun is not on PATH. Add it, or use --hosts.")
         return [Host(nodes[0], agent, is_local=True)]
-    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
-    cpus = [count for count, repeats in counts for _ in range(int(repeats or 1))]
-    srun = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--kill-on-bad-exit=1", "--export=ALL", "--quiet"]
-    # Some versions of srun do not inherit the allocation's CPUs.
-    extras = [[f"--cpus-per-task={count}"] for count in cpus] if len(cpus) == len(nodes) else [[]] * len(nodes)
-    return [
-        Host(node, [*srun, f"--nodelist={node}", *extra, *agent]) for node, extra in zip(nodes, extras, strict=True)
-    ]
+    counts = set(re.findall(r"(\d+)(?:\(x\d+\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")))
+    if len(counts) == 1:  # some versions of srun do not inherit the allocation's CPUs
+        cpus, dropped = [f"--cpus-per-task={counts.pop()}"], _INHERITED
+    else:  # SLURM 22.05 gives the larger nodes one core for --cpus-per-task, and a hint would bind to one thread
+        cpus, dropped = ["--whole", "--cpu-bind=none"], f"{_INHERITED}|HINT|THREADS_PER_CORE"
+    unset = [word for name in os.environ if re.fullmatch(f"(SLURM|SRUN)_({dropped})", name) for word in ("-u", name)]
+    gpus = _gpu_flags(nodes)
+    return [Host(node, ["env", *unset, *_SRUN, f"--nodelist={node}", *cpus, *gpus[node], *agent]) for node in nodes]
+
+
+def _expand(nodelist: str) -> list[str]:
+    import hostlist  # not scontrol, which containers lack
+
+    return hostlist.expand_hostlist(nodelist)
+
+
+def _gpu_flags(nodes: list[str]) -> dict[str, list[str]]:
+    """What each node's step asks for. Otherwise it would repeat the job's request, such as --gpus=8, on one node."""
+    job = _describe_job()
+    held = {
+        node: sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,]+:)?(\d+)(?=[(,]|$)", resources)))
+        for nodelist, resources in re.findall(r"^\s+Nodes=(\S+) .*\bGRES=(\S*)", job, re.MULTILINE)
+        for node in _expand(nodelist)
+    }
+    if held:
+        per_node = "".join(re.findall(r"^\s+TresPerNode=(\S+)", job, re.MULTILINE))
+        asked = [re.sub("^gres[:/]", "", item).replace("=", ":") for item in per_node.split(",") if item]
+    else:  # the environment tells only of this node, so take the others to be like it
+        held = dict.fromkeys(nodes, int(os.environ.get("SLURM_GPUS_ON_NODE", "0")))
+        asked = [f"gpu:{item}" for item in os.environ.get("SLURM_GPUS_PER_NODE", "").split(",") if item]
+    gres = [f"--gres={','.join(asked)}"] if asked else []
+    # A job that takes whole nodes holds all their GPUs, but may have asked for fewer on each, or for a share of one.
+    if not any(held.values()) or any(item.partition(":")[0] in ("gpu", "mps", "shard") for item in asked):
+        return dict.fromkeys(nodes, gres)
+    # --gpus, because SLURM refuses a --gres or --gpus-per-node above the count of the job's poorest node.
+    return {node: [*gres, f"--gpus={held[node]}"] if held.get(node) else gres or ["--gres=none"] for node in nodes}
+
+
+def _describe_job() -> str:
+    """What scontrol says of this job, or "" where it is missing or gets no answer."""
+    command = ["scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"]]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SCONTROL_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    # The task of an array that has the array's own ID brings up the other tasks too.
+    records = re.split(r"^(?=JobId=)", done.stdout, flags=re.MULTILINE)
+    return next((record for record in records if record.startswith(f"JobId={command[-1]} ")), "")

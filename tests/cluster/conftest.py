@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from benchmarks.namespaces import namespaces
 from tests.support import alive, wait_for, words
 
 PROGRAMS = ("ip", "nft", "sshd", "ssh", "munged", "slurmctld", "slurmd", "sbatch")
+NODES = [(4, 4), (3, 2)]  # SLURM is told that they have these cores, of two threads each, and these GPUs
 PROXIES = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), "http://127.0.0.1:9")
 
 
@@ -128,9 +130,19 @@ class Cluster:
             "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
             "SlurmdParameters": "config_overrides",
             "ReturnToService": 2,
+            "SelectTypeParameters": "CR_Core_Memory",
+            "DefMemPerCPU": 100,
+            "GresTypes": "gpu",
         }
         lines = [f"{name}={value}" for name, value in settings.items()]
-        lines += [f"NodeName=n{i} NodeAddr={host.ip} CPUs=2" for i, host in enumerate(self.hosts[:2])]
+        devices = []
+        for index, (cores, gpus) in enumerate(NODES):
+            shape = f"Sockets=1 CoresPerSocket={cores} ThreadsPerCore=2 RealMemory=4000 Gres=gpu:pretend:{gpus}"
+            lines.append(f"NodeName=n{index} NodeAddr={self.hosts[index].ip} {shape}")
+            devices.append(f"NodeName=n{index} Name=gpu Type=pretend File={folder}/gpu{index}-[0-{gpus - 1}]\n")
+            for gpu in range(gpus):
+                os.mknod(folder / f"gpu{index}-{gpu}", stat.S_IFCHR, os.stat(os.devnull).st_rdev)
+        (folder / "gres.conf").write_text("".join(devices))
         (folder / "slurm.conf").write_text("\n".join([*lines, "PartitionName=p Nodes=n[0-1] Default=YES State=UP\n"]))
         self._start("slurmctld", self.head.command("slurmctld", "-D"))
         for index in range(2):
