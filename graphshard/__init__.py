@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from graphshard.errors import ClusterError, GraphshardError, InputError
+from graphshard.kernel_cache import ensure_kernel_cache
 
 if TYPE_CHECKING:
     from graphshard.common.dgl_import import import_dgl
@@ -34,6 +35,8 @@ __all__ = [
     "import_dgl",
     "partition_graph",
 ]
+
+ensure_kernel_cache()
 
 # Imported on first use, so that commands which do not train never load torch.
 _NAMES_IN = {
