@@ -48,7 +48,9 @@ def stream_line(_: Any, target: Any, source: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         line = ir.VectorType(ir.IntType(64), LINE_BYTES // 8)
         target, source = (builder.inttoptr(address, line.as_pointer()) for address in arguments)
-        store = builder.store(builder.load(source, align=1, typ=line), target, align=LINE_BYTES)
+        # An opaque pointer needs the type, and the llvmlite of numba 0.60 has neither such pointers nor the argument.
+        typed = {"typ": line} if getattr(source.type, "is_opaque", False) else {}
+        store = builder.store(builder.load(source, align=1, **typed), target, align=LINE_BYTES)
         store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
     return types.void(types.int64, types.int64), generate

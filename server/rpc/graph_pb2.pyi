@@ -1,8 +1,7 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -46,7 +45,7 @@ class SampleRequest(_message.Message):
     max_edges: int
     skip: int
     members: bool
-    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: _Optional[bool] = ..., details: _Optional[bool] = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: _Optional[bool] = ...) -> None: ...
+    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("table", "index", "job", "ids")
@@ -72,7 +71,7 @@ class SeedsRequest(_message.Message):
     types: _containers.RepeatedScalarFieldContainer[int]
     split: int
     indices: Ids
-    def __init__(self, part: _Optional[int] = ..., edges: _Optional[bool] = ..., types: _Optional[_Iterable[int]] = ..., split: _Optional[int] = ..., indices: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
+    def __init__(self, part: _Optional[int] = ..., edges: bool = ..., types: _Optional[_Iterable[int]] = ..., split: _Optional[int] = ..., indices: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
 
 class Arrays(_message.Message):
     __slots__ = ("data", "arrays")
