@@ -45,5 +45,6 @@ accuracy: setup
 benchmark: setup
 	$(BIN)/python -m benchmarks.speed; speed=$$?; $(BIN)/python -m benchmarks.partitioning && exit $$speed
 
-benchmark-gpu: setup
-	$(BIN)/python -m benchmarks.gpu
+# Installs nothing, so that it runs offline. Without .venv it uses the environment that has your CUDA build of torch.
+benchmark-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu

@@ -1,83 +1,147 @@
-"""An epoch on one GPU with the pipelined loader, beside a plain synchronous one. See docs/performance.md."""
+"""Training on one GPU: our loader, beside DGL's sampler and beside batches that are already on the GPU.
+
+It needs no network and no root. See docs/performance.md for the method.
+"""
 
 import argparse
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 
 import graphshard as gs
-from benchmarks.common import print_table
-from benchmarks.speed import our_parts
+from benchmarks.common import WORK, once, print_table
+from graphshard.common.machine import usable_cores
+from graphshard.partition.store.manifest import Split
+from graphshard.partition.synthetic import write_graph
 from graphshard.trainer.config.choices import resolve
 from graphshard.trainer.config.settings import TrainConfig
-from graphshard.trainer.features.mover import Mover, map_tensors
+from graphshard.trainer.loaders.subgraph import Block
+from graphshard.trainer.runtime.device import to_device
 from graphshard.trainer.tasks.node import NodeTask
 
-Batches = Callable[[gs.NodeLoader, torch.device], Iterable[gs.Batch]]
+FANOUT, BATCH_SIZE, BATCHES_HELD = [15, 10, 5], 1000, 8
+Losses = Callable[[], Iterable[torch.Tensor]]  # one epoch: each seed's loss, for each step
 
 
-def synchronous(loader: gs.NodeLoader, device: torch.device) -> Iterator[gs.Batch]:
-    """The same sampler and gather, but in the step's own thread, with blocking copies from pageable memory."""
-    loader._maker.assembler.mover = Mover(torch.device("cpu"), 1)
-    for step in loader._seeds.steps(loader._position, loader._batch_size):
-        yield map_tensors(loader._prepare(step)[2].claim(), lambda tensor: tensor.to(device))
-        loader._position = step.after
-    loader._end_epoch()
+def ours(task: NodeTask) -> Losses:
+    loader = task.loader()
+    return lambda: (task.network(batch, batch.features) for batch in loader)
 
 
-def pipelined(loader: gs.NodeLoader, device: torch.device) -> Iterable[gs.Batch]:
-    return loader
+def already_there(task: NodeTask) -> Losses:
+    loader = task.loader()
+    held = list(itertools.islice(loader, BATCHES_HELD))
+    return lambda: (task.network(b, b.features) for b in itertools.islice(itertools.cycle(held), len(loader)))
 
 
-CASES: dict[str, tuple[Batches, str, bool]] = {  # the loader, --gpu-cache, and whether the step is in bf16
-    "synchronous": (synchronous, "0", False),
-    "pipelined": (pipelined, "0", False),
-    "pipelined, resident features": (pipelined, "50%", False),
-    "pipelined, resident features, bf16": (pipelined, "50%", True),
-}
+def dgls(task: NodeTask) -> Losses:
+    """DGL samples and gathers in worker processes, into pinned memory. The layers are the same as ours."""
+    dgl, part, device, stack = gs.import_dgl(), task.client.local.parts[0], task.features.device, task.encoder
+    indptr, src, x, y = (torch.tensor(part[name]) for name in ("indptr", "src", "features-0", "labels-0"))
+    graph = dgl.graph(("csc", (indptr.long(), src.long(), torch.arange(len(src)))))
+    sampler = dgl.dataloading.NeighborSampler(FANOUT[::-1])
+
+    def collate(seeds: list[int]) -> list[Any]:
+        inputs, outputs, blocks = sampler.sample(graph, torch.tensor(seeds))
+        hops = [(*block.adj_tensors("csc")[:2], block.num_src_nodes()) for block in blocks]
+        return [x.index_select(0, inputs), y[outputs].long(), hops]
+
+    seeds, workers = np.flatnonzero(part["split"] == Split.TRAIN).tolist(), min(8, usable_cores())
+    loader = torch.utils.data.DataLoader(
+        seeds, BATCH_SIZE, True, num_workers=workers, collate_fn=collate, pin_memory=True, persistent_workers=True
+    )
+    move = partial(to_device, device=device)
+
+    def epoch() -> Iterator[torch.Tensor]:
+        for rows, labels, hops in loader:
+            h, none = move(rows), torch.empty(0)
+            for hop, (starts, sources, num_src) in enumerate(hops):
+                block = Block(move(starts), move(sources), num_src, none, none, none, {})
+                h = stack.activate(hop, stack.layers[hop](block, h))
+            yield F.cross_entropy(h, move(labels), reduction="none")
+
+    return epoch
 
 
-def measure(parts: Path, batches: Batches, gpu_cache: str, bf16: bool, epochs: int) -> tuple[list[float], float]:
-    """Each epoch's seconds, after one to warm up, and the last loss."""
+LIMIT = "Batches already on the GPU"
+CASES: list[tuple[str, Callable[[NodeTask], Losses], str, str]] = [  # with --gpu-cache and --sample-on
+    (LIMIT, already_there, "0", "host"),
+    ("DGL's sampler, in workers", dgls, "0", "host"),
+    ("graphshard, --gpu-cache 0", ours, "0", "host"),
+    ("graphshard", ours, "50%", "host"),
+    ("graphshard, --sample-on device", ours, "50%", "device"),
+]
+
+
+@contextmanager
+def new_task(parts: Path, gpu_cache: str, sample_on: Any) -> Iterator[NodeTask]:
     with gs.connect(parts) as job:
-        own = job._components
+        own, config = job._components, TrainConfig(fanout=FANOUT, batch_size=BATCH_SIZE, sample_on=sample_on)
         own.features.placement = replace(own.features.placement, gpu_cache=gpu_cache)
-        task = NodeTask(own.features, own.scratch, resolve(TrainConfig(fanout=[15, 10, 5]), own.manifest), own.manifest)
-        loader, optimizer = task.loader(), torch.optim.Adam(task.network.parameters(), 0.003, fused=True)
-        autocast, seconds = partial(torch.autocast, job.device.type, torch.bfloat16, enabled=bf16), []
-        for _ in range(1 + epochs):
-            started = time.perf_counter()
-            for batch in batches(loader, job.device):
-                with autocast():
-                    loss = batch.mean(task.network(batch, batch.features))
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-            last = loss.item()  # waits for the device
-            seconds.append(time.perf_counter() - started)
-    return seconds[1:], last
+        yield NodeTask(own.features, own.scratch, resolve(config, own.manifest), own.manifest)
+
+
+def seeds_per_second(task: NodeTask, epoch: Losses, precision: str, epochs: int) -> float:
+    """The median over the epochs, after one to warm up."""
+    optimizer, rates = torch.optim.Adam(task.network.parameters(), 0.003, fused=True), []
+    for _ in range(1 + epochs):
+        started, seeds, steps = time.perf_counter(), 0, iter(epoch())
+        while True:
+            with torch.autocast("cuda", torch.bfloat16, enabled=precision == "bf16"):
+                if (losses := next(steps, None)) is None:
+                    break
+            optimizer.zero_grad()
+            losses.mean().backward()
+            optimizer.step()
+            seeds += len(losses)
+        torch.cuda.synchronize()
+        rates.append(seeds / (time.perf_counter() - started))
+    return median(rates[1:])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=5)
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--nodes", type=int, default=1_000_000)
+    args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device, and a build of torch for it.")
-    results = {name: measure(our_parts("float32"), *case, epochs) for name, case in CASES.items()}
-    plain = median(results["synchronous"][0])
+    source = once(WORK / f"gpu-{args.nodes}", lambda folder: write_graph(folder, args.nodes)) / "graph.yaml"
+    parts = once(WORK / f"gpu-{args.nodes}-parts", lambda out: gs.partition_graph(source, parts=1, out=out))
+
+    rates: dict[str, list[float]] = {}
+    for name, feed, *settings in CASES:
+        with new_task(parts, *settings) as task:
+            try:
+                epoch = feed(task)
+            except gs.InputError as error:  # DGL is not installed
+                print(f"Skipping {name}: {error}")
+                continue
+            rates[name] = [seeds_per_second(task, epoch, precision, args.epochs) for precision in ("float32", "bf16")]
     rows = [
-        [name, f"{median(s):.3f} ({min(s):.3f}-{max(s):.3f})", f"{plain / median(s):.1f}x", f"{loss:.4f}"]
-        for name, (s, loss) in results.items()
+        [
+            name,
+            *(
+                cell
+                for rate, most in zip(both, rates[LIMIT], strict=True)
+                for cell in (f"{rate:,.0f}", f"{rate / most:.0%}")
+            ),
+        ]
+        for name, both in rates.items()
     ]
-    print(torch.cuda.get_device_name())
-    print_table(["Loader", "Epoch, s", "Speed-up", "Last loss"], rows)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {usable_cores()} cores\n")
+    print_table(["Batches from", "Seeds/s, float32", "GPU busy", "Seeds/s, bf16", "GPU busy"], rows)
 
 
 if __name__ == "__main__":

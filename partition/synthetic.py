@@ -1,6 +1,6 @@
-"""A generated graph for the demo and the benchmarks.
+"""Generated graphs for the demo, the self-test and the benchmarks.
 
-Degrees follow a power law and nodes sit in nested communities. A node's label is its community's, and
+In the large one, degrees follow a power law and nodes sit in nested communities. A node's label is its community's, and
 its features are too noisy to give that away, so a model scores well only if it sees the right neighbours.
 """
 
@@ -55,4 +55,34 @@ def write_graph(folder: Path, nodes: int, width: int = 128, train_share: float =
         features.append(class_means[labels] + random.standard_normal((len(labels), width), np.float32))
     features.finish()
     (folder / "graph.yaml").write_text(GRAPH_YAML)
+    return folder / "graph.yaml"
+
+
+SMALL_GRAPHS_YAML = """\
+nodes:
+  atom: {file: atoms.parquet, graph: graph, features: features.npy}
+  group: {file: groups.parquet, graph: graph}
+edges:
+  bond: {file: bonds.parquet, from: atom, to: atom, undirected: true}
+  holds: {file: holds.parquet, from: group, to: atom}
+graphs: {file: graphs.parquet}
+"""
+
+
+def write_small_graphs(folder: Path, graphs: int, size: int = 8, width: int = 128) -> Path:
+    """Write rings that suit every task: with node and graph labels, and a node type without features."""
+    folder.mkdir(parents=True)
+    random, atoms, groups = np.random.default_rng(0), np.arange(graphs * size), np.arange(graphs)
+    owner, features = atoms // size, random.standard_normal((len(atoms), width), np.float32)
+    tables = {
+        "atoms": {"id": atoms, "graph": owner, "label": features[:, :3].argmax(1)},
+        "groups": {"id": groups, "graph": groups},
+        "bonds": {"src": atoms, "dst": owner * size + (atoms + 1) % size},
+        "holds": {"src": owner, "dst": atoms},
+        "graphs": {"id": groups, "label": features[::size, :3].argmax(1)},
+    }
+    for name, columns in tables.items():
+        pq.write_table(pa.table(columns), folder / f"{name}.parquet")
+    np.save(folder / "features.npy", features)
+    (folder / "graph.yaml").write_text(SMALL_GRAPHS_YAML)
     return folder / "graph.yaml"

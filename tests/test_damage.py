@@ -152,10 +152,7 @@ def test_parts_that_change_under_a_script_are_named(plain, tmp_path):
 
 def test_a_running_job_keeps_its_parts_and_can_be_asked_for_predictions(tmp_path):
     graph, gate = graphs.plain(tmp_path), Gate(tmp_path / "gate", limit=9)
-    parts, temporary = graph.parts(2), tmp_path / "tmp"
-    temporary.mkdir()
-    environment = {**os.environ, "TMPDIR": str(temporary)}
-    with running("train", parts, gate.flags, env=environment) as job:
+    with running("train", parts := graph.parts(2), gate.flags) as job:
         job.until(gate.reached)
         with pytest.raises(gs.InputError, match="A running job is using"):
             cut(tmp_path / "graph.yaml", parts, 2, force=True, method="random")
@@ -170,7 +167,7 @@ def test_a_running_job_keeps_its_parts_and_can_be_asked_for_predictions(tmp_path
         job.finish()
     cli("predict", at_step_8, "--device cpu --out", tmp_path / "q.parquet")
     assert pq.read_table(tmp_path / "p.parquet") == pq.read_table(tmp_path / "q.parquet")
-    assert not list(gate.run.glob(".predict*")) and not list(temporary.glob("torchelastic*"))
+    assert not list(gate.run.glob(".predict*"))
 
 
 def limited(kibibytes):

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from functools import partial
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import ROOT, words
 
@@ -52,10 +54,34 @@ def test_an_install_works(tmp_path, source):
     assert float(printed.split()[-1]) > 0.8
 
 
+def floors():
+    """Each dependency, pinned to the oldest version that pyproject.toml allows."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["pyg"]])
+    return [f"{each.name}=={bound.version}" for each in declared for bound in each.specifier if bound.operator == ">="]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="the oldest dependencies have wheels only for Python 3.11")
+def test_the_oldest_dependencies_work(tmp_path):
+    here = partial(run, tmp_path)
+    (tmp_path / "floors.txt").write_text("\n".join(floors()))
+    here([sys.executable], "-m venv env")
+    packages = [f"{wheel(tmp_path)}[pyg]", "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "expecttest"]
+    here("pip install --quiet --no-compile --constraint floors.txt", packages)
+    assert here("python -c", ["import torch; print(torch.__version__)"]).startswith("2.4.0")
+    assert "Wrote 20,000 rows" in here("graphshard demo --out demo")  # on 2 hosts
+
+    # The simulated GPU then applies this torch's autocast lists. The copy keeps the checkout off the module path.
+    shutil.copytree(ROOT / "tests", tmp_path / "tests")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    here("pytest tests/gpu/test_results.py tests/gpu/test_kernels.py -k", ["bf16 or kernel"])
+    shutil.rmtree(tmp_path / "env")  # 5 GB
+
+
 @pytest.mark.skipif(not PYTHON_WITHOUT_DGL, reason="set GRAPHSHARD_TEST_PYTHON_313 to a Python 3.13")
 def test_without_dgl_the_demo_works_and_blocks_say_why_not(tmp_path):
     here = install_and_try(tmp_path, PYTHON_WITHOUT_DGL, wheel)
     script = "import graphshard as gs\nnext(iter(gs.NodeLoader(gs.connect(), fanout=[2]))).dgl_blocks()\n"
     (tmp_path / "blocks.py").write_text(script)
     printed = here("graphshard launch demo/parts -- blocks.py", status=2)
-    assert printed.startswith("graphshard: This needs DGL") and "Python 3.12 and older" in printed
+    assert "\ngraphshard: This needs DGL" in printed and "Python 3.12 and older" in printed

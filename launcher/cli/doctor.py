@@ -1,12 +1,14 @@
 """`graphshard doctor`."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphshard.errors import ClusterError, GraphshardError
+from graphshard.common.files import write_atomically
+from graphshard.errors import ClusterError, GraphshardError, InputError
 from graphshard.launcher.backends.choice import find_hosts, share_parts
 from graphshard.launcher.backends.config import ClusterConfig, Host
 from graphshard.launcher.cli.flags import settings_from, with_flags
@@ -14,16 +16,53 @@ from graphshard.launcher.cli.flags import settings_from, with_flags
 if TYPE_CHECKING:
     from graphshard.launcher.job.servers import Graph
 
+_REPORT = Path("graphshard-self-test.json")
+
 
 @with_flags(cluster=ClusterConfig)
 def doctor(
-    parts: Annotated[Path | None, typer.Argument(help="Also check that each host has its parts.")] = None, **flags: Any
+    parts: Annotated[Path | None, typer.Argument(help="Also check that each host has its parts.")] = None,
+    self_test: Annotated[
+        bool, typer.Option(help="Also train small jobs there, hold them to a CPU's results, and time the links.")
+    ] = False,
+    out: Annotated[Path | None, typer.Option(help=f"The self-test's report. Default: {_REPORT}.")] = None,
+    **flags: Any,
 ) -> None:
     """Check versions, GPUs, DGL, parts and links on every host. Takes a job's own cluster flags."""
     from graphshard.launcher.job.servers import Graph
-    from graphshard.launcher.job.signals import handling_signals
 
     config, graph = settings_from(ClusterConfig, flags), Graph.at(parts) if parts else None
+    if out and not self_test:
+        raise InputError("--out names the report of --self-test. Give both.")
+    if self_test and config.servers:
+        raise InputError("--self-test starts servers of its own. Drop --servers.")
+    if self_test:
+        _check_and_test(config, graph, out or _REPORT)
+    else:
+        _check(config, graph, {})
+    print("All is well.")
+
+
+def _check_and_test(config: ClusterConfig, graph: "Graph | None", out: Path) -> None:
+    from graphshard.launcher.job.self_test import run_self_test
+
+    report: dict[str, Any] = {"flags": config.model_dump(mode="json", exclude={"env", "ssh"}, exclude_unset=True)}
+    try:
+        _check(config, graph, report)
+        if wrong := run_self_test(config, report):
+            raise ClusterError(f"These jobs gave wrong results: {'; '.join(wrong)}. Do not train on this cluster.")
+    except GraphshardError as error:
+        report["error"] = str(error)
+        raise
+    finally:
+        write_atomically(out, json.dumps(report, indent=1))
+        print(f"Wrote {out}. Attach it to a bug report; it names your hosts.")
+
+
+def _check(config: ClusterConfig, graph: "Graph | None", report: dict[str, Any]) -> None:
+    """Print what each host has, and add it to `report`. Raises if a job could not run."""
+    from graphshard.launcher.job.signals import handling_signals
+
     hosts = find_hosts(config)
     shares = share_parts(len(graph.manifest.parts) if graph else 0, len(hosts))
     alone = config.model_copy(update={"interface": None})
@@ -32,6 +71,7 @@ def doctor(
         reports = list(pool.map(lambda host, own: _examine(host, own, graph, alone), hosts, shares))
     for host, (lines, _, _) in zip(hosts, reports, strict=True):
         print("\n  ".join([host.name, *lines]))
+        report.setdefault("hosts", []).append([host.name, *lines])
     problems = sum(not is_well for _, is_well, _ in reports)
     if len(versions := {torch for _, _, torch in reports if torch}) > 1:
         print(f"PROBLEM: the hosts have different versions of torch: {', '.join(sorted(versions))}.")
@@ -39,8 +79,8 @@ def doctor(
     if problems:
         raise ClusterError(f"Found {problems} problem(s).")
     with handling_signals():
-        _examine_links(hosts, shares, graph, config)
-    print("All is well.")
+        report["cluster"] = _examine_links(hosts, shares, graph, config)
+    print("\n".join(report["cluster"]))
 
 
 def _examine(
@@ -72,7 +112,7 @@ def _examine(
 
 def _examine_links(
     hosts: list[Host], parts: list[tuple[int, ...]], graph: "Graph | None", config: ClusterConfig
-) -> None:
+) -> list[str]:
     from graphshard.launcher.job.devices import plan_devices
     from graphshard.launcher.job.fleet import Fleet
     from graphshard.launcher.job.servers import bring_up
@@ -82,5 +122,4 @@ def _examine_links(
         devices = plan_devices([host.name for host in hosts], descriptions, config)
         servers = bring_up(fleet, descriptions, graph, config, config.servers)
     reached = ", ".join(f"{address.ip} ({address.interface})" for address in servers.addresses)
-    print(f"Every host reaches every other, at {reached}.")
-    print("\n".join([f"A job would run {devices.summary}", *devices.remarks]))
+    return [f"Every host reaches every other, at {reached}.", f"A job would run {devices.summary}", *devices.remarks]

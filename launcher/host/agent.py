@@ -110,7 +110,8 @@ class Agent:
             case messages.Diagnose():
                 self.launcher.send(probe.libraries())
             case messages.Offer():
-                self._in_background(partial(StagedFolder, order), self._ask_for_missing)
+                target = order.folder or self._temporary_folder(None)
+                self._in_background(partial(StagedFolder, target, order.files), self._ask_for_missing)
             case messages.Serve():
                 folder = self._staged.root if self._staged else order.parts_folder
                 self._in_background(partial(_check_parts, folder, order), lambda _: self._serve(order, folder))
@@ -137,9 +138,12 @@ class Agent:
         self._cleanup.callback(staged.discard_partial)
         self.launcher.send(messages.Missing(names=list(staged.missing)))
 
+    def _temporary_folder(self, within: Path | None) -> Path:
+        root = Path(within or tempfile.gettempdir()).expanduser().absolute()
+        return self._cleanup.enter_context(locked_folder(root, f"graphshard-{socket.gethostname()}-"))
+
     def _serve(self, order: messages.Serve, folder: Path | None) -> None:
-        root = Path(order.scratch or tempfile.gettempdir()).expanduser().absolute()
-        self._folder = self._cleanup.enter_context(locked_folder(root, f"graphshard-{socket.gethostname()}-"))
+        self._folder = self._temporary_folder(order.scratch)
         self._watch = lambda endpoint: HealthWatch(Peer(endpoint, order.credentials, "", self._timeout), self._timeout)
         self._store = reserve_port(order.ip)
         if order.running:

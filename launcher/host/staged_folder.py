@@ -7,7 +7,7 @@ from pathlib import Path
 from graphshard.common.files import partial_name, publish, write_error
 from graphshard.common.settings import format_size
 from graphshard.errors import InputError
-from graphshard.launcher.protocol.messages import FileChunk, Offer
+from graphshard.launcher.protocol.messages import FileChunk
 from graphshard.partition.store.manifest import StoredFile
 from graphshard.partition.store.verify import is_intact
 
@@ -15,9 +15,9 @@ from graphshard.partition.store.verify import is_intact
 class StagedFolder:
     """This host's copy of its parts. A file gets its final name only once its checksum is right."""
 
-    def __init__(self, order: Offer) -> None:
-        self.root = root = order.folder.expanduser().absolute()
-        self._offer = offer = order.files
+    def __init__(self, folder: Path, offer: dict[str, tuple[int, str]]) -> None:
+        self.root = root = folder.expanduser().absolute()
+        self._offer = offer
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in offer):
             raise InputError("The manifest names a file outside its folder. Partition again.")
         self.missing = [name for name, entry in offer.items() if not _is_there(root / name, *entry)]

@@ -107,6 +107,7 @@ def _leave(store: "TCPStore", rank: int, world_size: int) -> None:
 def _run_program(components: "Components", order: messages.Start) -> None:
     from graphshard.trainer.api.job import LAUNCHED
     from graphshard.trainer.loop import Training
+    from graphshard.trainer.self_test import self_test
 
     match program := order.program:
         case messages.RunTraining():
@@ -115,6 +116,8 @@ def _run_program(components: "Components", order: messages.Start) -> None:
             from graphshard.trainer.predict import predict  # loads pyarrow, which training does without
 
             predict(components, program.config, program.request)
+        case messages.RunSelfTest():
+            self_test(components, program.cases)
         case messages.RunScript():
             script = order.placement.user_file(program.script)
             if not script.is_file():

@@ -32,7 +32,7 @@ _JOIN_SECONDS = 600
 class Program:
     """What the trainers run, and the folders on this machine that they may use."""
 
-    order: messages.RunScript | messages.RunTraining | messages.RunPrediction
+    order: messages.Run
     user_file: Path | None = None
     run: Path | None = None
     keeps_logs: bool = True

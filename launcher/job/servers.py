@@ -22,6 +22,7 @@ from graphshard.server.rpc.wire import Credentials
 class Graph:
     folder: Path
     manifest: Manifest
+    is_temporary: bool = False  # then only this machine has it, and hosts get a copy for the job
 
     @classmethod
     def at(cls, folder: Path) -> "Graph":
@@ -75,7 +76,7 @@ def bring_up(
         credentials, running = read_running(running_file, graph, len(names))
     else:
         credentials = new_credentials(config.tls)
-    if graph and config.stage:
+    if graph and (config.stage or graph.is_temporary):
         stage_parts(fleet, graph.folder, graph.manifest, config.stage, config.timeout)
 
     for index, (address, server) in enumerate(zip(addresses, running, strict=True)):

@@ -22,8 +22,8 @@ def code_beside(file: Path) -> dict[str, str]:
     return {path.name: path.read_bytes().decode("latin-1") for path in files}
 
 
-def stage_parts(fleet: Fleet, root: Path, manifest: Manifest, target: Path, timeout: float) -> None:
-    """Offer each host its files from `root`, and send those that it lacks."""
+def stage_parts(fleet: Fleet, root: Path, manifest: Manifest, target: Path | None, timeout: float) -> None:
+    """Offer each host its files from `root`, and send those that it lacks. With no `target`, it does not keep them."""
     content, errors = (root / MANIFEST_NAME).read_bytes(), []
     for index, parts in enumerate(fleet.parts):
         for part in parts:
@@ -31,7 +31,7 @@ def stage_parts(fleet: Fleet, root: Path, manifest: Manifest, target: Path, time
         infos = [manifest.parts[part] for part in parts]
         files = {f"{info.folder}/{name}": (f.size, f.sha256) for info in infos for name, f in info.files.items()}
         files[MANIFEST_NAME] = (len(content), hashlib.sha256(content).hexdigest())
-        fleet.send(index, Offer(folder=target / manifest.fingerprint[:16], files=files))
+        fleet.send(index, Offer(folder=target and target / manifest.fingerprint[:16], files=files))
 
     def send(index: int, names: list[str]) -> None:
         try:

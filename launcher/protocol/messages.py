@@ -65,7 +65,7 @@ class Diagnosed(Message):
 
 
 class Offer(Message):
-    folder: Path
+    folder: Path | None  # None: a temporary folder, which goes with the job
     files: dict[str, tuple[int, str]]  # relative name -> (size, SHA-256)
 
 
@@ -128,10 +128,17 @@ class RunPrediction(Message):
     request: PredictConfig
 
 
+class RunSelfTest(Message):
+    cases: dict[str, TrainConfig]
+
+
+Run = RunScript | RunTraining | RunPrediction | RunSelfTest
+
+
 class Start(Message):
     """The agent starts its trainers, and passes this on to each."""
 
-    program: RunScript | RunTraining | RunPrediction
+    program: Run
     placement: Placement
     rendezvous: tuple[str, int]  # the address of torch's store
     environment: dict[str, str]

@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
@@ -11,7 +14,7 @@ import torch
 import graphshard as gs
 from tests import simulated_gpu
 from tests.scripts import trainings, without_dgl
-from tests.support import SCRIPTS, cli, losses, read_lines, result_of
+from tests.support import ROOT, SCRIPTS, cli, losses, read_lines, result_of, words
 
 EXACT = {"shuffle": "global", "dropout": 0, "hidden": 8, "fanout": [3, 2], "precision": "float64", "epochs": 1}
 LINK = {"task": "link", "batch_size": 50}
@@ -20,7 +23,7 @@ RUNS = {
     "node": {**EXACT, "batch_size": 4, "model": "gcn"},
     "link": {**EXACT, **LINK},
     "device": {**EXACT, **LINK, "sample_on": "device"},
-    "unbroken": ROUNDED,
+    "unbroken": {**ROUNDED, "records": False},
     "broken": {**ROUNDED, "checkpoint_every": 2, "die_at": 5, "predict": False},
     "resumed": {**ROUNDED, "folder": "broken"},
 }
@@ -104,3 +107,11 @@ def test_a_dgl_without_cuda_is_refused_before_the_cache_is_filled(dgl, simulated
         assert not job._components.features._is_warm
         with pytest.warns(UserWarning, match="This DGL is a CPU-only build"):
             gs.NodeLoader(job, fanout=[2])
+
+
+def test_the_gpu_benchmark_runs(dgl, tmp_path):
+    env = {**simulated_gpu.environment(1), "GRAPHSHARD_BENCHMARK_DIR": str(tmp_path)}
+    command = [sys.executable, *words("-m benchmarks.gpu --nodes 1000 --epochs 1")]
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=380)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert len(re.findall(r"^\|.*( [\d,]+ \| \d+% \|){2}$", done.stdout, re.MULTILINE)) == 5

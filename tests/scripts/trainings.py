@@ -1,7 +1,8 @@
 """Runs several trainings in one job, since starting a cluster costs more than they do.
 
 Arguments: a folder, and JSON that maps each run's name to its settings. Besides those of `train`:
-`folder` (another run's, to resume it), `cache` (false drops it) and `predict`.
+`folder` (another run's, to resume it), `cache` (false drops it), `records` (false writes down no batches) and
+`predict`.
 """
 
 import json
@@ -50,11 +51,12 @@ def run(job, out, runs):
         own.supervisor.run = FolderStore(folder)
         own.checkpoints = Checkpoints(own.ranks, own.supervisor, own.client.local)
         keeps_cache, predicts = settings.pop("cache", True), settings.pop("predict", False)
-        dies_at, cache = settings.pop("die_at", None), own.features.cache
+        dies_at, records, cache = settings.pop("die_at", None), settings.pop("records", True), own.features.cache
         training = Training(job._components, resolve(TrainConfig(**settings), own.manifest))
         if not keeps_cache:
             own.features.cache = {}
-        recording(training._loader, own.client, folder / f"batches-{job.rank}.jsonl")
+        if records:
+            recording(training._loader, own.client, folder / f"batches-{job.rank}.jsonl")
         if dies_at:
             die_at(training, dies_at)
         try:

@@ -1,5 +1,7 @@
 """What the training loop reports while it runs."""
 
+from typing import NamedTuple
+
 from graphshard.common.messages import Message
 
 Metrics = dict[str, float]
@@ -49,3 +51,14 @@ class Result(Message):
     test: Metrics
     epoch: int
     ranked_against: str | None = None
+
+
+class Trained(NamedTuple):
+    batch_size: int  # over all ranks
+    losses: list[float]
+    test: Metrics
+
+
+class SelfTested(Message):
+    trained: dict[str, Trained]
+    gigabytes_per_second: dict[str, list[float]]  # for each path, each rank's rate

@@ -146,7 +146,8 @@ def test_a_script_gets_its_arguments_and_never_shows_the_token(plain, tmp_path):
 
 def test_doctor_passes_a_sound_cluster_and_names_a_damaged_part(plain, tmp_path):
     parts = shutil.copytree(plain.parts(4), tmp_path / "parts")
-    printed = cli("doctor", parts, "--local-hosts 2").stdout
+    printed = cli("doctor", parts, "--local-hosts 2 --self-test --out", tmp_path / "report.json").stdout
+    assert printed.count("matches the CPU's results") == 4 and (tmp_path / "report.json").exists()
     assert "has parts 2 to 3" in printed and printed.endswith("All is well.\n")
     (parts / "part-0003/src.npy").write_bytes(b"")
     first, second = cli("doctor", parts, "--local-hosts 2", status=1).stdout.split("local-1\n")

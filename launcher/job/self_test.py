@@ -1,0 +1,78 @@
+"""`doctor --self-test`: runs small jobs on the cluster and on one CPU here, and compares them."""
+
+import tempfile
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphshard.common.messages import Message
+from graphshard.launcher.backends.choice import find_hosts
+from graphshard.launcher.backends.config import ClusterConfig
+from graphshard.launcher.job.runner import Program, run_job
+from graphshard.launcher.job.servers import Graph
+from graphshard.launcher.protocol.messages import RunSelfTest
+from graphshard.partition.api import partition_graph
+from graphshard.partition.synthetic import write_small_graphs
+from graphshard.trainer.config.choices import resolve
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.run.events import SelfTested, Trained
+
+# Without dropout, and with one global order, a run does not depend on the cluster's shape.
+_COMMON = {"shuffle": "global", "dropout": 0, "hidden": 16, "fanout": [4, 4], "epochs": 1, "batch_size": 256}
+_CASES: dict[str, dict[str, Any]] = {
+    "node": {"task": "node", "model": "sage"},
+    "node, bf16": {"task": "node", "model": "gat", "precision": "bf16"},
+    "link": {"task": "link", "model": "rgcn", "precision": "float64", "batch_size": 1024},
+    "graph": {"task": "graph", "model": "gin", "precision": "float64", "batch_size": 32},
+}
+_TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "bf16": 0.05}  # of a loss, relative to the CPU's
+_LEAST_GRAPHS = 200
+
+
+def run_self_test(cluster: ClusterConfig, report: dict[str, Any]) -> list[str]:
+    """Print each finding and add it to `report`. Returns the names of the jobs whose results were wrong."""
+    hosts = len(find_hosts(cluster))
+    with tempfile.TemporaryDirectory(prefix="graphshard-self-test-") as name:
+        folder = Path(name)
+        source = write_small_graphs(folder / "graph", max(_LEAST_GRAPHS, hosts))
+        with warnings.catch_warnings(action="ignore"):  # remarks on a graph that is not the user's
+            partition_graph(source, parts=hosts, out=folder / "parts", split="0.6,0.2,0.2", edge_split="0.8,0.1,0.1")
+        graph = Graph.at(folder / "parts")
+        cases = {name: resolve(TrainConfig.model_validate(_COMMON | case), graph.manifest) for name, case in _CASES.items()}
+
+        found = _run(replace(graph, is_temporary=True), cluster, cases, folder / "cluster")
+        report["gigabytes_per_second"] = found.gigabytes_per_second
+        for path, rates in found.gigabytes_per_second.items():
+            print(f"Speed of the {path}: {np.median(rates):.2f} GB/s a trainer; the slowest, {min(rates):.2f}")
+
+        print("The same jobs on this machine:")
+        alike = {n: case.model_copy(update={"batch_size": found.trained[n].batch_size}) for n, case in cases.items()}
+        expected = _run(graph, ClusterConfig.model_validate({"local_hosts": 1, "device": "cpu"}), alike, folder / "cpu")
+
+    report["jobs"] = {
+        name: _compare(name, found.trained[name], expected.trained[name], _TOLERANCES[case.precision])
+        for name, case in cases.items()
+    }
+    return [name for name, job in report["jobs"].items() if not job["passed"]]
+
+
+def _run(graph: Graph, cluster: ClusterConfig, cases: dict[str, TrainConfig], run: Path) -> SelfTested:
+    run.mkdir()
+    heard: list[Message] = []
+    program = Program(RunSelfTest(cases=cases), run=run, keeps_logs=False, on_message=heard.append)
+    # A restart would hide a crash, which is a finding.
+    run_job(graph, cluster.model_copy(update={"max_restarts": 0, "stage": None}), program)
+    return next(message for message in heard if isinstance(message, SelfTested))
+
+
+def _compare(name: str, found: Trained, expected: Trained, tolerance: float) -> dict[str, Any]:
+    """Compares each step's loss, and the test split's loss or mean reciprocal rank."""
+    ours, cpus = (np.array([*run.losses, run.test.get("loss", run.test.get("mrr"))]) for run in (found, expected))
+    difference = float(np.max(np.abs(ours / cpus - 1)))
+    passed = difference <= tolerance
+    verdict = "matches" if passed else "PROBLEM: it does not match"
+    print(f"Job {name!r}: {verdict} the CPU's results (off by {difference:.1e}; the limit is {tolerance:.0e})")
+    return {"passed": passed, "difference": difference, "cluster": found._asdict(), "cpu": expected._asdict()}
