@@ -2,10 +2,12 @@
 
 import os
 import secrets
+import shlex
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -18,6 +20,11 @@ class Namespace:
     def command(self, *command: object) -> list[str]:
         return ["nsenter", f"--net=/run/netns/{self.name}", *map(str, command)]
 
+    def pinned(self) -> list[str]:
+        """The start of a command that runs here, on one core. Hosts take the machine's cores in turn."""
+        cores = sorted(os.sched_getaffinity(0))
+        return self.command("taskset", "-c", cores[(int(self.ip.rpartition(".")[2]) - 1) % len(cores)])
+
     def processes(self) -> list[psutil.Process]:
         inode, found = os.stat(f"/run/netns/{self.name}").st_ino, []
         for process in psutil.process_iter():
@@ -25,6 +32,15 @@ class Namespace:
                 if os.stat(f"/proc/{process.pid}/ns/net").st_ino == inode:
                     found.append(process)
         return found
+
+
+def cluster_flags(hosts: list[Namespace], folder: Path) -> list[object]:
+    """graphshard's flags for these hosts. A script stands in for ssh, so that start-up does not include it."""
+    cases = "".join(f'{host.ip}) exec {shlex.join(host.pinned())} sh -c "$2";;\n' for host in hosts)
+    (folder / "enter.sh").write_text(f'while [ "$1" != -- ]; do shift; done; shift\ncase $1 in\n{cases}esac\n')
+    (folder / "hosts").write_text("".join(f"{host.ip}\n" for host in hosts))
+    ssh = shlex.join(["sh", str(folder / "enter.sh")])
+    return ["--hosts", folder / "hosts", "--ssh", ssh, "--device", "cpu", "--scratch", folder]
 
 
 def _run(command: str) -> None:

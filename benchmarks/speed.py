@@ -12,30 +12,37 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from benchmarks import common
 from benchmarks.common import GRAPHSHARD, HERE, WORK, MemoryMeter, check, once, print_table, run
-from benchmarks.namespaces import Namespace, namespaces
+from benchmarks.namespaces import Namespace, cluster_flags, namespaces
 
 LINKS = {"plain": None, "1 Gbit/s": "1gbit"}
-CACHED, UNCACHED, HALF = "graphshard, cache 15%", "graphshard, cache 0", "graphshard, cache 15%, float16"
+CACHED, UNCACHED = "graphshard, cache 15%", "graphshard, cache 0"
+LABOR, HALF, BUILT_IN = f"{CACHED}, LABOR", f"{CACHED}, float16", f"{CACHED}, built-in sage"
 PEERS = {"DistDGL": "classic", "DistDGL, GraphBolt": "graphbolt"}
+# What graphshard sets in its own processes. Both systems get it.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+    "MALLOC_ARENA_MAX": "2",
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+LONG_RUN, SETTLED = 20, 5  # epochs
 Figures = dict[str, list[float]]
+Results = dict[str, dict[str, Figures]]  # by link, then by system
 
 
 @dataclass(frozen=True)
 class Trial:
     hosts: list[Namespace]
     folder: Path
-    trains: bool
+    loader_epochs: int
+    train_epochs: int
 
     @property
-    def results(self) -> Path:
-        return self.folder / "results.jsonl"
-
-    def pinned(self, index: int) -> list[str]:
-        return self.hosts[index].command("taskset", "-c", sorted(os.sched_getaffinity(0))[index])
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, **ALLOCATOR, "BENCHMARK_RESULTS": str(self.folder / "results.jsonl")}
 
 
 def our_parts(dtype: str) -> Path:
@@ -51,21 +58,16 @@ def peer_parts(sampler: str) -> Path:
 
 def run_graphshard(trial: Trial, system: str) -> None:
     parts = our_parts("float16" if system == HALF else "float32")
-    cases = "".join(f'{h.ip}) exec {shlex.join(trial.pinned(i))} sh -c "$2";;\n' for i, h in enumerate(trial.hosts))
-    enter = trial.folder / "enter.sh"  # stands in for ssh, so that neither system's start-up includes it
-    enter.write_text(f'while [ "$1" != -- ]; do shift; done; shift\ncase $1 in\n{cases}esac\n')
-    (trial.folder / "hosts").write_text("".join(f"{host.ip}\n" for host in trial.hosts))
-    cluster = ["--hosts", trial.folder / "hosts", "--ssh", shlex.join(["sh", str(enter)]), "--device", "cpu"]
-    cluster += ["--cache", "0" if system == UNCACHED else "15%", "--env", f"BENCHMARK_RESULTS={trial.results}"]
-    script = [HERE / "speed_trainer.py", 3, int(trial.trains and system == CACHED)]
-    run(*GRAPHSHARD, "launch", parts, "--out", trial.folder / "run", "--scratch", trial.folder, *cluster, "--", *script)
+    flags = [*cluster_flags(trial.hosts, trial.folder), "--cache", "0" if system == UNCACHED else "15%"]
+    epochs = [0, 0, trial.train_epochs] if system == BUILT_IN else [trial.loader_epochs, trial.train_epochs, 0]
+    script = [HERE / "speed_trainer.py", "labor" if system == LABOR else "uniform", *epochs]
+    run(*GRAPHSHARD, "launch", parts, "--out", trial.folder / "run", *flags, "--", *script, env=trial.environment)
 
 
 def run_distdgl(trial: Trial, sampler: str) -> None:
     (trial.folder / "ip_config.txt").write_text("".join(f"{host.ip}\n" for host in trial.hosts))
     shared = {
-        **os.environ,
-        "BENCHMARK_RESULTS": str(trial.results),
+        **trial.environment,
         "DGLBACKEND": "pytorch",
         "DGL_CONF_PATH": str(peer_parts(sampler) / "g.json"),
         "DGL_DIST_MODE": "distributed",
@@ -80,13 +82,14 @@ def run_distdgl(trial: Trial, sampler: str) -> None:
         "OMP_NUM_THREADS": "1",
         "WORLD_SIZE": "2",
     }
-    program = shlex.join(map(str, [common.peer_python(), HERE / "distdgl/process.py", sampler, 2, int(trial.trains)]))
+    epochs = trial.loader_epochs, trial.train_epochs
+    program = shlex.join(map(str, [common.peer_python(), HERE / "distdgl/process.py", sampler, *epochs]))
     # Each host needs a /dev/shm of its own, since both name their shared graph alike.
     script = f"mount -t tmpfs none /dev/shm; DGL_ROLE=server {program} & DGL_ROLE=client {program} && wait"
     with open(trial.folder / "log", "w") as log:
         hosts = [
             subprocess.Popen(
-                [*trial.pinned(index), "unshare", "--mount", "sh", "-c", script],
+                [*trial.hosts[index].pinned(), "unshare", "--mount", "sh", "-c", script],
                 env={**shared, "DGL_SERVER_ID": str(index), "RANK": str(index)},
                 stdout=log,
                 stderr=log,
@@ -97,12 +100,12 @@ def run_distdgl(trial: Trial, sampler: str) -> None:
             sys.exit("DistDGL failed:\n" + (trial.folder / "log").read_text()[-4000:])
 
 
-def measure(system: str, link: str, figures: Figures) -> None:
+def measure(system: str, link: str, loader_epochs: int, train_epochs: int, figures: Figures) -> None:
     with namespaces(2, LINKS[link]) as hosts, tempfile.TemporaryDirectory(dir=WORK) as folder:
-        trial, started = Trial(hosts, Path(folder), trains=link == "plain"), time.time()
-        with MemoryMeter([host.processes for host in hosts], every=1, with_mapped=True) as memory:
+        trial, started = Trial(hosts, Path(folder), loader_epochs, train_epochs), time.time()
+        with MemoryMeter([host.processes for host in hosts], every=0.5, with_mapped=True) as memory:
             run_distdgl(trial, PEERS[system]) if system in PEERS else run_graphshard(trial, system)
-        records = [json.loads(line) for line in trial.results.read_text().splitlines()]
+        records = [json.loads(line) for line in (trial.folder / "results.jsonl").read_text().splitlines()]
     for both in zip(*([record for record in records if record["rank"] == rank] for rank in (0, 1)), strict=True):
         first, received = both[0], sum(record["received"] for record in both) / 2e6
         if first["kind"] == "ready":
@@ -112,9 +115,8 @@ def measure(system: str, link: str, figures: Figures) -> None:
         kind = "loader" if first["kind"] == "loader" else "train"
         figures[kind].append(first["seconds"])
         figures[f"{kind}_gb"].append(memory.peak(first["at"] - first["seconds"], first["at"]) / 1e9)
-        if kind == "loader":
-            figures["mb"].append(received)
-            figures["inputs"].append(sum(record["inputs"] for record in both) / 2)
+        figures[f"{kind}_mb"].append(received)
+        figures[f"{kind}_inputs"].append(sum(record["inputs"] for record in both) / 2)
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -123,47 +125,63 @@ def spread(values: list[float], digits: int) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def report(results: dict[str, dict[str, Figures]]) -> bool:
-    header = ["System", "Loader epoch, s", "Training epoch, s", "Input nodes a step", "MB an epoch"]
-    header += ["Start-up, s", "Start-up MB", "Peak GB, loading", "Peak GB, training"]
+def print_results(results: Results) -> None:
+    columns = {
+        "Loader epoch, s": ("loader", 2),
+        "MB": ("loader_mb", 0),
+        "Input nodes a step": ("loader_inputs", 0),
+        "Peak GB, loading": ("loader_gb", 2),
+        "Training epoch, s": ("train", 1),
+        "MB, training": ("train_mb", 0),
+        "Peak GB, training": ("train_gb", 2),
+        "Start-up, s": ("start", 1),
+        "Start-up MB": ("start_mb", 0),
+    }
     for link, systems in results.items():
-        rows = [
-            [
-                name,
-                spread(f["loader"], 2),
-                spread(f["train"], 1),
-                f"{median(f['inputs']):,.0f}",
-                f"{median(f['mb']):,.0f}",
-                spread(f["start"], 1),
-                f"{median(f['start_mb']):,.0f}",
-                spread(f["loader_gb"], 2),
-                spread(f["train_gb"], 2),
-            ]
-            for name, f in systems.items()
-        ]
-        print(f"Link: {link}\n")
-        print_table(header, rows)
-    if not set(PEERS) <= set(results["plain"]):
-        return True
-
-    def ratio(link: str, system: str, figure: str) -> float:
-        return min(median(results[link][peer][figure]) for peer in PEERS) / median(results[link][system][figure])
-
-    goals = [(link, system, "loader", goal) for link in results for system, goal in ((CACHED, 3), (UNCACHED, 2))]
-    goals += [("plain", CACHED, figure, goal) for figure, goal in (("train", 1.5), ("mb", 1 / 0.7))]
-    goals += [("plain", CACHED, figure, 1) for figure in ("loader_gb", "train_gb")]
-    met = True
-    for link, system, figure, goal in goals:
-        times = ratio(link, system, figure)
-        met &= check(f"{link}, {system}, {figure}: DistDGL's is {times:.2f}x ours; goal {goal:.2f}x", times >= goal)
-    return met
+        print(f"Link: {link}. Memory includes mapped files.\n")
+        rows = [[name, *(spread(f[key], digits) for key, digits in columns.values())] for name, f in systems.items()]
+        print_table(["System", *columns], rows)
 
 
-def draw(results: dict[str, dict[str, Figures]], path: Path) -> None:
+def meets_goals(results: Results) -> bool:
+    def share(link: str, system: str, figure: str) -> float:
+        return median(results[link][system][figure]) / min(median(results[link][peer][figure]) for peer in PEERS)
+
+    faster = [("plain", CACHED, 5), ("plain", UNCACHED, 4), ("1 Gbit/s", CACHED, 5), ("plain", LABOR, 6.5)]
+    met = []
+    for link, system, figure, goal in [
+        *((*case[:2], "loader", case[2]) for case in faster),
+        ("plain", BUILT_IN, "train", 2.5),
+    ]:
+        times = 1 / share(link, system, figure)
+        met.append(check(f"{link}, {system}, {figure}: {times:.2f}x as fast; goal {goal}x", times >= goal))
+    print(f"With the same DGL model, training is {1 / share('plain', CACHED, 'train'):.2f}x as fast.")
+    smaller = [(CACHED, "loader_mb", 0.45), (BUILT_IN, "train_mb", 0.35), (CACHED, "loader_gb", 1)]
+    for system, figure, goal in [*smaller, (BUILT_IN, "train_gb", 1), (CACHED, "train_gb", 1)]:
+        got = share("plain", system, figure)
+        met.append(check(f"{system}, {figure}: {got:.1%} of DistDGL's; goal {goal:.0%}", got <= goal))
+    fewer = median(results["plain"][LABOR]["loader_inputs"]) / median(results["plain"][CACHED]["loader_inputs"])
+    return all([*met, check(f"LABOR takes {fewer:.3f} times the input nodes; goal 0.8", fewer <= 0.8)])
+
+
+def memory_is_flat() -> bool:
+    """Each figure is the epoch's peak, with mapped files."""
+    met, figures = [], defaultdict(list)
+    measure(CACHED, "plain", LONG_RUN, 0, figures)
+    measure(BUILT_IN, "plain", 0, LONG_RUN, figures)
+    for kind in ("loader", "train"):
+        early, late = figures[f"{kind}_gb"][SETTLED - 1], figures[f"{kind}_gb"][-1]
+        claim = f"{kind}: {early:.3f} GB at epoch {SETTLED}, and {late:.3f} at epoch {LONG_RUN}; goal 1% more"
+        met.append(check(claim, late <= 1.01 * early))
+    return all(met)
+
+
+def draw(results: Results, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure, panels = plt.subplots(1, len(results), figsize=(9, 2.4), sharey=True, sharex=True, squeeze=False)
-    for panel, (link, systems) in zip(panels[0], results.items(), strict=True):
+    for panel, (link, found) in zip(panels[0], results.items(), strict=True):
+        systems = {name: figures for name, figures in found.items() if figures["loader"]}
         times = [median(figures["loader"]) for figures in systems.values()]
         bars = panel.barh(list(systems), times, color=["#999" if name in PEERS else "#2a6fb0" for name in systems])
         panel.bar_label(bars, fmt="%.1f s", padding=3)
@@ -174,25 +192,35 @@ def draw(results: dict[str, dict[str, Figures]], path: Path) -> None:
     figure.savefig(path, bbox_inches="tight", dpi=110)
 
 
+def side_by_side(rounds: int, with_peers: bool) -> bool:
+    order = [CACHED, UNCACHED, LABOR]
+    if with_peers:
+        order = ["DistDGL", CACHED, BUILT_IN, "DistDGL, GraphBolt", UNCACHED, LABOR, HALF]
+    for system in order:  # before any clock starts
+        peer_parts(PEERS[system]) if system in PEERS else our_parts("float16" if system == HALF else "float32")
+    links = list(LINKS) if with_peers else ["plain"]
+    results: Results = {link: {system: defaultdict(list) for system in sorted(order)} for link in links}
+    for turn in range(rounds):
+        for link in ["plain"] if turn else links:  # on the slow link the rate sets the time, and one round will do
+            for system in order:
+                trains = with_peers and link == "plain" and system in (*PEERS, CACHED, BUILT_IN)
+                if trains or system != BUILT_IN:
+                    measure(system, link, 2 if system in PEERS else 5, int(trains), results[link][system])
+                    (WORK / "speed.json").write_text(json.dumps(results))
+    draw(results, WORK / "speed.png")
+    print_results(results)
+    return not with_peers or meets_goals(results)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--ours-only", action="store_true", help="skip DistDGL and the slow link, for tuning")
+    parser.add_argument("--only", choices=["ours", "both", "flat"], help="ours skips DistDGL and training, for tuning")
     args = parser.parse_args()
     if os.geteuid():
         sys.exit("This benchmark makes network namespaces, so it must run as root.")
-    order = [CACHED, UNCACHED] if args.ours_only else ["DistDGL", CACHED, "DistDGL, GraphBolt", UNCACHED, HALF]
-    for system in order:  # before any clock starts
-        peer_parts(PEERS[system]) if system in PEERS else our_parts("float16" if system == HALF else "float32")
-    links = ["plain"] if args.ours_only else list(LINKS)
-    results: dict[str, Any] = {link: {system: defaultdict(list) for system in sorted(order)} for link in links}
-    for turn in range(args.rounds):
-        for link in ["plain"] if turn else links:  # on the slow link the rate sets the time, and one round will do
-            for system in order:
-                measure(system, link, results[link][system])
-                (WORK / "speed.json").write_text(json.dumps(results))
-    draw(results, WORK / "speed.png")
-    sys.exit(0 if report(results) else 1)
+    met = args.only == "flat" or side_by_side(args.rounds, args.only != "ours")
+    sys.exit(0 if (args.only in ("ours", "both") or memory_is_flat()) and met else 1)
 
 
 if __name__ == "__main__":

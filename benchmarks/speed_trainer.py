@@ -13,31 +13,35 @@ from graphshard.trainer.loop import Training
 
 def built_in_epoch(training: Training) -> Iterator[int]:
     """The steps of `graphshard train`, without the validation that DistDGL's side does not run either."""
-    rows = training._train_epoch().cost.rows
-    steps = len(training._loader)
-    yield from [rows.total() // steps] * steps
+    work = training._train_epoch()
+    yield from [work.cost.input_nodes // work.steps] * work.steps
 
 
-def loader_only(job: gs.Job, epochs: int) -> None:
-    loader = gs.NodeLoader(job, fanout=workload.FANOUT, batch_size=workload.BATCH)
-    workload.run(lambda: ((batch.dgl_blocks(), batch.x, batch.y) for batch in loader), epochs, train_epochs=0)
+def with_dgl_blocks(job: gs.Job, sampling: str, loader_epochs: int, train_epochs: int) -> None:
+    loader = gs.NodeLoader(job, fanout=workload.FANOUT, batch_size=workload.BATCH, sampling=sampling)
+    workload.run(lambda: ((batch.dgl_blocks(), batch.x, batch.y) for batch in loader), loader_epochs, train_epochs)
+
+
+def built_in(job: gs.Job, epochs: int) -> None:
+    config = TrainConfig(
+        fanout=workload.FANOUT,
+        batch_size=workload.BATCH,
+        hidden=workload.HIDDEN,
+        dropout=workload.DROPOUT,
+        lr=workload.LEARNING_RATE,
+    )
+    training = Training(job._components, resolve(config, job._components.manifest))
+    for _ in range(epochs):
+        workload.timed("built_in", built_in_epoch(training))
 
 
 def main() -> None:
-    loader_epochs, built_in_epochs = map(int, sys.argv[1:])
+    sampling, loader_epochs, dgl_model_epochs, built_in_epochs = sys.argv[1], *map(int, sys.argv[2:])
     with gs.connect() as job:
-        loader_only(job, loader_epochs)
         if built_in_epochs:
-            config = TrainConfig(
-                fanout=workload.FANOUT,
-                batch_size=workload.BATCH,
-                hidden=workload.HIDDEN,
-                dropout=workload.DROPOUT,
-                lr=workload.LEARNING_RATE,
-            )
-            training = Training(job._components, resolve(config, job._components.manifest))
-            for _ in range(built_in_epochs):
-                workload.timed("built_in", built_in_epoch(training))
+            built_in(job, built_in_epochs)
+        else:
+            with_dgl_blocks(job, sampling, loader_epochs, dgl_model_epochs)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,26 @@
-"""The whole graph as a trainer sees it: this host's parts by memory map, all others by gRPC."""
+"""The whole graph as a trainer sees it: this host's parts by memory map, all others from their servers."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 from google.protobuf.message import Message
 
+from graphshard.common.arrays import windows
 from graphshard.errors import ClusterError
 from graphshard.server.host import HostParts, Selection
 from graphshard.server.kernels.gather import IN_ORDER, Routed, copy_rows, route_sorted
-from graphshard.server.kernels.sampling import Neighbours, Query, merge, sample_part
+from graphshard.server.kernels.sampling import Neighbours, Query, concatenated_ranges, merge
 from graphshard.server.rpc import graph_pb2, wire
+from graphshard.server.rpc.bulk import Sums, pack_request
 from graphshard.server.rpc.peer import Peer
 from graphshard.server.sources import FeatureSource, LocalParts, RowCounts, Wanted
 from graphshard.server.tables import Table
 
-# Smaller messages cost more calls. Larger ones leave the CPU's cache while gRPC copies them several times.
-MESSAGE_BYTES = 4 << 20
+MESSAGE_BYTES = 4 << 20  # larger ones leave the CPU's cache while gRPC copies them several times
+_MESSAGES_PER_FETCH = 4  # a bulk answer is streamed, and is split only to use several cores
 _CALLS_PER_PEER = 2
 
 
@@ -40,6 +43,16 @@ class GraphClient:
     def bytes_received(self) -> int:
         return sum(peer.bytes_received for peer in self._peers)
 
+    @property
+    def calls(self) -> int:
+        return sum(peer.calls for peer in self._peers)
+
+    @cached_property
+    def remote_owners(self) -> np.ndarray:
+        """For each part, a number for the host that owns it, or -1 if this host can read it."""
+        parts = range(len(self.manifest.parts))
+        return np.array([-1 if p in self.readable() else self._owner_of[p].endpoint.parts[0] for p in parts], np.int64)
+
     def shake_hands(self) -> None:
         list(self._calls.map(Peer.shake_hands, self._peers))
 
@@ -58,11 +71,13 @@ class GraphClient:
 
     def sample(self, nodes: np.ndarray, query: Query) -> Neighbours:
         by_part = route_sorted(nodes, self.manifest.part_starts)
-        local = {part: by_part.pop(part) for part in self.readable() if part in by_part}
+        local = {
+            part: by_part.pop(part) for part in (self.owned if query.labor else self.readable()) if part in by_part
+        }
         calls = [
             (at, self._calls.submit(self._sample_remote, peer, ids, query)) for peer, at, ids in self._by_peer(by_part)
         ]
-        pieces = [(at, sample_part(self.local.parts[part], ids, query)) for part, (at, ids) in local.items()]
+        pieces = [(at, self.local.sample_part(part, ids, query)) for part, (at, ids) in local.items()]
         return merge(len(nodes), pieces + [(at, call.result()) for at, call in calls], query)
 
     def fetch(self, table: Table, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -83,15 +98,31 @@ class GraphClient:
         for source in (LocalParts(self.local, self.readable(table)), *caches):
             write, wanted = source.supply(wanted, counts)
             writes.append(write)
-        step = max(1, self._message_bytes // max(table.row_bytes, 8))
+        step = max(1, self._message_bytes // max(table.row_bytes // _MESSAGES_PER_FETCH, 8))
         for peer, at, ids in self._by_peer(wanted.by_part):  # first, so that the calls overlap the copies
             counts["remote"] += len(at)
             for span in (slice(start, start + step) for start in range(0, len(at), step)):
                 calls.append(self._calls.submit(self._fetch_remote, peer, table, ids[span], out, at[span]))
         for write in writes:
             write(out)
-        for call in calls:
-            call.result()
+        _finish(calls)
+
+    def sums(self, table: Table, ids: np.ndarray, sums: Sums) -> np.ndarray:
+        """The sum of each run of rows, made by the host that has them. Each run's rows are on one other host."""
+        starts = np.concatenate([[0], np.cumsum(sums.counts)])
+        out, calls = np.empty((len(sums.counts), *table.row_shape), sums.weights.dtype), []
+        owners = self.remote_owners[np.searchsorted(self.manifest.part_starts, ids[starts[:-1]], side="right") - 1]
+        for owner in np.unique(owners).tolist():
+            runs = np.flatnonzero(owners == owner)
+            for first, last in windows(np.append(0, np.cumsum(sums.counts[runs])), max(1, self._message_bytes // 8)):
+                at = runs[first:last]
+                rows = concatenated_ranges(starts[at], starts[at + 1])
+                some = Sums(sums.counts[at], sums.weights[rows] if len(sums.weights) else sums.weights)
+                calls.append(
+                    self._calls.submit(self._fetch_remote, self._owner_of[owner], table, ids[rows], out, at, some)
+                )
+        _finish(calls)
+        return out
 
     def seed_counts(self, selection: Selection) -> np.ndarray:
         """How many seeds each part has."""
@@ -119,6 +150,7 @@ class GraphClient:
             weighted=query.weighted,
             details=query.details,
             members=query.members,
+            labor_job=query.labor,
             max_edges=max(1, self._message_bytes // (16 if query.details else 4)),
         )
         counts: list[np.ndarray] = []
@@ -139,13 +171,17 @@ class GraphClient:
             raise ClusterError(f"The server on {peer.endpoint} sent nodes that the graph does not have.")
         return Neighbours(np.concatenate(counts, dtype=np.int64), joined)
 
-    def _fetch_remote(self, peer: Peer, table: Table, ids: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
+    def _fetch_remote(
+        self, peer: Peer, table: Table, ids: np.ndarray, out: np.ndarray, at: np.ndarray, sums: Sums | None = None
+    ) -> None:
         name = table.name
         packed = wire.pack_ids(ids, np.dtype(np.int64) if name.is_by_edge else self.manifest.id_dtype)
-        (rows,) = _call(
-            peer, "Fetch", graph_pb2.FetchRequest(table=name.name, index=name.index, job=name.job, ids=packed)
+        request = pack_request(
+            graph_pb2.FetchRequest(table=name.name, index=name.index, job=name.job, ids=packed), sums
         )
-        copy_rows(rows, IN_ORDER, out, at)
+        peer.fetch(
+            request, out, len(at), lambda done, rows: copy_rows(rows, IN_ORDER, out, at[done : done + len(rows)])
+        )
 
     def _seeds(self, part: int, selection: Selection, indices: np.ndarray) -> tuple[int, np.ndarray]:
         if part in self.readable():
@@ -159,6 +195,11 @@ class GraphClient:
         )
         total, rows = _call(self._owner_of[part], "Seeds", request)
         return int(total[0]), rows
+
+
+def _finish(calls: list[Future[None]]) -> None:
+    for call in calls:
+        call.result()
 
 
 def _call(peer: Peer, method: str, request: Message) -> list[np.ndarray]:

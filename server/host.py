@@ -1,21 +1,22 @@
 """Reads the parts on one host. Both its server and its trainers use this class."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from graphshard.common.arrays import map_array
-from graphshard.partition.store.manifest import SPLIT_SHIFT, Manifest, Split
+from graphshard.partition.store.manifest import SPLIT_SHIFT, Manifest, Split, View
 from graphshard.partition.store.part import Part
+from graphshard.server.kernels.bits import bits_where, count_members, members_at
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route
-from graphshard.server.kernels.sampling import Neighbours, Query, merge, sample_part
-from graphshard.server.tables import STORED, BadRequest, TableName
+from graphshard.server.kernels.sampling import ALL_VISIBLE, NO_CODES, Neighbours, Query, merge, sample_part
+from graphshard.server.tables import STORED, BadRequest, TableName, labor_table
 
-_SEED_LISTS_PER_PART = 8
-_SCAN_ROWS = 1 << 22
+_SETS_PER_PART = 10  # of seeds, or of a view's edges
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class HostParts:
         self.scratch = scratch
         self._lock = threading.Lock()
         self._published: dict[Path, np.ndarray] = {}
-        self._seed_lists: dict[tuple[int, Selection], np.ndarray] = {}
+        self._sets: dict[tuple[int, Selection | View], np.ndarray] = {}
 
     def require_not_overwritten(self) -> None:
         for part in self.parts.values():
@@ -50,8 +51,19 @@ class HostParts:
             raise BadRequest("this graph has no edge weights")
         if query.members and (query.details or self.manifest.graph_type is None):
             raise BadRequest("members have no details, and only a set of small graphs has members")
-        pieces = [(at, sample_part(part, nodes[at], query)) for part, at in self._route(nodes)]
+        if query.labor and query.weighted:
+            raise BadRequest("LABOR sampling takes no weights")
+        pieces = [(at, self.sample_part(part.index, nodes[at], query)) for part, at in self._route(nodes)]
         return merge(len(nodes), pieces, query)
+
+    def sample_part(self, index: int, nodes: np.ndarray, query: Query) -> Neighbours:
+        """Sample `nodes`, which all belong to part `index`."""
+        part, visible = self.parts[index], ALL_VISIBLE
+        if self.manifest.view_edges[query.view] < self.manifest.num_edges:
+            flags = part["edge_flags"]
+            visible = self._set(index, query.view, len(flags), lambda span: flags[span] & int(query.view) != 0)
+        codes = self.array(index, labor_table(query.labor)) if query.labor else NO_CODES
+        return sample_part(part, nodes, query, visible, codes)
 
     def stored_degrees(self, nodes: np.ndarray, members: bool = False) -> np.ndarray:
         """Each node's number of stored in-edges, self loops included.
@@ -71,19 +83,30 @@ class HostParts:
 
     def gather_part(self, index: int, table: TableName, ids: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
         """Set `out[at]` to the rows of `ids`, which all belong to part `index`."""
-        part = self.parts[index]
-        values = self.array(index, table)
-        if table.is_by_edge:
-            in_set = self.manifest.set_of_type[part["edge_type"][ids - part.edge_start]] == table.index
-            rows = np.where(in_set, part["edge_row"][ids - part.edge_start], -1).astype(np.int64)
-        elif table.node_type is None:
-            rows = ids - part.start
-        else:
-            rows = ids - self.manifest.node_range(index, table.node_type).start
         try:
-            copy_rows(values, rows, out, at)
+            copy_rows(self.array(index, table), self._rows_of(index, table, ids), out, at)
         except IndexError:
             raise BadRequest(f"an ID has no row in table {table.stem}") from None
+
+    def locate(self, table: TableName, ids: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Each row's address in memory, and the arrays that hold them. Keep those while the addresses are in use."""
+        addresses, arrays = np.empty(len(ids), np.int64), []
+        for part, at in self._route(ids, table.is_by_edge):
+            arrays.append(values := self.array(part.index, table))
+            rows = self._rows_of(part.index, table, ids[at])
+            if not 0 <= rows.min() <= rows.max() < len(values):
+                raise BadRequest(f"an ID has no row in table {table.stem}")
+            addresses[at] = rows * values[:1].nbytes + values.ctypes.data
+        return addresses, arrays
+
+    def _rows_of(self, index: int, table: TableName, ids: np.ndarray) -> np.ndarray:
+        part = self.parts[index]
+        if table.is_by_edge:
+            in_set = self.manifest.set_of_type[part["edge_type"][ids - part.edge_start]] == table.index
+            return np.where(in_set, part["edge_row"][ids - part.edge_start], -1).astype(np.int64)
+        if table.node_type is None:
+            return ids - part.start
+        return ids - self.manifest.node_range(index, table.node_type).start
 
     def array(self, index: int, table: TableName) -> np.ndarray:
         """Part `index`'s rows of a table."""
@@ -104,25 +127,30 @@ class HostParts:
     def seeds(self, index: int, selection: Selection, indices: np.ndarray) -> tuple[int, np.ndarray]:
         """How many seeds the part has, and the rows of those at `indices`."""
         part = self._part(index)
-        listed = self._seed_list(part, selection)
-        if len(indices) and not 0 <= indices.min() <= indices.max() < len(listed):
-            raise BadRequest(f"a seed index is not in 0..{len(listed) - 1}")
-        at = listed[indices]
+        size = len(part["src" if selection.edges else "split"])
+        total = count_members(chosen := self._set(index, selection, size, partial(_are_seeds, part, selection)))
+        if len(indices) and not 0 <= indices.min() <= indices.max() < total:
+            raise BadRequest(f"a seed index is not in 0..{total - 1}")
+        at = members_at(chosen, indices)
         if selection.edges:
-            dst = np.searchsorted(part["indptr"], at, side="right") - 1 + np.int64(part.start)
+            dst = (
+                np.searchsorted(part["indptr"], at.astype(part["indptr"].dtype), side="right")
+                - 1
+                + np.int64(part.start)
+            )
             columns = [part["edge_key"][at], part["edge_type"][at], part["src"][at], dst]
         else:
             nodes = at + np.int64(part.start)
             columns = [part["node_key"][at], self.manifest.types_of(nodes), nodes]
-        return len(listed), np.stack(columns, axis=1, dtype=np.int64)
+        return total, np.stack(columns, axis=1, dtype=np.int64)
 
-    def _seed_list(self, part: Part, selection: Selection) -> np.ndarray:
+    def _set(self, index: int, name: Selection | View, size: int, chosen: Callable[[slice], np.ndarray]) -> np.ndarray:
         with self._lock:
-            if (part.index, selection) not in self._seed_lists:
-                if len(self._seed_lists) >= _SEED_LISTS_PER_PART * len(self.parts):
-                    del self._seed_lists[next(iter(self._seed_lists))]
-                self._seed_lists[part.index, selection] = _list_seeds(part, selection)
-            return self._seed_lists[part.index, selection]
+            if (index, name) not in self._sets:
+                if len(self._sets) >= _SETS_PER_PART * len(self.parts):
+                    del self._sets[next(iter(self._sets))]
+                self._sets[index, name] = bits_where(size, chosen)
+            return self._sets[index, name]
 
     def _part(self, index: int) -> Part:
         if index not in self.parts:
@@ -137,21 +165,12 @@ class HostParts:
         return [(self._part(index), at) for index, at in groups.items()]
 
 
-def _list_seeds(part: Part, selection: Selection) -> np.ndarray:
-    size = len(part["src"] if selection.edges else part["split"])
-    dtype = (part["indptr"] if selection.edges else part["node_key"]).dtype
-    found = [np.empty(0, dtype)]
-    for start in range(0, size, _SCAN_ROWS):
-        span = slice(start, min(start + _SCAN_ROWS, size))
-        if selection.edges:
-            split, types = part["edge_flags"][span] >> SPLIT_SHIFT, part["edge_type"][span]
-        else:
-            split = part["split"][span]
-            types = part.manifest.types_of(np.arange(span.start, span.stop) + part.start)
-        chosen = np.isin(types, selection.types)
-        if selection.split is not None:
-            chosen &= split == selection.split
-        elif selection.edges:
-            chosen &= split != Split.NONE
-        found.append((np.flatnonzero(chosen) + start).astype(dtype))
-    return np.concatenate(found)
+def _are_seeds(part: Part, selection: Selection, span: slice) -> np.ndarray:
+    if selection.edges:
+        split, types = part["edge_flags"][span] >> SPLIT_SHIFT, part["edge_type"][span]
+    else:
+        split, types = part["split"][span], part.manifest.types_of(np.arange(span.start, span.stop) + part.start)
+    chosen = np.isin(types, selection.types)
+    if selection.split is not None:
+        return chosen & (split == selection.split)
+    return chosen & (split != Split.NONE) if selection.edges else chosen

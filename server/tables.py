@@ -90,3 +90,8 @@ def key_table(manifest: Manifest) -> Table:
 def id_table(manifest: Manifest) -> Table:
     """The inverse of `key_table`: it is indexed by key."""
     return Table(TableName("id_of_key"), manifest.id_dtype, ())
+
+
+def labor_table(job: str) -> TableName:
+    """A code for each edge, which LABOR sampling reads on the edge's own host."""
+    return TableName("labor", job=job)

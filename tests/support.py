@@ -125,7 +125,7 @@ def served(folder, hosts, scratch, tls=False, **client_options):
         endpoints, servers = [], []
         for index, parts in enumerate(others, 1):
             server, port = start_server(HostParts(folder, manifest, parts, scratch), "127.0.0.1:0", credentials, 2)
-            stack.callback(server.stop, None)
+            stack.callback(server.stop)
             servers.append(server)
             endpoints.append(Endpoint(f"h{index}", f"127.0.0.1:{port}", parts))
         peers = [Peer(endpoint, credentials, manifest.fingerprint, 30) for endpoint in endpoints]

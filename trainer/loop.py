@@ -14,6 +14,7 @@ from graphshard.errors import STOPPED_EXIT_CODE, InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.trainer.components import Components
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.loaders.loader import rehearse
 from graphshard.trainer.models.wrapping import wrap
 from graphshard.trainer.run.checkpoint import write_tensors
 from graphshard.trainer.run.events import Metrics, Result, Resumed
@@ -57,6 +58,7 @@ class Training:
     def run(self) -> None:
         config = self._config
         self._resume()
+        rehearse(self._loader)
         while self._loader.epoch < config.epochs and not self._has_stalled():
             work = self._train_epoch()
             epoch = self._loader.epoch
@@ -82,7 +84,7 @@ class Training:
 
     def _train_epoch(self) -> EpochWork:
         config, clock = self._config, self._clock
-        start, received, seeds = time.perf_counter(), self._client.bytes_received, 0
+        start, received, seeds, steps = time.perf_counter(), self._client.bytes_received, 0, 0
         self._model.train()
         clock.start_epoch()
         for batch in self._loader:
@@ -98,7 +100,7 @@ class Training:
             clock.end("compute")
 
             size, step = self._step.size(), self._step.after.step
-            seeds += size
+            seeds, steps = seeds + size, steps + 1
             del batch  # its buffers are free for the loader from here
             self._logs.add_step(self._loader.epoch + 1, step, size, loss)
             if self._logs.stop_requested or (config.checkpoint_every and step % config.checkpoint_every == 0):
@@ -107,7 +109,7 @@ class Training:
         self._logs.flush()
         clock.cost.read_events(self._device)
         end = time.perf_counter()
-        return EpochWork(clock.cost, seeds, end - start, end, self._client.bytes_received - received)
+        return EpochWork(clock.cost, seeds, steps, end - start, end, self._client.bytes_received - received)
 
     def _evaluate(self, split: Split) -> Metrics:
         if not self._sizes[split]:

@@ -6,7 +6,8 @@ Stored splits and resumed runs depend on these exact values, so the functions mu
 from enum import IntEnum
 
 import numpy as np
-from numba import njit
+
+from graphshard.common.kernel import kernel
 
 SPLITMIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHUFFLE_ROUNDS = 8
@@ -27,7 +28,7 @@ class Purpose(IntEnum):
     EVALUATION = 10
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def mix(state: int, value: int) -> int:
     """Output number `value` of the SplitMix64 generator seeded with `state`, as 63 bits."""
     z = np.uint64(state) + (np.uint64(value) + np.uint64(1)) * SPLITMIX[0]
@@ -36,7 +37,7 @@ def mix(state: int, value: int) -> int:
     return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def unit(bits: int) -> float:
     """A result of `mix` as a number in [0, 1)."""
     return (bits >> 10) * 2.0**-53
@@ -49,7 +50,7 @@ def stream(purpose: Purpose, *counters: int) -> int:
     return state
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def shuffled_range(state: int, size: int, start: int, stop: int) -> np.ndarray:
     """Entries `start:stop` of a random permutation of `range(size)`, without building the rest.
 
@@ -73,7 +74,7 @@ def shuffled_range(state: int, size: int, start: int, stop: int) -> np.ndarray:
     return out
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def mix_each(state: int, values: np.ndarray) -> np.ndarray:
     out = np.empty(len(values), np.int64)
     for i in range(len(values)):

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from graphshard.common.kernel import inlined_kernel
 
 LINE_BYTES = 64
 _BYTES = ir.IntType(8).as_pointer()
@@ -25,7 +27,7 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
-@njit(cache=True, nogil=True, inline="always")
+@inlined_kernel
 def prefetch_row(rows: np.ndarray, indices: np.ndarray, at: int) -> None:
     """Start loading `rows[indices[at]]`, unless `at` is past the end."""
     if at < len(indices):
@@ -72,3 +74,13 @@ def count_ones(_: Any, bits: Any) -> Any:
         return builder.ctpop(arguments[0])
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def multiply_add(_: Any, first: Any, second: Any, third: Any) -> Any:
+    """`first * second + third`, rounded once. All three have one float type."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fma(*arguments)
+
+    return first(first, first, first), generate

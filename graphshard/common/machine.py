@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import resource
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,3 +64,9 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
         mallopt(_M_ARENA_MAX, 2)  # each arena keeps its own freed memory
+
+
+def allow_many_files() -> None:
+    """Lift the soft limit on open files, often 1,024: a host has a few sockets for each trainer of the cluster."""
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

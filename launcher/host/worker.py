@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from graphshard.common.dgl_import import prepare_dgl
 from graphshard.common.files import is_out_of_room, write_error
 from graphshard.common.lifetime import die_with_parent
-from graphshard.common.machine import keep_freed_memory
+from graphshard.common.machine import allow_many_files, keep_freed_memory
 from graphshard.common.mailbox import Mailbox
 from graphshard.common.messages import Message
 from graphshard.errors import STOPPED_EXIT_CODE, GraphshardError, InputError
@@ -80,6 +80,7 @@ def _join(line: AgentLine) -> "Components":
     from graphshard.trainer.runtime.ranks import Ranks
 
     keep_freed_memory()
+    allow_many_files()
     placement = replace(line.order.placement, local_rank=int(os.environ["LOCAL_RANK"]))
     device = torch.device("cuda", placement.gpus[placement.local_rank]) if placement.gpus else torch.device("cpu")
     if placement.gpus:

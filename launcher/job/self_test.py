@@ -41,7 +41,9 @@ def run_self_test(cluster: ClusterConfig, report: dict[str, Any]) -> list[str]:
         with warnings.catch_warnings(action="ignore"):  # remarks on a graph that is not the user's
             partition_graph(source, parts=hosts, out=folder / "parts", split="0.6,0.2,0.2", edge_split="0.8,0.1,0.1")
         graph = Graph.at(folder / "parts")
-        cases = {name: resolve(TrainConfig.model_validate(_COMMON | case), graph.manifest) for name, case in _CASES.items()}
+        cases = {
+            name: resolve(TrainConfig.model_validate(_COMMON | case), graph.manifest) for name, case in _CASES.items()
+        }
 
         found = _run(replace(graph, is_temporary=True), cluster, cases, folder / "cluster")
         report["gigabytes_per_second"] = found.gigabytes_per_second

@@ -1,6 +1,7 @@
 """Brings up a server on every host, or finds those that `serve` left running, and checks every link."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from graphshard.launcher.protocol.messages import Address, Described, Link, Link
 from graphshard.partition.store.manifest import Manifest, read_manifest
 from graphshard.server.rpc.peer import Endpoint
 from graphshard.server.rpc.wire import Credentials
+
+_CORES_PER_PROCESS, _MOST_PROCESSES = 4, 16  # of a host's server; gRPC's share of a call holds the GIL
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ def bring_up(
     offers = [description.addresses for description in descriptions]
     one_machine = len({description.loopback_id for description in descriptions}) == 1
     addresses = choose_addresses(names, offers, config.interface, one_machine)
+    sharing_cores = Counter(description.cores_id for description in descriptions)
     running: Sequence[Serving | None] = [None] * len(names)
     if graph and running_file:
         credentials, running = read_running(running_file, graph, len(names))
@@ -88,7 +92,8 @@ def bring_up(
             credentials=credentials,
             ip=address.ip,
             port=first_port and first_port + index,
-            cores=descriptions[index].cores,
+            cores=(cores := descriptions[index].cores // sharing_cores[descriptions[index].cores_id]),
+            processes=min(max(cores // _CORES_PER_PROCESS, 1), _MOST_PROCESSES) if graph and len(names) > 1 else 1,
             running=server,
         )
         fleet.send(index, order)

@@ -99,6 +99,7 @@ class Serve(Message):
     ip: str
     port: int
     cores: int
+    processes: int
     running: Serving | None  # a server that `serve` started, to use instead
 
 

@@ -4,9 +4,9 @@
 """
 
 import numpy as np
-from numba import njit
 
 from graphshard.common.intrinsics import prefetch_row
+from graphshard.common.kernel import kernel
 
 LIMIT = 1.03
 # Moves aim below the limit. The slack lets a part take a node that it has no room for, and shed another.
@@ -42,7 +42,7 @@ def _fill_empty_parts(owner: np.ndarray, degree: np.ndarray, parts: int) -> None
         owner[spare[np.argsort(degree[spare], kind="stable")[: len(empty)]]] = empty
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _count_links(indptr: np.ndarray, neighbour: np.ndarray, owner: np.ndarray, node: int, out: np.ndarray) -> None:
     out[:] = 0
     for entry in range(indptr[node], indptr[node + 1]):
@@ -50,7 +50,7 @@ def _count_links(indptr: np.ndarray, neighbour: np.ndarray, owner: np.ndarray, n
         out[owner[neighbour[entry]]] += neighbour[entry] != node
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _strain_change(totals: np.ndarray, part: int, loads: np.ndarray, node: int, sign: float) -> float:
     change = 0.0
     for column in range(loads.shape[1]):
@@ -59,7 +59,7 @@ def _strain_change(totals: np.ndarray, part: int, loads: np.ndarray, node: int, 
     return change
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _best_move(
     indptr: np.ndarray, neighbour: np.ndarray, state: tuple, node: int, links: np.ndarray
 ) -> tuple[int, float]:
@@ -79,7 +79,7 @@ def _best_move(
     return best, best_cost
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _move(state: tuple, node: int, part: int) -> None:
     owner, loads, totals, sizes = state
     for column in range(loads.shape[1]):
@@ -90,7 +90,7 @@ def _move(state: tuple, node: int, part: int) -> None:
     owner[node] = part
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _shedding_costs(indptr: np.ndarray, neighbour: np.ndarray, state: tuple) -> np.ndarray:
     cost, links = np.empty(len(state[0]), np.float32), np.empty(len(state[2]), np.int64)
     for node in range(len(cost)):
@@ -98,7 +98,7 @@ def _shedding_costs(indptr: np.ndarray, neighbour: np.ndarray, state: tuple) -> 
     return cost
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _shed(indptr: np.ndarray, neighbour: np.ndarray, state: tuple, nodes: np.ndarray) -> int:
     """Move `nodes` in turn, until one part's worst excess has halved. Returns how many moved."""
     totals = state[2]
@@ -114,7 +114,7 @@ def _shed(indptr: np.ndarray, neighbour: np.ndarray, state: tuple, nodes: np.nda
     return moved
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _polish(indptr: np.ndarray, neighbour: np.ndarray, state: tuple) -> int:
     """Make every move that shrinks the cut and keeps the limit. Returns how many there were."""
     owner, loads, totals, sizes = state

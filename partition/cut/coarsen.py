@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numba import njit
 
 from graphshard.common.arrays import ArrayWriter, windows
 from graphshard.common.hashing import mix, unit
 from graphshard.common.intrinsics import prefetch_row
+from graphshard.common.kernel import kernel
 
 _ROUNDS = 5
 _WINDOW_ENTRIES = 2 << 20
@@ -70,7 +70,7 @@ def contract(level: Level, cluster: np.ndarray, stem: Path, keep_rate: float = 1
     return Level(indptr, targets.finish(), weights.finish(), np.bincount(cluster, level.node_weight))
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _propagate(graph: tuple, cluster: np.ndarray, weight: np.ndarray, wish: np.ndarray, cap: float, state: int) -> int:
     """Move each node to the cluster with room that it has most edges to. Returns how many moved."""
     indptr, neighbour, edge_weight, node_weight = graph
@@ -111,7 +111,7 @@ def _propagate(graph: tuple, cluster: np.ndarray, weight: np.ndarray, wish: np.n
     return moved
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _group_loners(weight: np.ndarray, cluster: np.ndarray, is_single: np.ndarray, wish: np.ndarray, cap: float) -> None:
     """Cluster the leftover single nodes: those that preferred the same full cluster, and those with no edges."""
     group, load = np.full(len(cluster) + 1, -1, cluster.dtype), np.zeros(len(cluster) + 1, np.float32)
@@ -123,7 +123,7 @@ def _group_loners(weight: np.ndarray, cluster: np.ndarray, is_single: np.ndarray
             load[wish[node]] += weight[node]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _contract(
     graph: tuple,
     cluster: np.ndarray,

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from numba import njit
 
 from graphshard.common.arrays import ArrayWriter, windows
 from graphshard.common.intrinsics import prefetch_row
+from graphshard.common.kernel import kernel
 from graphshard.partition.graph.edge_types import EdgeTypes
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.store.manifest import SPLIT_SHIFT, Split, View, index_dtype, relations
@@ -90,7 +90,7 @@ def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: n
     return Adjacency(np.cumsum(indptr, out=indptr), neighbour, edge_type, key, flags, stored, *tally.tolist())
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _count(pairs: np.ndarray, mirror_loops: bool, counts: np.ndarray) -> None:
     for i in range(len(pairs)):
         counts[pairs[i, 1]] += 1
@@ -98,7 +98,7 @@ def _count(pairs: np.ndarray, mirror_loops: bool, counts: np.ndarray) -> None:
             counts[pairs[i, 0]] += 1
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _scatter(
     rows: tuple, types: tuple, mirror: int, first_key: int, start: int, cursor: np.ndarray, out: np.ndarray
 ) -> None:
@@ -127,7 +127,7 @@ def _scatter(
             out[slots[j], 1] = first_key + i
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _settle(
     entries: np.ndarray,
     bounds: np.ndarray,
@@ -189,7 +189,7 @@ def _settle(
     return kept
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _unpack(
     entries: np.ndarray, neighbour: np.ndarray, edge_type: np.ndarray, key: np.ndarray, flags: np.ndarray
 ) -> None:
@@ -202,7 +202,7 @@ def _unpack(
         )
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _sort_by_type(entries: np.ndarray, start: int, stop: int) -> None:
     copy = entries[start:stop].copy()
     order = np.empty(len(copy), np.int64)

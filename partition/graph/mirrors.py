@@ -1,9 +1,9 @@
 """Finds edge types that hold each other's edges reversed, although graph.yaml does not say so."""
 
 import numpy as np
-from numba import njit
 
 from graphshard.common.hashing import mix, unit
+from graphshard.common.kernel import kernel
 from graphshard.partition.graph.edge_types import EdgeTypes
 from graphshard.partition.graph.edges import EdgeRows
 
@@ -49,7 +49,7 @@ def mirror_remarks(tables: list[EdgeRows], numbering: EdgeTypes) -> list[str]:
     ]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _sampled_rows(pairs: np.ndarray, rate: float, most: int) -> np.ndarray:
     rows, count = np.empty(min(len(pairs), most), np.int64), 0
     for i in range(len(pairs)):

@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numba import njit
 
 from graphshard.common.columns import first_true
 from graphshard.common.hashing import mix, shuffled_range, unit
+from graphshard.common.kernel import kernel
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.partition.tables.table import Chunk
@@ -49,7 +49,7 @@ def draw_node_split(eligible: np.ndarray, shares: list[float], state: int) -> np
     return split
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def draw_edge_split(pairs: np.ndarray, ends: np.ndarray, state: int) -> np.ndarray:
     """Draw by unordered pair, so that an edge, its reverse and its repeats fall together."""
     split = np.zeros(len(pairs), np.uint8)

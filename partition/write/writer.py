@@ -11,11 +11,11 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numba import njit
 
 from graphshard.common.arrays import ArrayWriter, map_array, save_array, windows
 from graphshard.common.files import checksum, sync, write_atomically
 from graphshard.common.intrinsics import prefetch_row
+from graphshard.common.kernel import kernel
 from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.graph.adjacency import GHOST, Adjacency
 from graphshard.partition.graph.edges import EdgeRows
@@ -244,7 +244,7 @@ def _slices(array: np.ndarray, step: int) -> Iterator[np.ndarray]:
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _stored_entries(indptr: np.ndarray, flags: np.ndarray, nodes: np.ndarray, count: int) -> np.ndarray:
     entries, size = np.empty(count, np.int64), 0
     for node in nodes:
@@ -255,7 +255,7 @@ def _stored_entries(indptr: np.ndarray, flags: np.ndarray, nodes: np.ndarray, co
     return entries
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _degrees(indptr: np.ndarray, neighbour: np.ndarray, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """In- and out-degrees without self loops, as (node, view, 2), and each view's edge count."""
     degrees, edges = np.zeros((len(indptr) - 1, 3, 2), np.int32), np.zeros(3, np.int64)

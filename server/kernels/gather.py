@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from numba import njit
 
-from graphshard.common.intrinsics import LINE_BYTES, copy_bytes, fence, prefetch, stream_line
+from graphshard.common.intrinsics import LINE_BYTES, copy_bytes, fence, multiply_add, prefetch, stream_line
+from graphshard.common.kernel import inlined_kernel, kernel
 
 IN_ORDER = np.empty(0, np.int64)  # in place of row numbers: 0, 1, 2, ...
 Routed = tuple[np.ndarray, np.ndarray]  # positions in a list of IDs, and the IDs there
@@ -26,7 +26,7 @@ def copy_rows(source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, t
         raise IndexError("a row is out of range")
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _copy_rows(
     source: int,
     source_count: int,
@@ -56,6 +56,29 @@ def _copy_rows(
     return True
 
 
+@kernel
+def copy_from(addresses: np.ndarray, size: int, target: np.ndarray) -> None:
+    """Copy `size` bytes from each address into `target`, one after the other."""
+    for i in range(len(addresses)):
+        if i + _ROWS_AHEAD < len(addresses):
+            for offset in range(0, min(size, 1024), LINE_BYTES):
+                prefetch(addresses[i + _ROWS_AHEAD] + offset)
+        copy_bytes(np.int64(target.ctypes.data) + i * size, addresses[i], size)
+
+
+@kernel
+def sum_runs(rows: np.ndarray, counts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted sum of each run of `counts` rows, added in order as torch's `embedding_bag` does."""
+    sums, row = np.zeros((len(counts), rows.shape[1]), rows.dtype), 0
+    for run in range(len(counts)):
+        for _ in range(counts[run]):
+            weight = weights[row]
+            for column in range(rows.shape[1]):
+                sums[run, column] = multiply_add(weight, rows[row, column], sums[run, column])
+            row += 1
+    return sums
+
+
 def route(ids: np.ndarray, starts: np.ndarray) -> dict[int, np.ndarray]:
     """For each range `starts[i]:starts[i + 1]` that holds some of `ids`, their positions, in order."""
     return {index: at for index, (at, _) in route_sorted(ids, starts, buckets=1).items()}
@@ -70,7 +93,7 @@ def route_sorted(ids: np.ndarray, starts: np.ndarray, buckets: int = 1 << 11) ->
     return {index: (order[span], moved[span]) for index, span in spans.items()}
 
 
-@njit(cache=True, nogil=True, inline="always")
+@inlined_kernel
 def last_not_above(values: np.ndarray, value: int) -> int:
     """A binary search without branches to mispredict. 0 if all of the sorted `values` are above."""
     low, size = 0, len(values)
@@ -81,7 +104,17 @@ def last_not_above(values: np.ndarray, value: int) -> int:
     return low
 
 
-@njit(cache=True, nogil=True)
+@kernel
+def within(ids: np.ndarray, starts: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
+    """Those of `ids` that are in a chosen one of the ranges `starts[i]:starts[i + 1]`."""
+    kept, count, firsts = np.empty(len(ids) + 1, np.int64), 0, starts[:-1]
+    for node in ids:
+        kept[count] = node
+        count += is_chosen[last_not_above(firsts, node)]
+    return kept[:count].copy()
+
+
+@kernel
 def _group(ids: np.ndarray, starts: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A counting sort by range, and within one by `id >> shift`."""
     bucket, cursor = np.empty(len(ids), np.int32), np.zeros((starts[-1] >> shift) + len(starts), np.int64)

@@ -1,9 +1,9 @@
 """Numbers the nodes of a subgraph in the order in which they are first reached."""
 
 import numpy as np
-from numba import njit
 
 from graphshard.common.intrinsics import prefetch
+from graphshard.common.kernel import kernel
 
 _AHEAD = 24
 _SCATTER = 0x2545F4914F6CDD1D
@@ -25,7 +25,7 @@ def relabel(known: np.ndarray, reached: np.ndarray, num_nodes: int) -> tuple[np.
 # In both tables an entry is a position plus one, and zero is empty.
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _by_array(nodes: np.ndarray, count: int, reached: np.ndarray, out: np.ndarray, table: np.ndarray) -> int:
     base = np.int64(table.ctypes.data)
     for i in range(count):
@@ -42,7 +42,7 @@ def _by_array(nodes: np.ndarray, count: int, reached: np.ndarray, out: np.ndarra
     return count
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _by_hashing(nodes: np.ndarray, known: int, reached: np.ndarray, out: np.ndarray, table: np.ndarray) -> int:
     base, mask, count = np.int64(table.ctypes.data), len(table) - 1, 0
     for i in range(-known, len(reached)):

@@ -1,4 +1,4 @@
-"""Draws in-edges of one part's nodes, uniformly or by weight, without replacement.
+"""Draws in-edges of one part's nodes, uniformly, by weight or by LABOR, without replacement.
 
 A draw depends only on the request's state, the node's key and the edge type, never on the cut.
 """
@@ -6,18 +6,21 @@ A draw depends only on the request's state, the node's key and the edge type, ne
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from graphshard.common.hashing import mix, unit
 from graphshard.common.intrinsics import prefetch
+from graphshard.common.kernel import inlined_kernel, kernel
 from graphshard.partition.store.manifest import View
 from graphshard.partition.store.part import Part
+from graphshard.server.kernels.bits import has, members_before, nth_member
+from graphshard.server.kernels.labor import draw_smallest
 
 ALL = -1  # as a fan-out
 _FLOYD_UP_TO = 64  # Floyd's algorithm is quadratic in the fan-out
 _AHEAD = 16
 # Placeholders for arrays that a query does not read. Read-only like stored arrays, so numba compiles one kernel.
 _NO_WEIGHTS, _NO_BYTES = np.frombuffer(b"", np.float32), np.frombuffer(b"", np.uint8)
+NO_CODES, ALL_VISIBLE = np.frombuffer(b"", np.uint32), np.frombuffer(b"", np.int64).reshape(0, 2)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Query:
     weighted: bool = False
     details: bool = False  # also give each edge's type and ID
     members: bool = False  # the nodes are small graphs: return their member nodes, not edges
+    labor: str = ""  # for LABOR sampling: the job that has published the edges' codes
 
     def most_edges(self, edge_types: int) -> int | None:
         """The most edges that one node can give, if there is a bound."""
@@ -48,26 +52,20 @@ class Neighbours:
         return self.columns[0]
 
 
-def sample_part(part: Part, nodes: np.ndarray, query: Query) -> Neighbours:
+def sample_part(part: Part, nodes: np.ndarray, query: Query, visible: np.ndarray, codes: np.ndarray) -> Neighbours:
+    """`visible` is the set of the view's edges, or `ALL_VISIBLE`. `codes` are the edges' for LABOR, or `NO_CODES`."""
     if query.members:
         starts, stops = (part["member_indptr"][nodes - part.start + end].astype(np.int64) for end in (0, 1))
         return Neighbours(stops - starts, [_take(part["members"], concatenated_ranges(starts, stops))])
     manifest = part.manifest
     types = len(manifest.edge_types)
-    hides_edges = manifest.view_edges[query.view] < manifest.num_edges
     most = query.most_edges(types)
     counts, positions = _sample(
-        (
-            part["indptr"],
-            part["node_key"],
-            part["edge_type"] if types > 1 else _NO_BYTES,
-            part["edge_flags"] if hides_edges or query.weighted else _NO_BYTES,
-        ),
+        (part["indptr"], part["node_key"], part["edge_type"] if types > 1 else _NO_BYTES, visible, codes),
         part["edge_weight"] if query.weighted else _NO_WEIGHTS,
         nodes - part.start,
         np.resize(np.array(query.fanout, np.int64), max(types, 1)),
         ALL if most is None else most,
-        int(query.view) if hides_edges else 0,
         query.state,
     )
     columns = [_take(part["src"], positions)]
@@ -96,7 +94,7 @@ def merge(nodes: int, pieces: list[tuple[np.ndarray, Neighbours]], query: Query)
     return Neighbours(counts, columns)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _place_runs(values: np.ndarray, counts: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
     done = 0
     for i in range(len(counts)):
@@ -105,7 +103,7 @@ def _place_runs(values: np.ndarray, counts: np.ndarray, starts: np.ndarray, out:
         done += counts[i]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _take(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
     out, base = np.empty(len(positions), np.int64), np.int64(values.ctypes.data)
     for i in range(len(positions)):
@@ -115,11 +113,11 @@ def _take(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return out
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _sample(
-    graph: tuple, weight: np.ndarray, rows: np.ndarray, fanout: np.ndarray, most: int, view: int, state: int
+    graph: tuple, weight: np.ndarray, rows: np.ndarray, fanout: np.ndarray, most: int, state: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    indptr, node_key, edge_type, flags = graph
+    indptr, node_key, edge_type, visible, codes = graph
     # Random reads come first, in a loop with no branches, so that the CPU overlaps them.
     spans, room, longest = np.empty((len(rows), 3), np.int64), 0, 0
     for i in range(len(rows)):
@@ -129,30 +127,42 @@ def _sample(
         room += degree if most < 0 else min(degree, most)
         longest = max(longest, degree)
 
-    filtered = view != 0 or len(weight) > 0
-    visible = np.empty(longest if filtered else 0, np.int64)
-    counts, out, size = np.empty(len(rows), np.int64), np.empty(room, np.int64), 0
+    is_filtered, is_weighted, is_labor = len(visible) > 0, len(weight) > 0, len(codes) > 0
+    is_listed = is_weighted or (is_labor and is_filtered)  # these look at every edge anyway
+    listed, own_codes = np.empty(longest * is_listed, np.int64), np.empty(longest * is_listed, np.uint32)
+    numbers, candidates = np.empty(longest * is_labor, np.uint32), np.empty(longest * is_labor, np.int64)
+    counts, out, size = np.empty(len(rows), np.int64), np.empty(room + 1, np.int64), 0
     for i in range(len(rows)):
         low, end, before = spans[i, 0], spans[i, 1], size
         node_state = mix(state, spans[i, 2])
+        if is_labor and i + _AHEAD < len(rows):
+            for edge in range(spans[i + _AHEAD, 0], min(spans[i + _AHEAD, 1], spans[i + _AHEAD, 0] + 64), 16):
+                prefetch(np.int64(codes.ctypes.data) + 4 * edge)
         while low < end:
             kind, high = 0, end
             if len(fanout) > 1:
                 kind = edge_type[low]
                 high = _end_of_type(edge_type, low, end)
-            choices = high - low
-            if filtered and fanout[kind]:
+            choices, first = high - low, 0
+            if is_listed and fanout[kind]:
                 choices = 0
                 for edge in range(low, high):
-                    visible[choices] = edge
-                    choices += flags[edge] & view == view and (len(weight) == 0 or weight[edge] > 0)
+                    listed[choices], own_codes[choices] = edge, codes[edge] if is_labor else 0
+                    choices += (not is_filtered or has(visible, edge)) and (not is_weighted or weight[edge] > 0)
+            elif is_filtered:
+                first = members_before(visible, low)
+                choices = members_before(visible, high) - first
             wanted = choices if fanout[kind] < 0 else min(choices, fanout[kind])
             draws = mix(node_state, kind)
             if wanted == choices:
                 for j in range(wanted):
                     out[size + j] = j
-            elif wanted > _FLOYD_UP_TO or (wanted and len(weight)):
-                _draw_by_race(weight, visible, choices, draws, out[size : size + wanted])
+            elif is_labor and is_listed:
+                draw_smallest(own_codes, 0, choices, state, (wanted, numbers, candidates), out, size)
+            elif is_labor:
+                draw_smallest(codes, low, choices, state, (wanted, numbers, candidates), out, size)
+            elif wanted > _FLOYD_UP_TO or (wanted and is_weighted):
+                _draw_by_race(weight, listed, choices, draws, out[size : size + wanted])
             else:
                 for j in range(wanted):  # Floyd's algorithm
                     top = choices - wanted + j
@@ -161,14 +171,17 @@ def _sample(
                         taken |= out[size + earlier] == pick
                     out[size + j] = top if taken else pick
             for j in range(size, size + wanted):
-                out[j] = visible[out[j]] if filtered else low + out[j]
+                if is_listed:
+                    out[j] = listed[out[j]]
+                else:
+                    out[j] = nth_member(visible, first + out[j], low, high) if is_filtered else low + out[j]
             size += wanted
             low = high
         counts[i] = size - before
     return counts, out[:size]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@inlined_kernel
 def _end_of_type(edge_type: np.ndarray, low: int, high: int) -> int:
     kind = edge_type[low]
     while high - low > 1:
@@ -180,12 +193,12 @@ def _end_of_type(edge_type: np.ndarray, low: int, high: int) -> int:
     return high
 
 
-@njit(cache=True, nogil=True)
-def _draw_by_race(weight: np.ndarray, visible: np.ndarray, choices: int, draws: int, out: np.ndarray) -> None:
+@kernel
+def _draw_by_race(weight: np.ndarray, listed: np.ndarray, choices: int, draws: int, out: np.ndarray) -> None:
     """Weighted sampling without replacement: each edge draws Exp(weight), and a heap keeps the smallest."""
     times = np.full(len(out), np.inf)
     for choice in range(choices):
-        time = -np.log1p(-unit(mix(draws, choice))) / (weight[visible[choice]] if len(weight) else 1.0)
+        time = -np.log1p(-unit(mix(draws, choice))) / (weight[listed[choice]] if len(weight) else 1.0)
         if time < times[0]:
             at = 0
             while 2 * at + 1 < len(out):

@@ -10,12 +10,14 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("fingerprint", "parts")
+    __slots__ = ("fingerprint", "parts", "bulk_port")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    BULK_PORT_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     parts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, fingerprint: _Optional[str] = ..., parts: _Optional[_Iterable[int]] = ...) -> None: ...
+    bulk_port: int
+    def __init__(self, fingerprint: _Optional[str] = ..., parts: _Optional[_Iterable[int]] = ..., bulk_port: _Optional[int] = ...) -> None: ...
 
 class Ids(_message.Message):
     __slots__ = ("data", "width")
@@ -26,7 +28,7 @@ class Ids(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., width: _Optional[int] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members")
+    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members", "labor_job")
     NODES_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     FANOUT_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +38,7 @@ class SampleRequest(_message.Message):
     MAX_EDGES_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    LABOR_JOB_FIELD_NUMBER: _ClassVar[int]
     nodes: Ids
     view: int
     fanout: _containers.RepeatedScalarFieldContainer[int]
@@ -45,7 +48,8 @@ class SampleRequest(_message.Message):
     max_edges: int
     skip: int
     members: bool
-    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ...) -> None: ...
+    labor_job: str
+    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ..., labor_job: _Optional[str] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("table", "index", "job", "ids")

@@ -3,14 +3,18 @@
 import os
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import grpc
+import numpy as np
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from graphshard.errors import ClusterError, InputError
 from graphshard.server.rpc import graph_pb2, wire
+from graphshard.server.rpc.bulk_client import BulkConnection, Refused
 from graphshard.server.rpc.wire import Credentials
 
 _RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
@@ -40,12 +44,15 @@ def describe_parts(parts: tuple[int, ...]) -> str:
 class Peer:
     def __init__(self, endpoint: Endpoint, credentials: Credentials, fingerprint: str, timeout: float) -> None:
         self.endpoint = endpoint
-        self.bytes_received = 0
+        self.bytes_received = self.calls = 0
         self._timeout = timeout
         self._metadata = (("authorization", credentials.authorization), ("graph", fingerprint))
+        self._credentials, self._fingerprint, self._bulk_port = credentials, fingerprint, 0
+        self._idle: list[BulkConnection] = []
+        self._busy: set[BulkConnection] = set()
         self._pid = os.getpid()
         self._closed = threading.Event()
-        self._count_lock = threading.Lock()
+        self._lock = threading.Lock()
         options: list[tuple[str, int | str]] = [
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
@@ -63,39 +70,100 @@ class Peer:
         else:
             self._channel = grpc.insecure_channel(target, options)
 
-    def call(self, method: str, request: Message) -> bytes:
+    def call(self, method: str, request: Message, deadline: float | None = None) -> bytes:
         """Call the server and return its reply.
 
         Servers are read-only, so failed calls are retried until the timeout.
         """
-        if os.getpid() != self._pid:
-            raise InputError(
-                "graphshard was used in a forked process, where gRPC cannot work. Its loaders already "
-                "run ahead in threads: iterate them directly, and give a DataLoader num_workers=0."
-            )
+        self._require_no_fork()
         send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(f"/{wire.SERVICE}/{method}")
         payload = request.SerializeToString()
-        deadline = time.monotonic() + self._timeout
+        deadline = deadline or time.monotonic() + self._timeout
         while (left := deadline - time.monotonic()) > 0:
             try:
                 reply = send(payload, timeout=left, metadata=self._metadata, wait_for_ready=True)
             except grpc.RpcError as error:
                 if error.code() not in _RETRIED:
-                    raise ClusterError(f"The server on {self.endpoint} refused a call: {error.details()}.") from None
+                    raise self._refusal(error.details()) from None
                 if self._closed.wait(_RETRY_PAUSE):
                     break
             else:
-                with self._count_lock:
+                with self._lock:
                     self.bytes_received += len(reply)
+                    self.calls += 1
                 return reply
-        raise ServerUnreachable(
+        raise self._unreachable()
+
+    def fetch(self, request: bytes, like: np.ndarray, count: int, take: Callable[[int, np.ndarray], object]) -> None:
+        """As `BulkConnection.fetch`, and retried as `call` is. After a retry, `take` gets its chunks again."""
+        self._require_no_fork()
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:
+            try:
+                with self._connection(deadline) as connection:
+                    connection.fetch(request, like, count, take, deadline)
+            except Refused as error:
+                raise self._refusal(error) from None
+            except OSError:
+                self._bulk_port = 0  # a restarted server has another
+                self._drop_idle()
+                if self._closed.wait(_RETRY_PAUSE):
+                    break
+            else:
+                with self._lock:
+                    self.bytes_received += count * like[:1].nbytes
+                    self.calls += 1
+                return
+        raise self._unreachable()
+
+    @contextmanager
+    def _connection(self, deadline: float) -> Iterator[BulkConnection]:
+        with self._lock:
+            connection = self._idle.pop() if self._idle else None
+        if not connection:
+            ip, port = self.endpoint.address.partition(":")[0], self._bulk_port or self._describe(deadline).bulk_port
+            connection = BulkConnection(ip, port, self._credentials, self._fingerprint, deadline)
+        self._busy.add(connection)
+        try:
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        finally:
+            self._busy.discard(connection)
+        self._idle.append(connection)
+
+    def _drop_idle(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
+
+    def _describe(self, deadline: float | None = None) -> graph_pb2.Description:
+        description = graph_pb2.Description.FromString(self.call("Describe", graph_pb2.DescribeRequest(), deadline))
+        if not description.bulk_port:
+            raise InputError(f"The server on {self.endpoint} is of an older release. Run `serve` again.")
+        self._bulk_port = description.bulk_port
+        return description
+
+    def _require_no_fork(self) -> None:
+        if os.getpid() != self._pid:
+            raise InputError(
+                "graphshard was used in a forked process, where gRPC cannot work. Its loaders already "
+                "run ahead in threads: iterate them directly, and give a DataLoader num_workers=0."
+            )
+
+    def _refusal(self, reason: object) -> ClusterError:
+        return ClusterError(f"The server on {self.endpoint} refused a call: {reason}.")
+
+    def _unreachable(self) -> ServerUnreachable:
+        return ServerUnreachable(
             f"The server on {self.endpoint} did not answer within {self._timeout:g} seconds. "
             "Check that host and its link, or raise --timeout."
         )
 
     def shake_hands(self) -> None:
         """Make one call, so that a wrong token or graph is reported now. The server checks both on every call."""
-        served = tuple(graph_pb2.Description.FromString(self.call("Describe", graph_pb2.DescribeRequest())).parts)
+        served = tuple(self._describe().parts)
         if served != self.endpoint.parts:
             raise ClusterError(f"The server on {self.endpoint} holds {describe_parts(served)} instead.")
 
@@ -110,3 +178,6 @@ class Peer:
     def close(self) -> None:
         self._closed.set()
         self._channel.close()
+        self._drop_idle()
+        for connection in list(self._busy):
+            connection.close()

@@ -3,6 +3,7 @@
 import hmac
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -13,8 +14,10 @@ from grpc_health.v1 import health, health_pb2_grpc
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split, View
 from graphshard.server.host import HostParts, Selection
+from graphshard.server.kernels.gather import copy_from
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.rpc import graph_pb2, wire
+from graphshard.server.rpc.bulk_server import BulkServer
 from graphshard.server.rpc.wire import Credentials
 from graphshard.server.tables import BadRequest, TableName
 
@@ -22,12 +25,13 @@ MAX_SAMPLED_EDGES = 2 << 20  # in one reply
 
 
 class GraphService:
-    def __init__(self, host: HostParts) -> None:
-        self._host = host
+    def __init__(self, host: HostParts, bulk_port: int) -> None:
+        self._host, self._bulk_port = host, bulk_port
         self._manifest = host.manifest
 
     def describe(self, request: graph_pb2.DescribeRequest) -> bytes:
         reply = graph_pb2.Description(fingerprint=self._manifest.fingerprint, parts=list(self._host.parts))
+        reply.bulk_port = self._bulk_port
         return reply.SerializeToString()
 
     def sample(self, request: graph_pb2.SampleRequest) -> bytes:
@@ -39,7 +43,13 @@ class GraphService:
         if not 0 < request.max_edges <= MAX_SAMPLED_EDGES:
             raise BadRequest(f"max_edges must be in 1..{MAX_SAMPLED_EDGES}")
         query = Query(
-            tuple(request.fanout), View(request.view), request.state, request.weighted, request.details, request.members
+            tuple(request.fanout),
+            View(request.view),
+            request.state,
+            request.weighted,
+            request.details,
+            request.members,
+            request.labor_job,
         )
         nodes = wire.unpack_ids(request.nodes)
         most = query.most_edges(types)
@@ -53,8 +63,7 @@ class GraphService:
         return wire.pack_arrays([sample.counts.astype(np.min_scalar_type(sample.counts.max(initial=0))), *columns])
 
     def fetch(self, request: graph_pb2.FetchRequest) -> bytes:
-        table = TableName(request.table, request.index if request.HasField("index") else None, request.job)
-        ids = wire.unpack_ids(request.ids)
+        table, ids = wire.table_of(request), wire.unpack_ids(request.ids)
         if not self._host.parts:
             raise BadRequest("this host has no parts")
         example = self._host.array(next(iter(self._host.parts)), table)
@@ -100,6 +109,7 @@ class GraphService:
         nodes = np.array([part.start for part in self._host.parts.values()], np.int64)
         self._host.sample(nodes, Query((1,)))
         self._host.gather(TableName("node_key"), nodes, np.empty(len(nodes), self._manifest.id_dtype))
+        copy_from(np.empty(0, np.int64), 0, np.empty(0, np.uint8))
 
 
 class _RequireToken(grpc.ServerInterceptor):
@@ -119,25 +129,41 @@ class _RequireToken(grpc.ServerInterceptor):
         return self._refusal
 
 
+class _Health(health.HealthServicer):
+    """Has a thread of its own, so that a server that is busy with data does not look frozen."""
+
+    def Check(self, request: Any, context: grpc.ServicerContext) -> Any:
+        return super().Check(request, context)
+
+    Check.experimental_thread_pool = ThreadPoolExecutor(1)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Server:
+    calls: grpc.Server
+    rows: BulkServer | None
+
+    def stop(self) -> None:
+        if self.rows:
+            self.rows.stop()
+        self.calls.stop(None).wait(60)
+
+
 def start_server(
-    host: HostParts | None, address: str, credentials: Credentials, threads: int
-) -> tuple[grpc.Server, int]:
+    host: HostParts | None, address: str, credentials: Credentials, threads: int, shares_port: bool = False
+) -> tuple[Server, int]:
     """Serve on `address`, which is IP:PORT. Returns the server and its port.
 
-    Without `host` it answers only health checks, which is enough to test a cluster's links.
+    Without `host` it answers only health checks, which is enough to test a cluster's links. With `shares_port`,
+    other processes may serve the same parts there too, and the kernel spreads the clients over them.
     """
-    handlers = []
-    if host:
-        service = GraphService(host)
-        service.warm_up()
-        handlers.append(service.handler())
     options = [
-        ("grpc.so_reuseport", 0),  # or two servers could share a port, and each get some of the calls
+        ("grpc.so_reuseport", int(shares_port)),
         ("grpc.max_receive_message_length", wire.MAX_REQUEST_BYTES),
         ("grpc.http2.max_frame_size", (1 << 24) - 1),
     ]
-    server = grpc.server(ThreadPoolExecutor(threads), handlers, [_RequireToken(credentials)], options)
-    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    server, rows = grpc.server(ThreadPoolExecutor(threads), [], [_RequireToken(credentials)], options), None
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(), server)
     try:
         if credentials.certificate:
             pair = (credentials.key.encode(), credentials.certificate.encode())
@@ -146,5 +172,10 @@ def start_server(
             port = server.add_insecure_port(address)
     except RuntimeError:
         raise InputError(f"Cannot listen on {address}: the port is taken, or the address is not this host's.") from None
+    if host:
+        rows = BulkServer(host, address.partition(":")[0], credentials)
+        service = GraphService(host, rows.port)
+        service.warm_up()
+        server.add_generic_rpc_handlers([service.handler()])
     server.start()
-    return server, port
+    return Server(server, rows), port

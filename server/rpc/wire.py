@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from graphshard.server.rpc import graph_pb2
-from graphshard.server.tables import BadRequest
+from graphshard.server.tables import BadRequest, TableName
 
 SERVICE = "graphshard.v1.GraphServer"
 MAX_REQUEST_BYTES = 16 << 20
@@ -46,6 +46,10 @@ def unpack_ids(message: graph_pb2.Ids) -> np.ndarray:
     if message.width not in (4, 8) or len(data) % message.width:
         raise BadRequest(f"{len(data)} bytes are not a list of IDs of width {message.width}")
     return np.frombuffer(data, f"<i{message.width}").astype(np.int64)
+
+
+def table_of(request: graph_pb2.FetchRequest) -> TableName:
+    return TableName(request.table, request.index if request.HasField("index") else None, request.job)
 
 
 def new_reply(layouts: Sequence[tuple[np.dtype, tuple[int, ...]]]) -> tuple[bytes, list[np.ndarray]]:

@@ -13,7 +13,6 @@ from tests.gpu.test_results import CASES, SMALL
 from tests.support import SCRIPTS, train_here
 
 
-
 class Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -9,7 +9,7 @@ import torch
 import graphshard as gs
 from graphshard.trainer.config.choices import resolve
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, TrainConfig
-from graphshard.trainer.loaders.makers import NodeBatches
+from graphshard.trainer.loaders.kinds import NodeBatches
 from graphshard.trainer.loop import Training
 from tests.support import read_lines
 

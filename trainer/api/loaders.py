@@ -9,12 +9,14 @@ from graphshard.server.host import Selection
 from graphshard.trainer.api.job import Job, components_of
 from graphshard.trainer.components import Components
 from graphshard.trainer.config import choices
-from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, Shuffle
+from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, Sampling, Shuffle
 from graphshard.trainer.loaders.assembler import Assembler, Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
+from graphshard.trainer.loaders.kinds import GraphBatches, LinkBatches, NodeBatches
 from graphshard.trainer.loaders.loader import Loader
-from graphshard.trainer.loaders.makers import GraphBatches, LinkBatches, NodeBatches
+from graphshard.trainer.loaders.maker import B, BatchMaker
 from graphshard.trainer.run.events import Notice
+from graphshard.trainer.sampling.labor_codes import publish_labor_codes
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 
 UserFanout = Sequence[int | str | Mapping[str, int | str]]
@@ -30,6 +32,13 @@ def _assembler(own: Components) -> Assembler:
     return Assembler(own.features, Needs())
 
 
+def _sampling_by(batches: BatchMaker[B], own: Components, sampling: Sampling, weighted: bool) -> BatchMaker[B]:
+    choices.check_sampling(sampling, weighted)
+    if sampling == "labor":
+        batches.sample_by_labor(publish_labor_codes(own.client, own.ranks))
+    return batches
+
+
 class NodeLoader(Loader[Batch]):
     """Yields batches of a split's nodes, each with a sampled neighbourhood.
 
@@ -40,6 +49,7 @@ class NodeLoader(Loader[Batch]):
         node_type: The seeds' type. By default the one that has labels.
         inductive: Use only edges among training nodes.
         weighted: Draw edges in proportion to their stored weight.
+        sampling: "labor" makes the seeds' samples overlap, so a batch has fewer nodes. Every rank must then make it.
         batch_size: Seeds in a step, for each trainer.
         shuffle: "local" gives each trainer seeds of its own host. "global" gives the same batches on any cluster shape.
         seed: The random seed of the shuffles and samples.
@@ -61,11 +71,13 @@ class NodeLoader(Loader[Batch]):
         seed: int = 0,
         inductive: bool = False,
         weighted: bool = False,
+        sampling: Sampling = "uniform",
     ) -> None:
         own = components_of(job)
         selection = Selection((choices.choose_node_type(own.manifest, node_type),), choices.choose_split(split))
         seen = SeenGraph.for_nodes(own.manifest, fanout, inductive, weighted)
-        super().__init__(NodeBatches(_assembler(own), selection, seen), batch_size, shuffle, seed)
+        batches = NodeBatches(_assembler(own), selection, seen)
+        super().__init__(_sampling_by(batches, own, sampling, weighted), batch_size, shuffle, seed)
 
 
 class LinkLoader(Loader[LinkBatch]):
@@ -79,6 +91,7 @@ class LinkLoader(Loader[LinkBatch]):
         negatives: For each edge. A negative replaces one end by a uniformly drawn node of the same type.
         exclude_targets: "batch" keeps the batch's own edges out of its sample, and "none" does not.
         weighted: Draw edges in proportion to their stored weight.
+        sampling: "labor" makes the seeds' samples overlap, so a batch has fewer nodes. Every rank must then make it.
         batch_size: Seeds in a step, for each trainer.
         shuffle: "local" gives each trainer seeds of its own host. "global" gives the same batches on any cluster shape.
         seed: The random seed of the shuffles and samples.
@@ -102,6 +115,7 @@ class LinkLoader(Loader[LinkBatch]):
         shuffle: Shuffle = "local",
         seed: int = 0,
         weighted: bool = False,
+        sampling: Sampling = "uniform",
     ) -> None:
         if exclude_targets not in ("batch", "none"):
             raise InputError(f"exclude_targets must be 'batch' or 'none', not {exclude_targets!r}.")
@@ -111,7 +125,7 @@ class LinkLoader(Loader[LinkBatch]):
         )
         seen = SeenGraph.for_links(own.manifest, fanout, weighted)
         batches = LinkBatches(_assembler(own), selection, seen, negatives, exclude_targets == "batch")
-        super().__init__(batches, batch_size, shuffle, seed)
+        super().__init__(_sampling_by(batches, own, sampling, weighted), batch_size, shuffle, seed)
 
 
 class GraphLoader(Loader[GraphBatch]):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
 from graphshard.common.settings import flag
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest, Split
-from graphshard.trainer.config.settings import BUILT_IN_MODELS, MAX_DEVICE_FANOUT, TrainConfig, parse_fanout
+from graphshard.trainer.config.settings import BUILT_IN_MODELS, MAX_DEVICE_FANOUT, Sampling, TrainConfig, parse_fanout
 
 LINK_METRICS = ("mrr", "roc_auc", "average_precision", "hits@1", "hits@3", "hits@10")
 _MODEL_OF_SETTING = {"heads": "gat", "order": "cheb", "bases": "rgcn", "blocks": "rgcn"}
@@ -77,6 +77,13 @@ def require_weights(manifest: Manifest) -> None:
         raise InputError("Weighted sampling needs weights. Name a `weight` column in graph.yaml and partition again.")
 
 
+def check_sampling(sampling: str, weighted: bool) -> None:
+    if sampling not in get_args(Sampling):
+        raise InputError(f"sampling must be {' or '.join(map(repr, get_args(Sampling)))}, not {sampling!r}.")
+    if weighted and sampling != "uniform":
+        raise InputError(f"Sampling by {sampling!r} ignores weights. Choose it or weighted sampling, not both.")
+
+
 def require_graphs(manifest: Manifest) -> int:
     if manifest.graph_type is None:
         raise InputError("This is one graph, not many. Name a `graph` column for its nodes in graph.yaml.")
@@ -118,6 +125,9 @@ def resolve(config: TrainConfig, manifest: Manifest) -> TrainConfig:
         )
     if config.weighted:
         require_weights(manifest)
+    check_sampling(config.sampling, config.weighted)
+    if config.sampling != "uniform" and (task == "graph" or config.sample_on == "device"):
+        raise InputError(f"--sampling {config.sampling} works with neither --task graph nor --sample-on device.")
     defaults = _link_defaults(config, manifest) if task == "link" else _label_defaults(config, manifest, given)
     # A held-out small graph shares no node with the training graphs, so its learned vectors would stay random.
     defaults["featureless"] = "degree" if task == "graph" else "learned"

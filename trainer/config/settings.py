@@ -14,6 +14,7 @@ MAX_DEVICE_FANOUT = 64  # above it the host's kernel draws with a heap, in an or
 QUERIES_FILE = "queries.parquet"
 
 Shuffle = Literal["local", "global"]
+Sampling = Literal["uniform", "labor"]
 Exclusion = Literal["batch", "none"]
 
 
@@ -67,6 +68,7 @@ class TrainConfig(Settings):
     precision: Literal["float32", "float64", "bf16"] = Field("float32", description="bf16 trains under autocast.")
     inductive: bool = Field(False, description="Train only on edges among training nodes.")
     weighted: bool = Field(False, description="Sample edges in proportion to their stored weight.")
+    sampling: Sampling = Field("uniform", description="labor makes the seeds' samples overlap, so fewer rows are read.")
     sample_on: Literal["host", "device"] = Field(
         "host", description="device draws the same samples on the GPU, and keeps the host's edges there."
     )

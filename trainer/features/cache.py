@@ -1,83 +1,149 @@
-"""Copies of remote feature rows, in read-only files that a host's trainers share."""
+"""Copies of remote feature rows, in mapped files that a host's trainers share.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+It starts with the most popular rows. Loaders then announce the rows of their coming steps, and it keeps those.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from numba import njit
 
-from graphshard.common.arrays import map_array
-from graphshard.common.intrinsics import count_ones
-from graphshard.server.kernels.gather import Routed, copy_rows
+from graphshard.common.arrays import ArrayWriter, reading_header, save_array
+from graphshard.server.client import GraphClient
+from graphshard.server.kernels.gather import copy_rows
 from graphshard.server.sources import RowCounts, Wanted
-from graphshard.server.tables import TableName
+from graphshard.server.tables import Table
+from graphshard.trainer.features import cache_sets
+from graphshard.trainer.features.cache_sets import DEMAND_PER_SLOT, EMPTY, HIT, KEEP, LOADING, WAYS, Sets
+from graphshard.trainer.runtime.host_files import POLL_SECONDS, holding
+
+_FILL_BYTES = 16 << 20
 
 
-@dataclass(frozen=True)
-class IdSet:
-    """A set of node IDs that gives a member's rank in one memory read, for two bits a node."""
-
-    words: np.ndarray  # for each 64 IDs: their bits, and how many members come before them
-
-    @staticmethod
-    def nbytes_for(num_nodes: int) -> int:
-        return 16 * (num_nodes // 64 + 1)
-
-    @classmethod
-    def of(cls, ids: np.ndarray, num_nodes: int) -> "IdSet":
-        words = np.zeros((num_nodes // 64 + 1, 2), np.int64)
-        np.bitwise_or.at(words[:, 0], ids >> 6, np.int64(1) << (ids & 63))
-        words[1:, 1] = np.cumsum(np.bincount(ids >> 6, minlength=len(words)))[:-1]
-        words.flags.writeable = False
-        return cls(words)
-
-    def ranks_of(self, ids: np.ndarray) -> np.ndarray:
-        """Each ID's rank among the members, or -1."""
-        return _ranks(self.words, ids)
-
-    def split(self, wanted: Wanted) -> tuple[dict[int, Routed], Wanted]:
-        """For each part, the positions and ranks of the wanted IDs that are members; and the other IDs."""
-        found, lacking = {}, {}
-        for part, (at, ids) in wanted.by_part.items():
-            ranks = self.ranks_of(ids)
-            hit, missed = np.flatnonzero(ranks >= 0), np.flatnonzero(ranks < 0)
-            found[part], lacking[part] = (at[hit], ranks[hit]), (at[missed], ids[missed])
-        return found, Wanted(wanted.table, lacking)
+def slot_bytes(table: Table, id_dtype: np.dtype) -> int:
+    """What one cached row costs, with its bookkeeping."""
+    return table.row_bytes + id_dtype.itemsize + 4 + DEMAND_PER_SLOT
 
 
-@dataclass(frozen=True)
-class CachedRows:
-    """A `FeatureSource` of one table's rows."""
+def write_cache(client: GraphClient, table: Table, slots: int, popular: np.ndarray, folder: Path) -> None:
+    """Make a cache of at most `slots` rows in the new `folder`, and fill it with the first of `popular` that fit."""
+    count = -(-slots // WAYS)
+    shape = count, slots // count
+    tags, popularity = np.full(shape, EMPTY, client.manifest.id_dtype), np.zeros(shape, np.uint8)
+    cache_sets.place(tags, popularity, popular)
+    demand = np.zeros((count, 1 << (DEMAND_PER_SLOT * shape[1]).bit_length() - 1), np.uint8)
+    sets = Sets(tags, np.zeros(shape, np.uint16), np.zeros(shape, np.uint8), popularity, demand)
+    folder.mkdir()
+    for name, array in sets._asdict().items():
+        save_array(folder / f"{name}.npy", array)
+    ids = (tags.astype(np.int64) * count + np.arange(count)[:, None]).ravel()
+    rows = ArrayWriter(folder / "rows.npy", table.dtype, table.row_shape)
+    for some in np.array_split(ids, len(ids) * table.row_bytes // _FILL_BYTES + 1):
+        chunk = np.zeros((len(some), *table.row_shape), table.dtype)
+        chunk[some >= 0] = client.fetch(table, some[some >= 0])
+        rows.append(chunk)
+    rows.finish()
 
-    index: IdSet
-    rows: np.ndarray
+
+class RowCache:
+    """One table's cache, as `write_cache` made it. Safe to use from several threads and processes."""
+
+    def __init__(self, folder: Path, timeout: float) -> None:
+        with reading_header():
+            *arrays, self.rows = (np.asarray(np.load(folder / f"{n}.npy", "r+")) for n in (*Sets._fields, "rows"))
+        self.sets, self.timeout = Sets(*arrays), timeout
+        self._file, self._threads = open(folder / "lock", "w"), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def holds(self, ids: np.ndarray) -> np.ndarray:
+        return cache_sets.slots_of(self.sets.tags, ids) >= 0
+
+    def announce(self, ids: np.ndarray, step: int) -> Callable[[], object]:
+        """Say that `step` will want these rows. Call the result, or drop it, to take that back."""
+        cache_sets.change_demand(self.sets.demand, ids, step, 1)
+
+        def take_back() -> None:
+            finalizer()
+
+        finalizer = weakref.finalize(take_back, cache_sets.change_demand, self.sets.demand, ids, step, -1)
+        finalizer.atexit = False
+        return take_back
+
+    @contextmanager
+    def locked(self) -> Iterator[bool]:
+        """Guards the bookkeeping. Yields False on a file system without locks, where no trainer may change a row."""
+        with self._threads, holding(self._file, self.timeout, "release the cache") as is_held:
+            yield is_held
+
+
+def fill(
+    client: GraphClient, cache: RowCache | None, wanted: Wanted, out: np.ndarray, counts: RowCounts, step: int = -1
+) -> None:
+    """As `GraphClient.fill`. Given the `step` that it is for, the cache keeps the rows that are soon wanted again."""
+    if not cache:
+        client.fill(wanted, out, counts)
+        return
+    visit = _Visit(cache, step)
+    try:
+        client.fill(wanted, out, counts, [visit])
+        visit.store(out)
+        overdue = visit.copy_loaded(out)
+    finally:
+        visit.leave()
+    if len(overdue):
+        out[visit.at[overdue]] = client.fetch(wanted.table, visit.ids[overdue])
+        counts.update(cached=-len(overdue), remote=len(overdue))
+
+
+class _Visit:
+    """A `FeatureSource` for one fetch. The slots that it reads or writes stay pinned until it leaves."""
+
+    def __init__(self, cache: RowCache, step: int) -> None:
+        self._cache, self._step = cache, step
+        self._tags, self._pins, self._is_loading = (array.reshape(-1) for array in cache.sets[:3])
+        self.at = self.ids = self._slots = self._outcomes = self._unstored = np.empty(0, np.int64)
 
     def supply(self, wanted: Wanted, counts: RowCounts) -> tuple[Callable[[np.ndarray], object], Wanted]:
-        found, lacking = self.index.split(wanted)
-        counts["cached"] += sum(len(at) for at, _ in found.values())
+        if not wanted.by_part:
+            return lambda out: None, wanted
+        self.at, self.ids = (np.concatenate(column) for column in zip(*wanted.by_part.values(), strict=True))
+        with self._cache.locked() as may_change:
+            self._slots, self._outcomes = cache_sets.claim(self._cache.sets, self.ids, self._step if may_change else -1)
+        self._unstored, hits = np.flatnonzero(self._outcomes == KEEP), np.flatnonzero(self._outcomes == HIT)
+        lacking, done = {}, 0
+        for part, (at, ids) in wanted.by_part.items():
+            missed = np.flatnonzero(self._outcomes[done : (done := done + len(at))] >= KEEP)
+            lacking[part] = at[missed], ids[missed]
+            counts["cached"] += len(at) - len(missed)
+        return lambda out: self._copy_out(hits, out), Wanted(wanted.table, lacking)
 
-        def write(out: np.ndarray) -> None:
-            for at, slots in found.values():
-                copy_rows(self.rows, slots, out, at)
+    def store(self, out: np.ndarray) -> None:
+        if len(slots := self._slots[self._unstored]):
+            copy_rows(out, self.at[self._unstored], self._cache.rows, slots)
+            with self._cache.locked():
+                self._is_loading[slots], self._unstored = 0, slots[:0]
 
-        return write, lacking
+    def copy_loaded(self, out: np.ndarray) -> np.ndarray:
+        """Wait for the rows that other fetches were loading, and copy them. Returns those that did not come."""
+        if not len(late := np.flatnonzero(self._outcomes == LOADING)):
+            return late
+        slots, deadline = self._slots[late], time.monotonic() + self._cache.timeout
+        while self._is_loading[slots].any() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        with self._cache.locked():
+            has_come = (self._is_loading[slots] == 0) & (self._tags[slots] != EMPTY)
+        self._copy_out(late[has_come], out)
+        return late[~has_come]
 
+    def leave(self) -> None:
+        with self._cache.locked():
+            failed = self._slots[self._unstored]
+            self._tags[failed], self._is_loading[failed] = EMPTY, 0
+            cache_sets.release(self._pins, self._slots[self._slots >= 0])
 
-def cache_paths(folder: Path, node_type: int) -> tuple[Path, Path]:
-    return folder / f"index-{node_type}.npy", folder / f"rows-{node_type}.npy"
-
-
-def open_cache(folder: Path, node_types: int) -> dict[TableName, CachedRows]:
-    paths = {TableName("features", node_type): cache_paths(folder, node_type) for node_type in range(node_types)}
-    return {name: CachedRows(IdSet(map_array(i)), map_array(rows)) for name, (i, rows) in paths.items() if i.exists()}
-
-
-@njit(cache=True, nogil=True)
-def _ranks(words: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    ranks = np.empty(len(ids), np.int64)
-    for i in range(len(ids)):
-        bits, bit = words[ids[i] >> 6, 0], 1 << (ids[i] & 63)
-        rank = words[ids[i] >> 6, 1] + count_ones(bits & (bit - 1))
-        ranks[i] = rank if bits & bit else -1
-    return ranks
+    def _copy_out(self, chosen: np.ndarray, out: np.ndarray) -> None:
+        copy_rows(self._cache.rows, self._slots[chosen], out, self.at[chosen])

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from graphshard.common.hashing import Purpose, mix, stream, unit
+from graphshard.common.kernel import kernel
 from graphshard.common.machine import require_memory
 from graphshard.errors import InputError
 from graphshard.server.client import GraphClient
@@ -179,7 +179,7 @@ class EmbeddingTable(Sharded):
             self.tables[name][mine] = rows[theirs].to(self.tables[name])
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _initialise(weight: np.ndarray, keys: np.ndarray, state: int) -> None:
     """Initial rows: uniform, of about unit length, and a function of each node's key, whatever the cut."""
     bound = np.sqrt(3 / weight.shape[1])

@@ -9,18 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from numba import njit
 
-from graphshard.common.arrays import ArrayWriter, save_array
+from graphshard.common.arrays import save_array
+from graphshard.common.kernel import kernel
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.tables import features_table
-from graphshard.trainer.features.cache import IdSet, cache_paths
+from graphshard.trainer.features.cache import slot_bytes, write_cache
 
 _NODES_AT_ONCE = 1 << 15
 _EDGES_SEEN = 256  # a node with more edges is estimated from a sample of this many
-_FILL_BYTES = 16 << 20
 
 
 def reach_hazards(client: GraphClient, seeds: np.ndarray, chance: float, hops: Sequence[Query]) -> np.ndarray:
@@ -37,7 +36,7 @@ def reach_hazards(client: GraphClient, seeds: np.ndarray, chance: float, hops: S
         reached = -np.expm1(-hazard[frontier])
         fanout = np.resize(np.array(hop.fanout), max(len(manifest.edge_types), 1))
         wide = tuple(count if count in (0, ALL) else max(count, _EDGES_SEEN) for count in hop.fanout)
-        query = replace(hop, fanout=wide, details=len(fanout) > 1)
+        query = replace(hop, fanout=wide, labor="", details=len(fanout) > 1)
         for start in range(0, len(frontier), _NODES_AT_ONCE):
             span = slice(start, start + _NODES_AT_ONCE)
             edges = client.sample(frontier[span], query)
@@ -46,7 +45,7 @@ def reach_hazards(client: GraphClient, seeds: np.ndarray, chance: float, hops: S
     return hazard
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _spread(
     reached: np.ndarray, counts: np.ndarray, src: np.ndarray, types: np.ndarray, fanout: np.ndarray, out: np.ndarray
 ) -> None:
@@ -89,15 +88,17 @@ def first_that_fit(manifest: Manifest, nodes: np.ndarray, budget: int) -> dict[i
     return {node_type: nodes[types == node_type] for node_type in np.unique(types).tolist()}
 
 
-def fill_cache(client: GraphClient, popular: np.ndarray, budget: int, folder: Path) -> None:
-    """Write the rows of the first remote nodes of `popular` that fit in `budget` bytes."""
-    manifest = client.manifest
-    budget -= IdSet.nbytes_for(manifest.num_nodes) * sum(bool(kind.features) for kind in manifest.node_types)
-    for node_type, ids in first_that_fit(manifest, popular[~client.can_read(popular)], budget).items():
-        table = features_table(manifest, node_type)
-        index_path, rows_path = cache_paths(folder, node_type)
-        save_array(index_path, IdSet.of(ids, manifest.num_nodes).words)
-        rows = ArrayWriter(rows_path, table.dtype, table.row_shape)
-        for some in np.array_split(ids, len(ids) * table.row_bytes // _FILL_BYTES + 1):
-            rows.append(client.fetch(table, some))
-        rows.finish()
+def fill_cache(client: GraphClient, popular: np.ndarray, chances: np.ndarray, budget: int, folder: Path) -> None:
+    """Write a cache for each node type, within `budget` bytes in all. A batch has each of `popular` with its chance."""
+    manifest, is_remote = client.manifest, ~client.can_read(popular)
+    tables = {index: features_table(manifest, index) for index, kind in enumerate(manifest.node_types) if kind.features}
+    sizes = np.zeros(len(manifest.node_types), np.int64)
+    sizes[list(tables)] = [slot_bytes(table, manifest.id_dtype) for table in tables.values()]
+    nodes, chances = popular[is_remote], chances[is_remote]
+    size = sizes[types := manifest.types_of(nodes)]
+    fits = (size > 0) & (np.cumsum(size) <= budget)
+    spare = min(2, budget / max(size[fits].sum(), 1))  # empty slots keep an unlucky set from overflowing
+    for index, table in tables.items():
+        if slots := int(spare * np.count_nonzero(fits & (types == index))):
+            write_cache(client, table, slots, nodes[types == index][: 2 * slots], folder / str(index))
+    save_array(folder / "hit-rate.npy", np.array([chances[fits].sum() / max(chances[size > 0].sum(), 1e-9)]))

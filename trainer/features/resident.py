@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from graphshard.server.client import GraphClient
+from graphshard.server.kernels.bits import bits_where, numbers_of
 from graphshard.server.sources import RowCounts, Wanted
 from graphshard.server.tables import TableName, features_table
-from graphshard.trainer.features.cache import CachedRows, IdSet
+from graphshard.trainer.features.cache import RowCache, fill
 from graphshard.trainer.features.popularity import first_that_fit
 from graphshard.trainer.runtime.device import finish_uploads, to_device
 
@@ -21,26 +22,34 @@ _UPLOAD_BYTES = 64 << 20
 class ResidentRows:
     """A `FeatureSource` of one table's rows, which writes into a tensor on the device."""
 
-    index: IdSet
+    members: np.ndarray  # a set of node IDs, in the order of `rows`
     rows: Tensor
     local_parts: Collection[int]
 
     def supply(self, wanted: Wanted, counts: RowCounts) -> tuple[Callable[[Tensor], object], Wanted]:
-        found, lacking = self.index.split(wanted)
         slots = np.zeros(sum(len(at) for at, _ in wanted.by_part.values()), np.int64)  # row 0 where one is lacking
-        for part, (at, ranks) in found.items():
-            slots[at] = ranks
-            counts["local" if part in self.local_parts else "cached"] += len(at)
-        return lambda out: torch.index_select(self.rows, 0, to_device(slots, out.device), out=out), lacking
+        lacking = {}
+        for part, (at, ids) in wanted.by_part.items():
+            missed = np.flatnonzero((numbers := numbers_of(self.members, ids)) < 0)
+            slots[at], lacking[part] = numbers.clip(0), (at[missed], ids[missed])
+            counts["local" if part in self.local_parts else "cached"] += len(at) - len(missed)
+
+        def write(out: Tensor) -> None:
+            torch.index_select(self.rows, 0, to_device(slots, out.device), out=out)
+
+        return write, Wanted(wanted.table, lacking)
+
+    def lacking(self, ids: np.ndarray) -> np.ndarray:
+        return ids[numbers_of(self.members, ids) < 0]
 
 
 def load_resident(
-    client: GraphClient, cache: Mapping[TableName, CachedRows], popular: np.ndarray, budget: int, device: torch.device
+    client: GraphClient, cache: Mapping[TableName, RowCache], popular: np.ndarray, budget: int, device: torch.device
 ) -> dict[TableName, ResidentRows]:
     """For each node type, as many of this host's own and cached rows as fit in `budget` bytes, `popular` ones first."""
     manifest, on_host = client.manifest, client.can_read(popular)
     for cached in cache.values():
-        on_host |= cached.index.ranks_of(popular) >= 0
+        on_host |= cached.holds(popular)
     own = (np.arange(part.start, part.stop) for part in client.local.parts.values())
     unlikely = [nodes[~np.isin(nodes, popular, kind="table")] for nodes in own]
 
@@ -51,10 +60,19 @@ def load_resident(
         step = _UPLOAD_BYTES // table.row_bytes + 1
         for start in range(0, len(ids), step):
             staged = np.empty((len(some := ids[start : start + step]), *table.row_shape), table.dtype)
-            client.fill(
-                client.wanted(table, some), staged, RowCounts(), [cache[table.name]] if table.name in cache else []
-            )
+            fill(client, cache.get(table.name), client.wanted(table, some), staged, RowCounts())
             rows[start : start + step] = torch.from_numpy(staged)
-        resident[table.name] = ResidentRows(IdSet.of(ids, manifest.num_nodes), rows, client.readable())
+        resident[table.name] = ResidentRows(_set_of(ids, manifest.num_nodes), rows, client.readable())
     finish_uploads(device)
     return resident
+
+
+def _set_of(ids: np.ndarray, num_nodes: int) -> np.ndarray:
+    """`ids` are sorted."""
+
+    def chosen(span: slice) -> np.ndarray:
+        flags = np.zeros(span.stop - span.start, np.bool_)
+        flags[ids[slice(*np.searchsorted(ids, [span.start, span.stop]))] - span.start] = True
+        return flags
+
+    return bits_where(num_nodes, chosen)

@@ -67,7 +67,7 @@ class Inference:
         for depth in range(self._hops if self._encoder.has_hop_steps else 1):
             for nodes in self._scratch.in_windows(plan[0], _REACH_EDGES) if plan else ():
                 marks[self._client.sample(nodes, replace(self._queries[depth - 1], details=False)).src] = 1
-            marks = self._ranks.max(marks)
+            marks = np.unpackbits(self._ranks.union(np.packbits(marks)), count=len(marks))
             plan.insert(0, self._scratch.own_share(marks))
         return plan
 

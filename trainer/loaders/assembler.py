@@ -1,7 +1,7 @@
 """Fetches a sample's features, degrees and labels, and moves them to the device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,10 +12,13 @@ from graphshard.server.tables import Table, edge_features_table, features_table,
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.features.mover import Mover, map_tensors
 from graphshard.trainer.features.stack import FeatureStack
-from graphshard.trainer.loaders.subgraph import Block, Subgraph, TypeRuns
+from graphshard.trainer.loaders.remote_sums import Folded, Scale, fetch_sums, fold, gives_same_bits
+from graphshard.trainer.loaders.subgraph import Block, Subgraph, Summed, TypeRuns
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import to_device
 from graphshard.trainer.sampling.neighbourhood import Hop, Neighbourhood
+
+_SUMS_BELOW_HIT_RATE = 0.6  # a sum is never cached, so a cache that has most rows does better alone
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Needs:
     degree_inputs: int = 0  # if not 0: nodes without features get their in-degree, in a code of this width
     least_seeds: int = 1  # a smaller share is padded with seeds of zero weight
     alignment: Alignment | None = None  # None: the model was trained on this graph
+    takes_sums: bool = False  # whether the first layer needs only a sum of its neighbours' features
+    source_scale: Scale | None = None
 
     @property
     def degree_tables(self) -> bool:
@@ -54,12 +59,45 @@ class Assembler:
             index: features_table(manifest, index) for index, kind in enumerate(manifest.vertex_types) if kind.features
         }
 
+    def gains_from_sums(self) -> bool:
+        """Whether to `fold` training samples. Ask once the cache is filled."""
+        needs, table, features = self.needs, self.stored_features.get(0), self.features
+        return bool(
+            table
+            and needs.takes_sums
+            and not needs.normalize_features
+            and (self._client.remote_owners >= 0).any()
+            and features.expected_hit_rate < _SUMS_BELOW_HIT_RATE
+            and gives_same_bits(needs.source_scale, table.row_shape[0], needs.dtype, features.device)
+        )
+
+    def fold(self, sample: Neighbourhood) -> tuple[Neighbourhood, Folded]:
+        return fold(sample, self._client, self.needs.dtype.itemsize // self.stored_features[0].dtype.itemsize + 1)
+
+    def with_sums(self, subgraph: Subgraph, folded: Folded, cost: BatchCost) -> Subgraph:
+        """Complete the subgraph of a folded sample."""
+        weights = torch.empty(0, dtype=self.needs.dtype)
+        with cost.timing("fetch"):
+            if scale := self.needs.source_scale:
+                degrees = self._client.fetch(self._degrees[-1], folded.src)
+                weights = scale(torch.from_numpy(degrees).to(weights.dtype)[:, 1]).contiguous()
+            rows = fetch_sums(self._client, self.stored_features[0], folded, weights)
+        cost.rows["remote"] += len(rows)
+        with cost.timing("copy", self.mover.device):
+            summed = Summed(*map(self.mover.move, (folded.dst, folded.counts, rows)))
+        return replace(subgraph, blocks=[replace(subgraph.blocks[0], summed=summed), *subgraph.blocks[1:]])
+
     def subgraph(
-        self, sample: Neighbourhood, cost: BatchCost, tables: Mapping[int, Table] | None = None, first_hop: int = 0
+        self,
+        sample: Neighbourhood,
+        cost: BatchCost,
+        tables: Mapping[int, Table] | None = None,
+        first_hop: int = 0,
+        step: int = -1,
     ) -> Subgraph:
         """The sample with its inputs. `tables` has those by stored node type; by default the stored features.
 
-        `first_hop` says how far from the seeds the sample's first hop is.
+        `first_hop` says how far from the seeds the sample's first hop is. `step` is as for the feature stack.
         """
         subgraph, tables = (
             self.without_inputs(sample, cost, first_hop),
@@ -67,7 +105,7 @@ class Assembler:
         )
         for kind, stored, at in self._by_type(sample.nodes):
             if stored in tables:
-                subgraph.features[kind] = self.rows(tables[stored], sample.nodes[at], cost)
+                subgraph.features[kind] = self.rows(tables[stored], sample.nodes[at], cost, step)
             elif self.needs.degree_inputs:
                 subgraph.features[kind] = self._degree_code(sample.nodes[at])
         return subgraph
@@ -100,9 +138,9 @@ class Assembler:
         degree = self.mover.move(self._client.fetch(self._degrees[-1], ids))[:, :1]
         return (degree >= torch.arange(self.needs.degree_inputs, device=degree.device)).to(self.needs.dtype)
 
-    def rows(self, table: Table, ids: np.ndarray, cost: BatchCost) -> Tensor:
+    def rows(self, table: Table, ids: np.ndarray, cost: BatchCost, step: int = -1) -> Tensor:
         """A table of floats, on the device and in the model's precision."""
-        rows = self.features.rows(table, ids, self.mover, cost)
+        rows = self.features.rows(table, ids, self.mover, cost, step)
         with cost.timing("copy", self.mover.device):
             if (columns := self._columns_of(table)) is not None:
                 rows = rows.index_select(1, self.mover.move(columns))

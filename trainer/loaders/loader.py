@@ -1,69 +1,26 @@
 """What all loaders share: the epoch's steps, the threads that run ahead, and exact resume."""
 
-from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from itertools import islice
+from typing import Any, Generic
 
 import numpy as np
 
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
-from graphshard.server.host import Selection
 from graphshard.trainer.config.choices import require_count
 from graphshard.trainer.config.settings import Shuffle
+from graphshard.trainer.features.cache_sets import STEPS_AHEAD
 from graphshard.trainer.features.mover import InFlight
-from graphshard.trainer.loaders.assembler import Assembler
-from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.maker import B, BatchMaker, Drawn, Share
 from graphshard.trainer.run.timing import BatchCost
-from graphshard.trainer.runtime.prefetch import run_ahead
+from graphshard.trainer.runtime.prefetch import Once, run_ahead
 from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
-from graphshard.trainer.sampling.device_sampler import DeviceSampler
-from graphshard.trainer.sampling.sampler import NeighbourSampler, Sampler
 from graphshard.trainer.sampling.seeds import KEY, Position, Seeds, Step
-from graphshard.trainer.sampling.seen_graph import SeenGraph
 
-B = TypeVar("B", bound=Batch)
 _PLACEHOLDER_SEEDS = 2  # batch norm refuses one
-
-
-@dataclass(frozen=True)
-class Share:
-    """One rank's seeds for one step, and what is needed to make their batch."""
-
-    rows: np.ndarray
-    size: int  # how many of the rows count; 0 for a placeholder
-    scale: float = 1
-    cost: BatchCost = field(default_factory=BatchCost)
-    key: tuple[int, int] = (0, 0)  # the random seed, and the step
-    whole_batch: Callable[[], np.ndarray] | None = None  # under global shuffling: the rows of all ranks
-
-
-class BatchMaker(ABC, Generic[B]):
-    """Samples and fetches one kind of batch."""
-
-    def __init__(self, assembler: Assembler, selection: Selection, seen: SeenGraph, details: bool = False) -> None:
-        self.assembler, self.selection, self._client = assembler, selection, assembler.features.client
-        self._queries = [replace(q, details=details or assembler.wants_details) for q in seen.training_queries()]
-        self._sampler: Sampler = NeighbourSampler(self._client, self._queries)
-
-    def sample_on_device(self) -> None:
-        """Copy this host's edges to the device, and draw the same samples there."""
-        self._sampler = DeviceSampler(self._client, self._queries, self.assembler.mover.device)
-
-    def get_ready(self, seeds: Seeds, batch_size: int) -> None:
-        """Called once, before the first batch."""
-        if self.selection.split == Split.TRAIN:
-            self.assembler.features.warm_up(seeds, batch_size, self._queries)
-
-    @abstractmethod
-    def _make(self, share: Share) -> B: ...
-
-    def make(self, share: Share) -> InFlight[B]:
-        """Sample and fetch the share's batch. Safe to call from several threads."""
-        with self.assembler.mover.side_stream():
-            return self.assembler.mover.finish(self._make(share))
 
 
 class Loader(Generic[B]):
@@ -86,6 +43,7 @@ class Loader(Generic[B]):
         self._seeds = Seeds(self._features.client, self._placement, maker.selection, shuffle, self._seed)
         self._position = self._seeds.epoch_start(0, 0)
         self._pass: object | None = None  # identifies the pass that is under way
+        self._coming: dict[Position, Once[Drawn[B]]] = {}  # samples of the next steps, even of the next epoch
         maker.get_ready(self._seeds, self._batch_size)
 
     @property
@@ -101,7 +59,7 @@ class Loader(Generic[B]):
         if self._pass:  # its iterator is still held somewhere
             self._end_epoch()
         self._pass = this_pass = object()
-        made = run_ahead(self._prepare, self._seeds.steps(self._position, self._batch_size), self._features.threads)
+        made = run_ahead(self._prepare, self._windows(), self._features.threads)
         for step, cost, in_flight in made:
             self._position, self._pass = step.after, this_pass
             self._on_step(step, cost)
@@ -138,7 +96,27 @@ class Loader(Generic[B]):
         TORCH_SEEDS.end_pass(id(self), self._features.device)
         self._position, self._pass = position, None
 
-    def _prepare(self, step: Step) -> tuple[Step, BatchCost, InFlight[B]]:
+    def _windows(self) -> Iterator[tuple[Step, list[Once[Drawn[B]]]]]:
+        """Each step that is left in the epoch, with its own sample and those that the cache is to know of by then."""
+        position, size = self._position, self._batch_size
+        onward = self._seeds.steps_onward(position, size)
+        window = deque(islice(onward, STEPS_AHEAD if self._maker.announces else 0))
+        for step in self._seeds.steps(position, size):
+            window.append(next(onward))
+            known = self._coming
+            self._coming = {s.after: known.get(s.after) or Once(partial(self._draw, s)) for s in window}
+            del known
+            yield step, [self._coming.pop(window.popleft().after), *self._coming.values()]
+
+    def _prepare(self, window: tuple[Step, list[Once[Drawn[B]]]]) -> tuple[Step, BatchCost, InFlight[B]]:
+        step, samples = window
+        for later in reversed(samples[1:]):  # other threads are already at the nearer ones
+            later.result()
+        drawn = samples[0].result()
+        samples.clear()
+        return step, drawn.share.cost, self._maker.fetch(drawn)
+
+    def _draw(self, step: Step) -> Drawn[B]:
         rank, epoch, cost = self._placement.rank, step.after.epoch, BatchCost()
         with cost.timing("sample"):
             rows = self._seeds.rows(epoch, step.shares[rank])
@@ -148,8 +126,14 @@ class Loader(Generic[B]):
         whole = partial(self._seeds.rows, epoch, [run for runs in step.shares for run in runs])
         key, scale = (self._seed, step.after.step), self._placement.world_size / step.size()
         share = Share(rows, step.size(rank), scale, cost, key, whole if self._seeds.is_global else None)
-        return step, cost, self._maker.make(share)
+        return self._maker.draw(share)
 
     def _seed_torch(self, step: Step, _: BatchCost) -> None:
         if self._maker.selection.split == Split.TRAIN:
             TORCH_SEEDS.seed_step(id(self), self._features.device, self._seed, step.after.step, self._placement.rank)
+
+
+def rehearse(loader: Loader[Any]) -> None:
+    """Make the next batch and drop it, so that compiling its kernels, here and on the servers, is not timed."""
+    for window in islice(loader._windows(), 1):  # noqa: SLF001
+        loader._prepare(window)  # noqa: SLF001

@@ -31,6 +31,15 @@ class TypeRuns:
 
 
 @dataclass(frozen=True)
+class Summed:
+    """Destinations whose edges are not in their block, because another host has summed the sources' features."""
+
+    dst: Tensor
+    counts: Tensor  # of those edges; none is a self loop
+    rows: Tensor
+
+
+@dataclass(frozen=True)
 class Block:
     """One hop's edges in CSC form. As in a DGL block, the destination nodes are also the first source nodes."""
 
@@ -45,6 +54,7 @@ class Block:
     # Only in evaluation: each source's out-degree in the whole graph, in one column or one for each edge type.
     out_degree: Tensor | None = None
     runs: TypeRuns | None = None
+    summed: Summed | None = None  # only in a built-in model's outermost block
 
     @property
     def num_dst(self) -> int:

@@ -57,7 +57,13 @@ class Stack(Encoder):
         ]
         self.hops = nn.ModuleList(self.layers)
         first = self.layers[0]
-        self.needs = Needs(degrees=first.reads_degrees, edge_types=first.reads_edge_types, edge_features=False)
+        self.needs = Needs(
+            degrees=first.reads_degrees,
+            edge_types=first.reads_edge_types,
+            edge_features=False,
+            takes_sums=first.sums_inputs and not self.entries,
+            source_scale=first.source_scale,
+        )
 
     def enter(self, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
         if isinstance(h, dict) and self.entries:

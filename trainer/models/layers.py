@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from graphshard.trainer.loaders.remote_sums import Scale
 from graphshard.trainer.loaders.subgraph import Block
 from graphshard.trainer.models.ops import WithLeadingRows, segment_sum
 
@@ -13,6 +14,8 @@ Collected = tuple[Tensor, ...]
 class Layer(nn.Module):
     reads_degrees = False
     reads_edge_types = False
+    sums_inputs = False  # whether `collect` reads its neighbours only through `_neighbour_sum`
+    source_scale: Scale | None = None  # each neighbour's weight in that sum
     is_activated = True  # whether a ReLU and dropout follow it, unless it is the last
 
     def collect(self, block: Block, h: Tensor) -> Collected:
@@ -40,12 +43,23 @@ def _glorot(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
     return linear
 
 
-def _sum_without_loops(block: Block, h: Tensor, scale: Tensor | None = None) -> Collected:
+def _neighbour_sum(block: Block, h: Tensor, weights: Tensor | None, count: Tensor) -> Collected:
+    """The sum over each destination's edges, and their `count`, with those added that another host has summed."""
+    total = segment_sum(h, block.src, block.indptr, weights)
+    if summed := block.summed:
+        return total.index_copy_(0, summed.dst, summed.rows), count.index_copy(0, summed.dst, summed.counts)
+    return total, count
+
+
+def _count_edges(block: Block, chosen: Tensor) -> Tensor:
+    return torch.zeros_like(block.indptr[1:]).index_add_(0, block.dst, chosen.long())
+
+
+def _sum_without_loops(block: Block, h: Tensor, scale: Scale | None) -> Collected:
     """The sum over neighbours other than the node itself, each times its `scale`, and their number."""
     is_other = block.src != block.dst
-    weights = is_other if scale is None else is_other * scale[block.src]
-    count = torch.zeros_like(block.indptr[1:]).index_add_(0, block.dst, is_other.long())
-    return segment_sum(h, block.src, block.indptr, weights), count
+    weights = is_other if scale is None else is_other * scale(block.degree[:, 1])[block.src]
+    return _neighbour_sum(block, h, weights, _count_edges(block, is_other))
 
 
 def _whole_sum(collected: Collected, block: Block) -> Tensor:
@@ -57,13 +71,15 @@ def _whole_sum(collected: Collected, block: Block) -> Tensor:
 class Sage(Layer):
     """GraphSAGE with the mean aggregator."""
 
+    sums_inputs = True
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.own = _glorot(inputs, outputs)
         self.neighbours = _glorot(inputs, outputs, bias=False)
 
     def collect(self, block: Block, h: Tensor) -> Collected:
-        return segment_sum(h, block.src, block.indptr), block.indptr.diff()
+        return _neighbour_sum(block, h, None, block.indptr.diff())
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
         total, count = collected
@@ -75,14 +91,15 @@ class Sage(Layer):
 class Gcn(Layer):
     """Kipf and Welling's convolution, with the whole graph's degrees and exactly one self loop a node."""
 
-    reads_degrees = True
+    reads_degrees = sums_inputs = True
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.linear = _glorot(inputs, outputs)
+        self.source_scale = lambda degree: (degree + 1).rsqrt()
 
     def collect(self, block: Block, h: Tensor) -> Collected:
-        return _sum_without_loops(block, h, (block.degree[:, 1] + 1).rsqrt())
+        return _sum_without_loops(block, h, self.source_scale)
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
         norm = (block.degree[: block.num_dst] + 1).rsqrt()
@@ -95,15 +112,14 @@ class Gin(Layer):
     Batch norm would depend on the cluster's shape, and layer norm would erase the degrees that a sum carries.
     """
 
-    reads_degrees = True
+    reads_degrees = sums_inputs = True
 
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
     def collect(self, block: Block, h: Tensor) -> Collected:
-        total, others = _sum_without_loops(block, h)
-        return total, others, block.indptr.diff() - others
+        return *_sum_without_loops(block, h, None), _count_edges(block, block.src == block.dst)
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
         return self.mlp(_whole_sum(collected, block) + own * (1 + collected[2])[:, None])
@@ -115,11 +131,12 @@ class ChebHop(Layer):
     Its input is the polynomial's terms so far, side by side. It adds the next, and the last hop mixes them.
     """
 
-    reads_degrees = True
+    reads_degrees = sums_inputs = True
 
     def __init__(self, inputs: int, outputs: int, hop: int, order: int) -> None:
         super().__init__()
         self.width, self.hop = inputs, hop
+        self.source_scale = lambda degree: degree.clamp(min=1).rsqrt()
         self.is_activated = hop == order - 2
         self.linear = nn.Linear(order * inputs, outputs) if self.is_activated else nn.Identity()
         if isinstance(self.linear, nn.Linear) and inputs == outputs:
@@ -128,7 +145,7 @@ class ChebHop(Layer):
                 self.linear.weight.mul_(0.1)[:, :inputs].add_(torch.eye(inputs))
 
     def collect(self, block: Block, h: Tensor) -> Collected:
-        return _sum_without_loops(block, h[:, -self.width :], block.degree[:, 1].clamp(min=1).rsqrt())
+        return _sum_without_loops(block, h[:, -self.width :], self.source_scale)
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
         term = _whole_sum(collected, block) * -block.degree[: block.num_dst, :1].clamp(min=1).rsqrt()

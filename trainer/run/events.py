@@ -35,6 +35,8 @@ class EpochDone(Message):
     stage_seconds: dict[str, float]
     remote_share: float
     cache_hit_rate: float
+    input_nodes: float  # the mean for a step and trainer
+    received_bytes: int  # over all hosts
     bottleneck: str
     ranks: list[dict[str, float]]
     total_epochs: int

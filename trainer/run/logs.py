@@ -27,6 +27,7 @@ class EpochWork:
 
     cost: BatchCost
     seeds: int
+    steps: int
     seconds: float
     ended: float
     bytes_received: int
@@ -88,6 +89,8 @@ class Logs:
             stage_seconds=seconds,
             remote_share=remote_share,
             cache_hit_rate=hit_rate,
+            input_nodes=self._ranks.sum(np.array([work.cost.input_nodes]))[0] / max(work.steps * len(table), 1),
+            received_bytes=int(table[:, -1].sum()),
             bottleneck=bottleneck(seconds, remote_share, hit_rate, on_gpu),
             ranks=[dict(zip((*STAGES, *ROW_SOURCES, "bytes_received"), row, strict=True)) for row in table.tolist()],
             total_epochs=self._epochs,

@@ -31,6 +31,7 @@ def _now(device: torch.device) -> Any:
 class BatchCost:
     seconds: Counter[str] = field(default_factory=Counter)
     rows: RowCounts = field(default_factory=RowCounts)
+    input_nodes: int = 0
     queued: list[tuple[str, Any, Any]] = field(default_factory=list)  # stages on a GPU, each between two events
 
     @contextmanager
@@ -48,6 +49,7 @@ class BatchCost:
     def add(self, other: "BatchCost") -> None:
         self.seconds.update(other.seconds)
         self.rows.update(other.rows)
+        self.input_nodes += other.input_nodes
         self.queued += other.queued
 
     def read_events(self, device: torch.device) -> None:

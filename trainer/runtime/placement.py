@@ -29,6 +29,11 @@ class Placement:
         return self.staged_code / path.name if self.staged_code else path
 
     @property
+    def patience(self) -> float:
+        """The seconds to wait for a host's shared files. Making them takes many calls, each with its own timeout."""
+        return 60 * self.timeout
+
+    @property
     def rank(self) -> int:
         return self.host * self.trainers_per_host + self.local_rank
 

@@ -1,9 +1,10 @@
 """Runs a function ahead of its consumer, in threads, and keeps the order."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -22,3 +23,17 @@ def run_ahead(make: Callable[[A], B], items: Iterable[A], threads: int) -> Itera
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Once(Generic[B]):
+    """A result that is made by the first thread to ask for it."""
+
+    def __init__(self, make: Callable[[], B]) -> None:
+        self._make: Callable[[], B] | None = make
+        self._lock = threading.Lock()
+
+    def result(self) -> B:
+        with self._lock:
+            if self._make:
+                self._made, self._make = self._make(), None  # dropped, since it may refer to this one's owner
+            return self._made

@@ -22,6 +22,9 @@ class Ranks:
     def max(self, values: np.ndarray) -> np.ndarray:
         return self._reduce(values, dist.ReduceOp.MAX)
 
+    def union(self, bits: np.ndarray) -> np.ndarray:
+        return self._reduce(bits, dist.ReduceOp.BOR)
+
     def largest(self, value: int) -> int:
         return int(self.max(np.array([int(value)]))[0])
 

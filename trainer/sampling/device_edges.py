@@ -10,7 +10,7 @@ from graphshard.common.arrays import windows
 from graphshard.common.machine import require_memory
 from graphshard.partition.store.manifest import View, index_dtype
 from graphshard.server.client import GraphClient
-from graphshard.server.kernels.sampling import Query, sample_part
+from graphshard.server.kernels.sampling import Query
 from graphshard.trainer.runtime.device import finish_uploads, free_memory_on, to_device
 from graphshard.trainer.sampling.neighbourhood import run_starts
 
@@ -67,7 +67,9 @@ def load_edges(client: GraphClient, view: View, with_ids: bool, device: torch.de
     row = run = edge = 0
     for part in parts:
         for start, stop in windows(part["indptr"], _EDGES_AT_ONCE):
-            found = sample_part(part, np.arange(start, stop) + part.start, Query(view=view, details=True))
+            found = client.local.sample_part(
+                part.index, np.arange(start, stop) + part.start, Query(view=view, details=True)
+            )
             starts = run_starts(found)
             write(loaded.node_key, row, part["node_key"][start:stop])
             write(loaded.row_runs, row, run + np.searchsorted(starts, np.cumsum(np.append(0, found.counts))))

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from torch import Tensor
 
 from graphshard.common.hashing import mix
+from graphshard.common.kernel import kernel
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.kernels.relabel import relabel
 from graphshard.server.kernels.sampling import Neighbours
@@ -47,7 +47,7 @@ class Excluded:
         return Neighbours(np.bincount(owner[keep], minlength=len(nodes)), [column[keep] for column in edges.columns])
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _pair_codes(relation: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
     """63-bit hashes of (relation, unordered pair). A collision could only exclude one edge more."""
     codes = np.empty(len(src), np.int64)

@@ -1,14 +1,18 @@
 """The seeds of a loader: their order in each epoch, and each rank's share of a step."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 
+from graphshard.common.arrays import map_array, save_array
+from graphshard.common.files import fingerprint_of
 from graphshard.common.hashing import Purpose, shuffled_range, stream
 from graphshard.server.client import GraphClient
 from graphshard.server.host import Selection
 from graphshard.trainer.config.settings import Shuffle
+from graphshard.trainer.runtime.host_files import made_once
 from graphshard.trainer.runtime.placement import Placement
 from graphshard.trainer.sampling.schedule import NO_HOME, Run, share_out
 
@@ -46,9 +50,10 @@ class Seeds:
         self.part_sizes: list[int] = client.seed_counts(selection).tolist()
         self.is_global = shuffle == "global"
         if self.is_global:
-            rows = np.concatenate([self._listed(part, 1) for part in range(len(self.part_sizes))])
-            self._by_key = rows[np.argsort(rows[:, KEY])]
-            self.sizes, self._homes = [len(rows)], [NO_HOME]
+            name = f"seeds-{fingerprint_of(asdict(selection))[:16]}"
+            folder = made_once(placement.scratch / placement.job / name, self._list_by_key, placement.patience)
+            self._by_key = map_array(folder / "rows.npy")
+            self.sizes, self._homes = [len(self._by_key)], [NO_HOME]
         else:
             self.sizes = self.part_sizes
             self._homes = [host for host, endpoint in enumerate(placement.endpoints) for _ in endpoint.parts]
@@ -68,6 +73,14 @@ class Seeds:
                 taken[run.pool] = max(taken[run.pool], run.stop)
             position = Position(position.epoch, position.step + 1, tuple(taken))
             yield Step(position, shares)
+
+    def steps_onward(self, position: Position, batch_size: int) -> Iterator[Step]:
+        """As `steps`, and then those of every later epoch."""
+        while len(self):
+            for step in self.steps(position, batch_size):
+                yield step
+                position = step.after
+            position = self.epoch_start(position.epoch + 1, position.step)
 
     def rows(self, epoch: int, runs: list[Run]) -> np.ndarray:
         pieces = [np.empty((0, self._selection.row_width), np.int64)]
@@ -90,6 +103,10 @@ class Seeds:
             parts = list(range(len(self.part_sizes)))
         stride = sum(self.part_sizes[part] for part in parts) // most + 1
         return np.concatenate([self._listed(part, stride) for part in parts])
+
+    def _list_by_key(self, folder: Path) -> None:
+        rows = np.concatenate([self._listed(part, 1) for part in range(len(self.part_sizes))])
+        save_array(folder / "rows.npy", rows[np.argsort(rows[:, KEY])])
 
     def _listed(self, part: int, stride: int) -> np.ndarray:
         return self._client.seeds(part, self._selection, np.arange(0, self.part_sizes[part], stride))

@@ -13,8 +13,8 @@ from graphshard.trainer.config.choices import require_graphs
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, PredictConfig
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import GraphBatch, subgraph_of
-from graphshard.trainer.loaders.loader import Share
-from graphshard.trainer.loaders.makers import GraphBatches
+from graphshard.trainer.loaders.kinds import GraphBatches
+from graphshard.trainer.loaders.maker import Share
 from graphshard.trainer.models.encoder import Inputs
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.store import RunStore

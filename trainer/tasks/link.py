@@ -10,7 +10,7 @@ from graphshard.trainer.config.choices import choose_edge_types
 from graphshard.trainer.config.settings import PredictConfig
 from graphshard.trainer.inference.layer_wise import Plan
 from graphshard.trainer.loaders.assembler import Assembler
-from graphshard.trainer.loaders.makers import LinkBatches
+from graphshard.trainer.loaders.kinds import LinkBatches
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.sampling.seeds import SRC

@@ -12,7 +12,7 @@ from graphshard.trainer.config.settings import PredictConfig
 from graphshard.trainer.inference.layer_wise import Plan
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch
-from graphshard.trainer.loaders.makers import NodeBatches
+from graphshard.trainer.loaders.kinds import NodeBatches
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.sampling.seeds import NODE

@@ -23,13 +23,15 @@ from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.inference.layer_wise import Inference
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch, subgraph_of
-from graphshard.trainer.loaders.loader import BatchMaker, Loader
+from graphshard.trainer.loaders.loader import Loader
+from graphshard.trainer.loaders.maker import BatchMaker
 from graphshard.trainer.models.custom import Custom
 from graphshard.trainer.models.encoder import Encoder, Inputs, Stack, least_parameters
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import free_memory_on
+from graphshard.trainer.sampling.labor_codes import publish_labor_codes
 from graphshard.trainer.sampling.seeds import Seeds, Step
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 
@@ -102,6 +104,8 @@ class Task(ABC):
         batches = self._batches(self._assembler(self.seen.training_queries()), self.selection(Split.TRAIN))
         if self.config.sample_on == "device":
             batches.sample_on_device()
+        if self.config.sampling == "labor":
+            batches.sample_by_labor(publish_labor_codes(self.client, self.ranks))
         return Loader(batches, self.config.batch_size, self.config.shuffle, self.config.seed, on_step)
 
     def inputs(self, batch: Batch) -> Inputs:

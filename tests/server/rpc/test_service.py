@@ -22,8 +22,8 @@ from graphshard.server.rpc.peer import Peer, ServerUnreachable
 from graphshard.server.rpc.service import start_server
 from graphshard.server.tables import TableName, degree_table, edge_features_table, features_table, key_table
 from graphshard.trainer.features.cache import open_cache
-from graphshard.trainer.features.host_files import made_once
 from graphshard.trainer.features.popularity import by_popularity, fill_cache, reach_hazards
+from graphshard.trainer.runtime.host_files import made_once
 from graphshard.trainer.sampling.sampler import NeighbourSampler, SampleRequest
 from tests.support import ROOT, cut_files, served
 
@@ -279,7 +279,7 @@ def test_offsets_past_two_to_the_31(tmp_path):
         assert 2**31 < edges.columns[2][3:].max() < hole
         client.close()
     finally:
-        server.stop(None)
+        server.stop()
 
 
 def test_rows_past_two_to_the_31_bytes(tmp_path):

@@ -1,9 +1,9 @@
 """Makes the three kinds of batch: of nodes, of edges with their negatives, and of whole small graphs."""
 
 import numpy as np
-from numba import njit
 
 from graphshard.common.hashing import Purpose, mix, stream
+from graphshard.common.kernel import kernel
 from graphshard.common.machine import require_memory
 from graphshard.server.host import Selection
 from graphshard.server.kernels.relabel import relabel
@@ -11,7 +11,8 @@ from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import id_table
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
-from graphshard.trainer.loaders.loader import BatchMaker, Share
+from graphshard.trainer.loaders.maker import BatchMaker, Sampled, Share
+from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.sampling.neighbourhood import Excluded
 from graphshard.trainer.sampling.sampler import SampleRequest
 from graphshard.trainer.sampling.seeds import DST, KEY, NODE, SRC, TYPE, Seeds
@@ -21,33 +22,34 @@ _BYTES_PER_PAIR = 64  # of its index arrays alone
 
 
 class NodeBatches(BatchMaker[Batch]):
-    def _make(self, share: Share) -> Batch:
+    def _sample(self, share: Share) -> Sampled[Batch]:
         nodes, (kind,) = np.ascontiguousarray(share.rows[:, NODE]), self.selection.types
-        with share.cost.timing("sample"):
-            sample = self._sampler.sample(SampleRequest(nodes, share.key))
-        with share.cost.timing("fetch"):
-            y = self.assembler.labels(kind, nodes)
-        index = self.assembler.mover.move(share.rows[:, KEY] - self._client.manifest.key_starts[kind])
-        return Batch(y, index, self.assembler.subgraph(sample, share.cost), share.size, share.scale)
+
+        def finish(subgraph: Subgraph) -> Batch:
+            index = self.assembler.mover.move(share.rows[:, KEY] - self._client.manifest.key_starts[kind])
+            return Batch(self.assembler.labels(kind, nodes), index, subgraph, share.size, share.scale)
+
+        return self._sampler.sample(SampleRequest(nodes, share.key)), finish
 
 
 class GraphBatches(BatchMaker[GraphBatch]):
     def get_ready(self, seeds: Seeds, batch_size: int) -> None:
         """Fills no cache: a small graph lies within one part."""
 
-    def _make(self, share: Share) -> GraphBatch:
+    def _sample(self, share: Share) -> Sampled[GraphBatch]:
         manifest, assembler, (graph_type,) = self._client.manifest, self.assembler, self.selection.types
         graphs = np.ascontiguousarray(share.rows[:, NODE])
-        with share.cost.timing("sample"):
-            members = self._client.sample(graphs, Query(members=True))
-            sample = self._sampler.sample(SampleRequest(members.src))
-        with share.cost.timing("fetch"):
-            y, types = assembler.labels(graph_type, graphs), manifest.types_of(sample.nodes)
+        members = self._client.sample(graphs, Query(members=True))
+
+        def finish(subgraph: Subgraph) -> GraphBatch:
+            y, types = assembler.labels(graph_type, graphs), manifest.types_of(subgraph.nodes)
             labelled = [(index, kind.name) for index, kind in enumerate(manifest.vertex_types) if kind.labels]
-            node_y = {name: assembler.labels(index, sample.nodes[types == index]) for index, name in labelled}
-        index = assembler.mover.move(share.rows[:, KEY] - manifest.key_starts[graph_type])
-        owners = assembler.mover.move(np.repeat(np.arange(len(graphs)), members.counts))
-        return GraphBatch(y, index, assembler.subgraph(sample, share.cost), share.size, share.scale, owners, node_y)
+            node_y = {name: assembler.labels(index, subgraph.nodes[types == index]) for index, name in labelled}
+            index = assembler.mover.move(share.rows[:, KEY] - manifest.key_starts[graph_type])
+            owners = assembler.mover.move(np.repeat(np.arange(len(graphs)), members.counts))
+            return GraphBatch(y, index, subgraph, share.size, share.scale, owners, node_y)
+
+        return self._sampler.sample(SampleRequest(members.src)), finish
 
 
 class LinkBatches(BatchMaker[LinkBatch]):
@@ -64,18 +66,20 @@ class LinkBatches(BatchMaker[LinkBatch]):
         require_memory(_BYTES_PER_PAIR * pairs, "A batch's negatives", "Lower --negatives or --batch-size")
         super().get_ready(seeds, batch_size)
 
-    def _make(self, share: Share) -> LinkBatch:
+    def _sample(self, share: Share) -> Sampled[LinkBatch]:
         manifest, rows, move, excluded = self._client.manifest, share.rows, self.assembler.mover.move, None
-        with share.cost.timing("sample"):
-            pairs = self._with_negatives(rows, stream(Purpose.NEGATIVES, *share.key))
-            seeds, positions = relabel(np.empty(0, np.int64), pairs.ravel(), manifest.num_nodes)
-            if self._excludes:  # of all ranks, if the sample must not depend on how the batch is shared out
-                _, *targets = np.ascontiguousarray((share.whole_batch() if share.whole_batch else rows).T)
-                excluded = Excluded(manifest, *targets)
-            sample = self._sampler.sample(SampleRequest(seeds, share.key, excluded))
-        src, dst = map(move, positions.reshape(pairs.shape))
-        y, index = move(rows[:, TYPE].copy()), move(rows[:, KEY] - self._first_keys[rows[:, TYPE]])
-        return LinkBatch(y, index, self.assembler.subgraph(sample, share.cost), share.size, share.scale, src, dst)
+        pairs = self._with_negatives(rows, stream(Purpose.NEGATIVES, *share.key))
+        seeds, positions = relabel(np.empty(0, np.int64), pairs.ravel(), manifest.num_nodes)
+        if self._excludes:  # of all ranks, if the sample must not depend on how the batch is shared out
+            _, *targets = np.ascontiguousarray((share.whole_batch() if share.whole_batch else rows).T)
+            excluded = Excluded(manifest, *targets)
+
+        def finish(subgraph: Subgraph) -> LinkBatch:
+            src, dst = map(move, positions.reshape(pairs.shape))
+            y, index = move(rows[:, TYPE].copy()), move(rows[:, KEY] - self._first_keys[rows[:, TYPE]])
+            return LinkBatch(y, index, subgraph, share.size, share.scale, src, dst)
+
+        return self._sampler.sample(SampleRequest(seeds, share.key, excluded)), finish
 
     def _with_negatives(self, rows: np.ndarray, state: int) -> np.ndarray:
         """Node IDs as (2, seeds, 1 + negatives)."""
@@ -88,7 +92,7 @@ class LinkBatches(BatchMaker[LinkBatch]):
         return pairs
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _draw_negatives(
     rows: np.ndarray, end_types: np.ndarray, key_starts: np.ndarray, count: int, state: int
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,67 @@
+"""One bulk connection to a server, and the reading of its answers."""
+
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from graphshard.server.rpc import bulk, wire
+
+_ERROR_BYTES = 1 << 16
+
+
+class Refused(Exception):
+    """The server gave an error or a wrong answer, and a retry would not help."""
+
+
+class BulkConnection:
+    """Each method raises OSError if the link fails or `deadline`, a monotonic time, passes."""
+
+    def __init__(self, ip: str, port: int, credentials: wire.Credentials, fingerprint: str, deadline: float) -> None:
+        self._socket = socket.create_connection((ip, port), _left(deadline))
+        try:
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if credentials.certificate:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                context.load_verify_locations(cadata=credentials.certificate)
+                self._socket = context.wrap_socket(self._socket, server_hostname=wire.TLS_NAME)
+            self._ask(bulk.frames(f"{credentials.authorization}\n{fingerprint}".encode()), 0, deadline)
+        except BaseException:
+            self._socket.close()
+            raise
+
+    def fetch(
+        self, request: bytes, like: np.ndarray, count: int, take: Callable[[int, np.ndarray], object], deadline: float
+    ) -> None:
+        """Ask for `count` rows of the shape and dtype of those in `like`. `take` gets each chunk, after its offset."""
+        size = like[:1].nbytes
+        self._ask(request, count * size, deadline)
+        chunk = np.empty((min(count, bulk.CHUNK_BYTES // max(size, 1) + 1), *like.shape[1:]), like.dtype)
+        raw = chunk.reshape(-1).view(np.uint8).data
+        for start in range(0, count, len(chunk)):
+            rows = chunk[: count - start]
+            self._socket.settimeout(_left(deadline))
+            bulk.receive_into(self._socket, raw[: rows.nbytes])
+            take(start, rows)
+
+    def close(self) -> None:
+        """Also ends a wait in another thread."""
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _ask(self, request: bytes, expected: int, deadline: float) -> None:
+        self._socket.settimeout(_left(deadline))
+        self._socket.sendall(request)
+        if (size := bulk.receive_size(self._socket)) < 0:
+            raise Refused(bulk.receive(self._socket, min(-size, _ERROR_BYTES)).decode(errors="replace"))
+        if size != expected:
+            raise Refused(f"it would send {size:,} bytes where {expected:,} are due")
+
+
+def _left(deadline: float) -> float:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise TimeoutError
+    return seconds

@@ -1,0 +1,149 @@
+"""The cache's bookkeeping. A node can be in one set of slots only, so no operation costs more as the cache grows.
+
+A full set gives up the row that is wanted latest. Of rows that no coming step wants, the least popular goes first.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphshard.common.kernel import inlined_kernel, kernel
+
+WAYS = 128  # slots in a set
+STEPS_AHEAD = 3  # seeing further gains almost nothing
+DEMAND_PER_SLOT = 8
+HIT, LOADING, KEEP, PASS = range(4)  # a wanted row is here; is being fetched by another; is to be stored; or is not
+EMPTY = -1
+_IN_USE = 1 << 20
+
+
+class Sets(NamedTuple):
+    """Each array has a row for each set. A node's set is its ID modulo their number, and its tag is the quotient."""
+
+    tags: np.ndarray
+    pins: np.ndarray  # how many fetches are using each slot
+    is_loading: np.ndarray
+    popularity: np.ndarray  # 0 for a row that came after the first filling
+    demand: np.ndarray  # by tag: for each of 4 steps in turn, 2 bits that count the trainers that want the row
+
+
+@inlined_kernel
+def _way_of(tags: np.ndarray, index: int, tag: int) -> int:
+    way, narrow = np.int32(-1), tags.dtype.type(tag)
+    for each in range(tags.shape[1]):  # with no early exit, the compiler compares many at once
+        way = max(way, np.int32(each) if tags[index, each] == narrow else np.int32(-1))
+    return way  # type: ignore[return-value]
+
+
+@kernel
+def slots_of(tags: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Each node's slot, or -1."""
+    slots = np.empty(len(ids), np.int64)
+    for i in range(len(ids)):
+        tag, index = ids[i] // len(tags), ids[i] % len(tags)
+        way = _way_of(tags, index, tag)
+        slots[i] = index * tags.shape[1] + way if way >= 0 else -1
+    return slots
+
+
+@kernel
+def place(tags: np.ndarray, popularity: np.ndarray, ids: np.ndarray) -> None:
+    """Fill empty sets with the first of `ids` that fit."""
+    used = np.zeros(len(tags), np.int64)
+    for i in range(len(ids)):
+        tag, index = ids[i] // len(tags), ids[i] % len(tags)
+        way = used[index]
+        if way < tags.shape[1]:
+            tags[index, way], popularity[index, way] = tag, 255 - 255 * i // len(ids)
+            used[index] += 1
+
+
+@kernel
+def change_demand(demand: np.ndarray, ids: np.ndarray, step: int, change: int) -> None:
+    """Count one trainer more or less as wanting these rows. It takes no lock: a wrong count costs at most a miss."""
+    shift = 2 * (step & 3)
+    for node in ids:
+        tag, index = divmod(np.uint64(node), np.uint64(len(demand)))
+        at = np.int64(tag) & (demand.shape[1] - 1)
+        counts = demand[index, at]
+        count = min(max((counts >> shift & 3) + change, 0), 3)
+        demand[index, at] = counts & ~(3 << shift) | count << shift
+
+
+@kernel
+def claim(sets: Sets, ids: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each node: its slot, which is pinned, and `HIT`, `LOADING` or `KEEP`; or -1 and `PASS`.
+
+    A `KEEP` may get the slot of one of these hits, so copy the hits out first. With a negative `step`, none is kept.
+    """
+    tags, pins, is_loading, popularity, demand = sets
+    ways, mask = tags.shape[1], demand.shape[1] - 1
+    slots, outcomes = np.full(len(ids), -1, np.int64), np.full(len(ids), PASS, np.uint8)
+    order, wanted, bounds = _by_set(ids, len(tags))
+    urgency, worth, own_pins = _urgencies(step), np.empty(ways, np.int32), np.empty(ways, np.uint16)
+    for group in range(len(bounds) - 1):
+        index, is_rated = ids[order[bounds[group]]] % len(tags), False
+        own_pins[:] = 0
+        for i in range(bounds[group], bounds[group + 1]):
+            way = _way_of(tags, index, wanted[i])
+            if way >= 0:
+                slots[order[i]], outcomes[order[i]] = index * ways + way, LOADING if is_loading[index, way] else HIT
+                pins[index, way] += 1
+                own_pins[way] += 1
+        for i in range(bounds[group], bounds[group + 1] if step >= 0 else 0):
+            offer = urgency[demand[index, wanted[i] & mask]]
+            if not offer or outcomes[order[i]] != PASS:
+                continue
+            if not is_rated:
+                is_rated = True
+                for way in range(ways):
+                    value = urgency[demand[index, tags[index, way] & mask]] << 8 | popularity[index, way]
+                    value = 0 if tags[index, way] == EMPTY else value + 1
+                    value = _IN_USE if is_loading[index, way] or pins[index, way] != own_pins[way] else value
+                    worth[way] = value * WAYS + way
+            least = worth[0]
+            for way in range(ways):
+                least = min(least, worth[way])
+            if least // WAYS <= offer << 8:
+                way = least % WAYS
+                tags[index, way], popularity[index, way], is_loading[index, way] = wanted[i], 0, 1
+                pins[index, way] += 1
+                worth[way] = _IN_USE * WAYS
+                slots[order[i]], outcomes[order[i]] = index * ways + way, KEEP
+    return slots, outcomes
+
+
+@kernel
+def release(pins: np.ndarray, slots: np.ndarray) -> None:
+    for slot in slots:
+        pins[slot] -= 1
+
+
+@kernel
+def _urgencies(step: int) -> np.ndarray:
+    """For each byte of demand: 4 if the row is wanted in this step, down to 1 in three steps, and 0 if in none."""
+    urgency = np.zeros(256, np.int32)
+    for counts in range(256):
+        for ahead in range(3, -1, -1):
+            if counts >> 2 * ((step + ahead) & 3) & 3:
+                urgency[counts] = 4 - ahead
+    return urgency
+
+
+@kernel
+def _by_set(ids: np.ndarray, sets: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The positions of `ids`, grouped by set; their tags in that order; and where each group starts."""
+    tags, indices, cursor = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), np.zeros(sets + 1, np.int32)
+    for i in range(len(ids)):
+        tags[i], indices[i] = divmod(np.uint64(ids[i]), np.uint64(sets))
+        cursor[indices[i] + 1] += 1
+    bounds, groups = np.zeros(len(ids) + 1, np.int64), 0
+    for index in range(sets):
+        groups += cursor[index + 1] > 0
+        cursor[index + 1] += cursor[index]
+        bounds[groups] = cursor[index + 1]
+    order, moved = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+    for i in range(len(ids)):
+        order[cursor[indices[i]]], moved[cursor[indices[i]]] = i, tags[i]
+        cursor[indices[i]] += 1
+    return order, moved, bounds[: groups + 1]
