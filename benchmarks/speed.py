@@ -103,7 +103,7 @@ def run_distdgl(trial: Trial, sampler: str) -> None:
 def measure(system: str, link: str, loader_epochs: int, train_epochs: int, figures: Figures) -> None:
     with namespaces(2, LINKS[link]) as hosts, tempfile.TemporaryDirectory(dir=WORK) as folder:
         trial, started = Trial(hosts, Path(folder), loader_epochs, train_epochs), time.time()
-        with MemoryMeter([host.processes for host in hosts], every=0.5, with_mapped=True) as memory:
+        with MemoryMeter([host.processes for host in hosts], every=1, with_mapped=True) as memory:
             run_distdgl(trial, PEERS[system]) if system in PEERS else run_graphshard(trial, system)
         records = [json.loads(line) for line in (trial.folder / "results.jsonl").read_text().splitlines()]
     for both in zip(*([record for record in records if record["rank"] == rank] for rank in (0, 1)), strict=True):

@@ -9,7 +9,8 @@ from graphshard.common.kernel import inlined_kernel, kernel
 
 IN_ORDER = np.empty(0, np.int64)  # in place of row numbers: 0, 1, 2, ...
 Routed = tuple[np.ndarray, np.ndarray]  # positions in a list of IDs, and the IDs there
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 6
+_COMPARED_RANGES = 9  # up to this many, a vectorised pass for each is faster than a search
 _STREAM_FROM_BYTES = 16 << 20  # a smaller target is better left in the CPU's cache
 
 
@@ -86,9 +87,9 @@ def route(ids: np.ndarray, starts: np.ndarray) -> dict[int, np.ndarray]:
 
 def route_sorted(ids: np.ndarray, starts: np.ndarray, buckets: int = 1 << 11) -> dict[int, Routed]:
     """As `route`, but roughly in the order of the IDs. A mapped file is read twice as fast page after page."""
-    if len(ids) and not starts[0] <= ids.min() <= ids.max() < starts[-1]:
-        raise IndexError(f"an ID is not in {starts[0]}..{starts[-1] - 1}")
     order, moved, bounds = _group(ids, starts, (int(starts[-1]) // buckets).bit_length())
+    if len(order) < len(ids):
+        raise IndexError(f"an ID is not in {starts[0]}..{starts[-1] - 1}")
     spans = {int(i): slice(bounds[i], bounds[i + 1]) for i in np.flatnonzero(np.diff(bounds))}
     return {index: (order[span], moved[span]) for index, span in spans.items()}
 
@@ -116,18 +117,33 @@ def within(ids: np.ndarray, starts: np.ndarray, is_chosen: np.ndarray) -> np.nda
 
 @kernel
 def _group(ids: np.ndarray, starts: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A counting sort by range, and within one by `id >> shift`."""
-    bucket, cursor = np.empty(len(ids), np.int32), np.zeros((starts[-1] >> shift) + len(starts), np.int64)
-    firsts = starts[:-1]
+    """A counting sort by range, and within one by `id >> shift`. The results are empty if an ID is in no range."""
+    assert len(ids) < 2**32
+    bucket, cursor = np.empty(len(ids), np.uint32), np.zeros((starts[-1] >> shift) + len(starts), np.uint32)
+    lowest, highest, bounds = starts[0], starts[0], np.zeros(len(starts), np.int64)
     for i in range(len(ids)):
-        bucket[i] = (ids[i] >> shift) + last_not_above(firsts, ids[i])
-        cursor[bucket[i] + 1] += 1
+        lowest, highest, bucket[i] = min(lowest, ids[i]), max(highest, ids[i]), ids[i] >> shift
+    if lowest < starts[0] or highest >= starts[-1]:
+        return bounds[:0], bounds[:0], bounds
+    if len(starts) <= _COMPARED_RANGES:
+        for start in starts[1:-1]:
+            for i in range(len(ids)):
+                bucket[i] += ids[i] >= start
+    else:
+        firsts = starts[:-1]
+        for i in range(len(ids)):
+            bucket[i] += last_not_above(firsts, ids[i])
+    for i in range(len(ids)):
+        cursor[bucket[i] + np.uint32(1)] += 1
     for i in range(1, len(cursor)):
         cursor[i] += cursor[i - 1]
-    order, moved, bounds = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), np.empty(len(starts), np.int64)
     for i in range(len(starts)):
         bounds[i] = cursor[(starts[i] >> shift) + i]
+    # Scattered writes are the slow part, so they are narrow.
+    narrow, order, moved = np.empty(len(ids), np.uint32), np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
     for i in range(len(ids)):
-        order[cursor[bucket[i]]], moved[cursor[bucket[i]]] = i, ids[i]
+        narrow[cursor[bucket[i]]] = i
         cursor[bucket[i]] += 1
+    for i in range(len(ids)):
+        order[i], moved[i] = narrow[i], ids[narrow[i]]
     return order, moved, bounds

@@ -98,6 +98,9 @@ def merge(nodes: int, pieces: list[tuple[np.ndarray, Neighbours]], query: Query)
 def _place_runs(values: np.ndarray, counts: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
     done = 0
     for i in range(len(counts)):
+        if i + _AHEAD < len(counts):
+            prefetch(np.int64(out.ctypes.data) + 8 * starts[i + _AHEAD])
+            prefetch(np.int64(out.ctypes.data) + 8 * (starts[i + _AHEAD] + counts[i + _AHEAD]))
         for j in range(counts[i]):
             out[np.uint64(starts[i] + j)] = values[np.uint64(done + j)]
         done += counts[i]

@@ -31,8 +31,8 @@ def slot_bytes(table: Table, id_dtype: np.dtype) -> int:
 
 def write_cache(client: GraphClient, table: Table, slots: int, popular: np.ndarray, folder: Path) -> None:
     """Make a cache of at most `slots` rows in the new `folder`, and fill it with the first of `popular` that fit."""
-    count = -(-slots // WAYS)
-    shape = count, slots // count
+    count = slots // WAYS if slots >= 16 * WAYS else -(-slots // WAYS)  # sets are whole where that loses little
+    shape = count, min(slots // count, WAYS)
     tags, popularity = np.full(shape, EMPTY, client.manifest.id_dtype), np.zeros(shape, np.uint8)
     cache_sets.place(tags, popularity, popular)
     demand = np.zeros((count, 1 << (DEMAND_PER_SLOT * shape[1]).bit_length() - 1), np.uint8)

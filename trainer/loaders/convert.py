@@ -1,5 +1,6 @@
 """Converts subgraphs to DGL and PyG objects."""
 
+import importlib
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -60,12 +61,21 @@ def _with_plain_features(dgl: Any, graph: Any, subgraph: Subgraph, block: Block)
     return graph
 
 
+def _plain_block(dgl: Any, block: Block) -> Any:
+    """As `dgl.create_block`, without its search for the largest ID, which is slow and makes the host wait for a GPU."""
+    # DGL accepts an empty list of edge IDs here, and then crashes in its kernels.
+    arrays = block.indptr, block.src, torch.arange(len(block.src), device=block.src.device)
+    sizes, indices = [block.num_src, block.num_dst], dgl.heterograph_index
+    edges = indices.create_unitgraph_from_csr(2, *sizes, *arrays, ["coo", "csr", "csc"], True)
+    types = dgl.graph_index.from_coo(2, [0], [1], True)
+    index = indices.create_heterograph_from_relations(types, [edges], dgl.utils.toindex(sizes, "int64"))
+    return importlib.import_module("dgl.heterograph").DGLBlock(index, (["_N"], ["_N"]), ["_E"])
+
+
 def dgl_block(subgraph: Subgraph, block: Block, homogeneous: bool) -> Any:
     dgl = dgl_for(block.src.device)
     if homogeneous or not _is_typed(subgraph):
-        # DGL accepts an empty list of edge IDs here, and then crashes in its kernels.
-        edge_ids = torch.arange(len(block.src), device=block.src.device)
-        plain = dgl.create_block(("csc", (block.indptr, block.src, edge_ids)), block.num_src, block.num_dst)
+        plain = _plain_block(dgl, block)
         return _with_out_degrees(_with_plain_features(dgl, plain, subgraph, block), subgraph, block)
     edges = list(typed_edges(subgraph, block))
     counts = (_type_counts(subgraph, leading) for leading in (block.num_src, block.num_dst))
