@@ -20,7 +20,7 @@ from graphshard.server.sources import FeatureSource, LocalParts, RowCounts, Want
 from graphshard.server.tables import Table
 
 MESSAGE_BYTES = 4 << 20  # larger ones leave the CPU's cache while gRPC copies them several times
-_MESSAGES_PER_FETCH = 4  # a bulk answer is streamed, and is split only to use several cores
+_MESSAGES_PER_FETCH = 8  # a bulk answer is streamed, and is split only to use several cores
 _CALLS_PER_PEER = 2
 
 

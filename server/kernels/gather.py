@@ -9,7 +9,7 @@ from graphshard.common.kernel import inlined_kernel, kernel
 
 IN_ORDER = np.empty(0, np.int64)  # in place of row numbers: 0, 1, 2, ...
 Routed = tuple[np.ndarray, np.ndarray]  # positions in a list of IDs, and the IDs there
-_ROWS_AHEAD = 6
+_ROWS_AHEAD = 8
 _COMPARED_RANGES = 9  # up to this many, a vectorised pass for each is faster than a search
 _STREAM_FROM_BYTES = 16 << 20  # a smaller target is better left in the CPU's cache
 
@@ -25,6 +25,16 @@ def copy_rows(source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, t
     sides = (source.ctypes.data, len(source), source_rows), (target.ctypes.data, len(target), target_rows)
     if not _copy_rows(*sides[0], *sides[1], count, size, stream):
         raise IndexError("a row is out of range")
+
+
+@inlined_kernel
+def _copy_row(target: int, source: int, size: int) -> None:
+    """Whole lines are copied in line, which is faster than a call to memcpy for each row."""
+    if size % LINE_BYTES:
+        copy_bytes(target, source, size)
+    else:
+        for offset in range(0, size, LINE_BYTES):
+            copy_bytes(target + offset, source + offset, LINE_BYTES)
 
 
 @kernel
@@ -52,7 +62,7 @@ def _copy_rows(
             for offset in range(0, size, LINE_BYTES):
                 stream_line(target + slot * size + offset, source + row * size + offset)
         else:
-            copy_bytes(target + slot * size, source + row * size, size)
+            _copy_row(target + slot * size, source + row * size, size)
     fence()
     return True
 
@@ -64,7 +74,7 @@ def copy_from(addresses: np.ndarray, size: int, target: np.ndarray) -> None:
         if i + _ROWS_AHEAD < len(addresses):
             for offset in range(0, min(size, 1024), LINE_BYTES):
                 prefetch(addresses[i + _ROWS_AHEAD] + offset)
-        copy_bytes(np.int64(target.ctypes.data) + i * size, addresses[i], size)
+        _copy_row(np.int64(target.ctypes.data) + i * size, addresses[i], size)
 
 
 @kernel

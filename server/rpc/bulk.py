@@ -6,6 +6,7 @@ signed size: that many bytes of rows follow or, if it is negative, of an error's
 """
 
 import socket
+import ssl
 import struct
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from graphshard.server.rpc import graph_pb2
 from graphshard.server.tables import BadRequest
 
 SIZE = struct.Struct("<q")
-CHUNK_BYTES = 256 << 10  # stays in the CPU's cache between the row copies and the socket
+CHUNK_BYTES = 768 << 10  # stays in the CPU's cache between the row copies and the socket
 LONGEST_RUN = 255
 
 
@@ -49,6 +50,8 @@ def unpack_sums(dtype: bytes, counts: bytes, weights: bytes, rows: int) -> Sums 
 
 def receive_into(connection: socket.socket, target: memoryview) -> None:
     while target:
+        if not isinstance(connection, ssl.SSLSocket):  # wake once, not for each packet
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(target))
         if not (count := connection.recv_into(target)):
             raise ConnectionResetError("the other end closed the connection")
         target = target[count:]

@@ -46,6 +46,8 @@ class BulkServer:
         with suppress(OSError):  # the client has gone or timed out, and it retries if it can
             connection.settimeout(_GREETING_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Bytes that queue in the kernel leave the CPU's cache.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, bulk.CHUNK_BYTES)
             self._open.add(connection := self._tls.wrap_socket(connection, True) if self._tls else connection)
             try:
                 self._check_greeting(connection)

@@ -13,7 +13,7 @@ from graphshard.common.mailbox import Mailbox
 
 _SMALLEST = 1 << 20
 _LARGE = 32 << 20
-_FAULTED_BYTES_PER_SECOND = 1 << 30
+_FAULTED_BYTES_PER_SECOND = 256 << 20  # as slow as a virtual machine can be
 _HEADROOM = 1.25  # batches differ a little in size, and untouched pages cost nothing
 _ALIGNMENT = 64
 

@@ -81,8 +81,9 @@ def claim(sets: Sets, ids: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarra
     slots, outcomes = np.full(len(ids), -1, np.int64), np.full(len(ids), PASS, np.uint8)
     order, wanted, bounds = _by_set(ids, len(tags))
     urgency, worth, own_pins = _urgencies(step), np.empty(ways, np.int32), np.empty(ways, np.uint16)
+    offered = np.empty(len(ids) + 1, np.int64)  # a set's misses that are wanted again: urgency and position in one
     for group in range(len(bounds) - 1):
-        index, is_rated = ids[order[bounds[group]]] % len(tags), False
+        index = ids[order[bounds[group]]] % len(tags)
         own_pins[:] = 0
         for i in range(bounds[group], bounds[group + 1]):
             way = _way_of(tags, index, wanted[i])
@@ -90,21 +91,25 @@ def claim(sets: Sets, ids: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarra
                 slots[order[i]], outcomes[order[i]] = index * ways + way, LOADING if is_loading[index, way] else HIT
                 pins[index, way] += 1
                 own_pins[way] += 1
+        offers = 0
         for i in range(bounds[group], bounds[group + 1] if step >= 0 else 0):
-            offer = urgency[demand[index, wanted[i] & mask]]
-            if not offer or outcomes[order[i]] != PASS:
-                continue
-            if not is_rated:
-                is_rated = True
+            offered[offers] = urgency[demand[index, wanted[i] & mask]] * len(ids) + i
+            offers += (offered[offers] >= len(ids)) & (outcomes[order[i]] == PASS)
+        for way in range(ways if offers else 0):
+            value = urgency[demand[index, tags[index, way] & mask]] << 8 | popularity[index, way]
+            value = 0 if tags[index, way] == EMPTY else value + 1
+            is_used = (is_loading[index, way] != 0) | (pins[index, way] != own_pins[way])
+            worth[way] = (_IN_USE if is_used else value) * WAYS + way
+        for level in range(4, 0, -1):  # the most urgent choose first
+            for each in range(offers):
+                i = offered[each] - level * len(ids)
+                if not 0 <= i < len(ids):
+                    continue
+                least = worth[0]
                 for way in range(ways):
-                    value = urgency[demand[index, tags[index, way] & mask]] << 8 | popularity[index, way]
-                    value = 0 if tags[index, way] == EMPTY else value + 1
-                    value = _IN_USE if is_loading[index, way] or pins[index, way] != own_pins[way] else value
-                    worth[way] = value * WAYS + way
-            least = worth[0]
-            for way in range(ways):
-                least = min(least, worth[way])
-            if least // WAYS <= offer << 8:
+                    least = min(least, worth[way])
+                if least // WAYS > level << 8:
+                    break
                 way = least % WAYS
                 tags[index, way], popularity[index, way], is_loading[index, way] = wanted[i], 0, 1
                 pins[index, way] += 1
