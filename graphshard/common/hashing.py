@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from graphshard.common.kernel import kernel
+from graphshard.common.kernel import inlined_kernel, kernel
 
 SPLITMIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHUFFLE_ROUNDS = 8
@@ -41,6 +41,14 @@ def mix(state: int, value: int) -> int:
 def unit(bits: int) -> float:
     """A result of `mix` as a number in [0, 1)."""
     return (bits >> 10) * 2.0**-53
+
+
+@inlined_kernel
+def scramble(code: np.uint32, first: np.uint32, second: np.uint32) -> np.uint32:
+    """A one-to-one hash of 32 bits, under a key of two such words. Unlike `mix`, a loop over it is vectorised."""
+    code = np.uint32(np.uint32(code ^ first) * np.uint32(0x7FEB352D))
+    code = np.uint32(np.uint32(code ^ (code >> np.uint32(15)) ^ second) * np.uint32(0x846CA68B))
+    return np.uint32(code ^ (code >> np.uint32(16)))
 
 
 def stream(purpose: Purpose, *counters: int) -> int:

@@ -7,6 +7,7 @@ import typer
 
 import graphshard
 from graphshard.common.files import needing_room
+from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
 from graphshard.launcher.cli import demo, doctor, inspect, launch, partition, predict, serve, slurm, train
 
@@ -45,6 +46,7 @@ def build_app() -> typer.Typer:
 
 
 def _run(app: typer.Typer, name: str) -> None:
+    collect_garbage_seldom()
     try:
         with needing_room("a file"):  # writers name their own file; this is for those inside libraries
             app(prog_name=name)

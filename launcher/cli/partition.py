@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from graphshard.common.startup import keep_pandas_from_arrow
 from graphshard.launcher.cli.flags import settings_from, with_flags
 from graphshard.launcher.cli.inspect import print_summary
 from graphshard.launcher.job.signals import handling_signals
@@ -21,6 +22,7 @@ def partition(
 ) -> None:
     """Cut a graph into parts."""
     settings = settings_from(AllOptions, flags)
+    keep_pandas_from_arrow()
     from graphshard.launcher.cli.stage_bars import StageBars
     from graphshard.partition import pipeline
 

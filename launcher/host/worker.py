@@ -110,6 +110,8 @@ def _run_program(components: "Components", order: messages.Start) -> None:
     from graphshard.trainer.loop import Training
     from graphshard.trainer.self_test import self_test
 
+    gc.freeze()
+    gc.enable()
     match program := order.program:
         case messages.RunTraining():
             Training(components, program.config).run()
@@ -167,6 +169,7 @@ def _describe(error: BaseException, place: str, is_script: bool) -> messages.Fai
 def main() -> None:
     agent, control, *listener = map(int, sys.argv[1:])
     die_with_parent(agent)
+    gc.disable()  # until torch is imported: that makes many objects, and little garbage
     for descriptor in (control, *listener):
         os.set_inheritable(descriptor, False)
     rank, line = int(os.environ["RANK"]), AgentLine(control)

@@ -23,7 +23,7 @@ _TRAIN_VIEW, _INDUCTIVE_VIEW, _VAL = int(View.TRAIN), int(View.INDUCTIVE), int(S
 # While sorting, an entry is two words: flags, type and neighbour in one, and the edge's key.
 _TYPE_SHIFT, _FLAGS_SHIFT = 39, 55
 _NEIGHBOUR_MASK = (1 << _TYPE_SHIFT) - 1
-_WINDOW_ENTRIES = 1 << 28
+_WINDOW_ENTRIES, _PASSES = 1 << 28, 8  # each window is a pass over all rows, so windows grow with a larger graph
 _BLOCK_ROWS, _AHEAD = 2048, 24
 
 
@@ -79,7 +79,11 @@ def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: n
         return columns, own_tally
 
     work.watcher.stage("Sorting edges", int(raw_indptr[-1]))
-    size = min(_WINDOW_ENTRIES, work.spare // 48, int(raw_indptr[-1]) * 11 // 10) // work.threads + 1
+    size = (
+        min(max(_WINDOW_ENTRIES, int(raw_indptr[-1]) // _PASSES), work.spare // 48, int(raw_indptr[-1]) * 11 // 10)
+        // work.threads
+        + 1
+    )
     tasks = [partial(sort_window, *window) for window in windows(raw_indptr, size)]
     for first in range(0, len(tasks), work.threads):
         for columns, own_tally in work.side_by_side(tasks[first : first + work.threads]):

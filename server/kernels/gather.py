@@ -74,7 +74,7 @@ def copy_from(addresses: np.ndarray, size: int, target: np.ndarray) -> None:
         if i + _ROWS_AHEAD < len(addresses):
             for offset in range(0, min(size, 1024), LINE_BYTES):
                 prefetch(addresses[i + _ROWS_AHEAD] + offset)
-        _copy_row(np.int64(target.ctypes.data) + i * size, addresses[i], size)
+        _copy_row(np.int64(target.ctypes.data) + i * size, addresses[i], size)  # type: ignore[arg-type]
 
 
 @kernel

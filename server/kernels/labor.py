@@ -6,7 +6,7 @@ Each destination's sample is then as uniform as ever, but their samples overlap,
 
 import numpy as np
 
-from graphshard.common.hashing import mix
+from graphshard.common.hashing import mix, scramble
 from graphshard.common.kernel import inlined_kernel, kernel
 
 _COUNTING_UP_TO = 128  # ranking by counting is quadratic
@@ -36,14 +36,6 @@ def source_codes(indptr: np.ndarray, source_keys: np.ndarray) -> np.ndarray:
 
 
 @inlined_kernel
-def _scrambled(code: np.uint32, first: np.uint32, second: np.uint32) -> np.uint32:
-    """One to one, so distinct codes never tie."""
-    code = np.uint32(np.uint32(code ^ first) * np.uint32(0x7FEB352D))
-    code = np.uint32(np.uint32(code ^ (code >> np.uint32(15)) ^ second) * np.uint32(0x846CA68B))
-    return np.uint32(code ^ (code >> np.uint32(16)))
-
-
-@inlined_kernel
 def draw_smallest(codes: np.ndarray, low: int, choices: int, state: int, work: tuple, out: np.ndarray, at: int) -> None:
     """Write to `out[at:]` the positions, from `low`, of the codes with the smallest random numbers, smallest first.
 
@@ -52,7 +44,7 @@ def draw_smallest(codes: np.ndarray, low: int, choices: int, state: int, work: t
     wanted, numbers, candidates = work
     first, second, start = np.uint32(state), np.uint32(state >> 31), np.uint64(low)
     for i in range(np.uint64(choices)):
-        numbers[i] = _scrambled(codes[start + i], first, second)
+        numbers[i] = scramble(codes[start + i], first, second)
     # Nearly always enough numbers are under this limit, and few more.
     limit, found = np.int64(2.0**32 * (1.25 * wanted + 4) / choices), 0
     while found < wanted:

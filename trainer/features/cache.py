@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from graphshard.server.kernels.gather import copy_rows
 from graphshard.server.sources import RowCounts, Wanted
 from graphshard.server.tables import Table
 from graphshard.trainer.features import cache_sets
-from graphshard.trainer.features.cache_sets import DEMAND_PER_SLOT, EMPTY, HIT, KEEP, LOADING, WAYS, Sets
+from graphshard.trainer.features.cache_sets import DEMAND_PER_SLOT, EMPTY, HIT, KEEP, LOADING, WAYS, Sets, Window
 from graphshard.trainer.runtime.host_files import POLL_SECONDS, holding
 
 _FILL_BYTES = 16 << 20
@@ -49,13 +50,23 @@ def write_cache(client: GraphClient, table: Table, slots: int, popular: np.ndarr
     rows.finish()
 
 
+class _Announcement:
+    """Runs `take_back` once: when it is called, or else when it is freed."""
+
+    def __init__(self, take_back: Callable[[], object]) -> None:
+        self._finalizer = weakref.finalize(self, take_back)
+
+    def __call__(self) -> None:
+        self._finalizer()
+
+
 class RowCache:
     """One table's cache, as `write_cache` made it. Safe to use from several threads and processes."""
 
-    def __init__(self, folder: Path, timeout: float) -> None:
+    def __init__(self, folder: Path, window: Window, timeout: float) -> None:
         with reading_header():
             *arrays, self.rows = (np.asarray(np.load(folder / f"{n}.npy", "r+")) for n in (*Sets._fields, "rows"))
-        self.sets, self.timeout = Sets(*arrays), timeout
+        self.sets, self.window, self.timeout = Sets(*arrays), window, timeout
         self._file, self._threads = open(folder / "lock", "w"), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
@@ -64,14 +75,10 @@ class RowCache:
 
     def announce(self, ids: np.ndarray, step: int) -> Callable[[], object]:
         """Say that `step` will want these rows. Call the result, or drop it, to take that back."""
-        cache_sets.change_demand(self.sets.demand, ids, step, 1)
+        change = partial(cache_sets.change_demand, self.sets.demand, ids, step, self.window.bits)
+        change(1)
 
-        def take_back() -> None:
-            finalizer()
-
-        finalizer = weakref.finalize(take_back, cache_sets.change_demand, self.sets.demand, ids, step, -1)
-        finalizer.atexit = False
-        return take_back
+        return _Announcement(partial(change, -1))
 
     @contextmanager
     def locked(self) -> Iterator[bool]:
@@ -112,7 +119,8 @@ class _Visit:
             return lambda out: None, wanted
         self.at, self.ids = (np.concatenate(column) for column in zip(*wanted.by_part.values(), strict=True))
         with self._cache.locked() as may_change:
-            self._slots, self._outcomes = cache_sets.claim(self._cache.sets, self.ids, self._step if may_change else -1)
+            step = self._step if may_change else -1
+            self._slots, self._outcomes = cache_sets.claim(self._cache.sets, self.ids, step, self._cache.window)
         self._unstored, hits = np.flatnonzero(self._outcomes == KEEP), np.flatnonzero(self._outcomes == HIT)
         lacking, done = {}, 0
         for part, (at, ids) in wanted.by_part.items():

@@ -10,7 +10,6 @@ import numpy as np
 from graphshard.common.kernel import inlined_kernel, kernel
 
 WAYS = 128  # slots in a set
-STEPS_AHEAD = 3  # seeing further gains almost nothing
 DEMAND_PER_SLOT = 8
 HIT, LOADING, KEEP, PASS = range(4)  # a wanted row is here; is being fetched by another; is to be stored; or is not
 EMPTY = -1
@@ -24,7 +23,17 @@ class Sets(NamedTuple):
     pins: np.ndarray  # how many fetches are using each slot
     is_loading: np.ndarray
     popularity: np.ndarray  # 0 for a row that came after the first filling
-    demand: np.ndarray  # by tag: for each of 4 steps in turn, 2 bits that count the trainers that want the row
+    demand: np.ndarray  # by tag: a byte with a field for each coming step, which counts the trainers that want the row
+
+
+class Window(NamedTuple):
+    """How far ahead loaders announce, and the bits in a step's field. Steps take turns at the fields of a byte."""
+
+    steps: int
+    bits: int
+
+
+ALONE, SHARED = Window(4, 1), Window(3, 2)  # for one trainer a host, and for several; further gains nothing
 
 
 @inlined_kernel
@@ -59,19 +68,19 @@ def place(tags: np.ndarray, popularity: np.ndarray, ids: np.ndarray) -> None:
 
 
 @kernel
-def change_demand(demand: np.ndarray, ids: np.ndarray, step: int, change: int) -> None:
+def change_demand(demand: np.ndarray, ids: np.ndarray, step: int, bits: int, change: int) -> None:
     """Count one trainer more or less as wanting these rows. It takes no lock: a wrong count costs at most a miss."""
-    shift = 2 * (step & 3)
+    shift, most = bits * step % 8, (1 << bits) - 1
     for node in ids:
         tag, index = divmod(np.uint64(node), np.uint64(len(demand)))
         at = np.int64(tag) & (demand.shape[1] - 1)
         counts = demand[index, at]
-        count = min(max((counts >> shift & 3) + change, 0), 3)
-        demand[index, at] = counts & ~(3 << shift) | count << shift
+        count = min(max((counts >> shift & most) + change, 0), most)
+        demand[index, at] = counts & ~(most << shift) | count << shift
 
 
 @kernel
-def claim(sets: Sets, ids: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+def claim(sets: Sets, ids: np.ndarray, step: int, window: Window) -> tuple[np.ndarray, np.ndarray]:
     """For each node: its slot, which is pinned, and `HIT`, `LOADING` or `KEEP`; or -1 and `PASS`.
 
     A `KEEP` may get the slot of one of these hits, so copy the hits out first. With a negative `step`, none is kept.
@@ -80,7 +89,7 @@ def claim(sets: Sets, ids: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarra
     ways, mask = tags.shape[1], demand.shape[1] - 1
     slots, outcomes = np.full(len(ids), -1, np.int64), np.full(len(ids), PASS, np.uint8)
     order, wanted, bounds = _by_set(ids, len(tags))
-    urgency, worth, own_pins = _urgencies(step), np.empty(ways, np.int32), np.empty(ways, np.uint16)
+    urgency, worth, own_pins = _urgencies(max(step, 0), window), np.empty(ways, np.int32), np.empty(ways, np.uint16)
     offered = np.empty(len(ids) + 1, np.int64)  # a set's misses that are wanted again: urgency and position in one
     for group in range(len(bounds) - 1):
         index = ids[order[bounds[group]]] % len(tags)
@@ -100,7 +109,7 @@ def claim(sets: Sets, ids: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarra
             value = 0 if tags[index, way] == EMPTY else value + 1
             is_used = (is_loading[index, way] != 0) | (pins[index, way] != own_pins[way])
             worth[way] = (_IN_USE if is_used else value) * WAYS + way
-        for level in range(4, 0, -1):  # the most urgent choose first
+        for level in range(window.steps + 1, 0, -1):  # the most urgent choose first
             for each in range(offers):
                 i = offered[each] - level * len(ids)
                 if not 0 <= i < len(ids):
@@ -125,13 +134,13 @@ def release(pins: np.ndarray, slots: np.ndarray) -> None:
 
 
 @kernel
-def _urgencies(step: int) -> np.ndarray:
-    """For each byte of demand: 4 if the row is wanted in this step, down to 1 in three steps, and 0 if in none."""
+def _urgencies(step: int, window: Window) -> np.ndarray:
+    """For each byte of demand: 0 if no step of the window wants the row, and more the sooner one does."""
     urgency = np.zeros(256, np.int32)
     for counts in range(256):
-        for ahead in range(3, -1, -1):
-            if counts >> 2 * ((step + ahead) & 3) & 3:
-                urgency[counts] = 4 - ahead
+        for ahead in range(window.steps, -1, -1):
+            if counts >> window.bits * (step + ahead) % 8 & ((1 << window.bits) - 1):
+                urgency[counts] = window.steps + 1 - ahead
     return urgency
 
 

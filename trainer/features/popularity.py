@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from graphshard.common.arrays import save_array
 from graphshard.common.kernel import kernel
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
@@ -88,17 +87,15 @@ def first_that_fit(manifest: Manifest, nodes: np.ndarray, budget: int) -> dict[i
     return {node_type: nodes[types == node_type] for node_type in np.unique(types).tolist()}
 
 
-def fill_cache(client: GraphClient, popular: np.ndarray, chances: np.ndarray, budget: int, folder: Path) -> None:
-    """Write a cache for each node type, within `budget` bytes in all. A batch has each of `popular` with its chance."""
-    manifest, is_remote = client.manifest, ~client.can_read(popular)
+def fill_cache(client: GraphClient, popular: np.ndarray, budget: int, folder: Path) -> None:
+    """Write a cache for each node type, within `budget` bytes in all, with the first remote nodes of `popular`."""
+    manifest, nodes = client.manifest, popular[~client.can_read(popular)]
     tables = {index: features_table(manifest, index) for index, kind in enumerate(manifest.node_types) if kind.features}
     sizes = np.zeros(len(manifest.node_types), np.int64)
     sizes[list(tables)] = [slot_bytes(table, manifest.id_dtype) for table in tables.values()]
-    nodes, chances = popular[is_remote], chances[is_remote]
     size = sizes[types := manifest.types_of(nodes)]
     fits = (size > 0) & (np.cumsum(size) <= budget)
     spare = min(2, budget / max(size[fits].sum(), 1))  # empty slots keep an unlucky set from overflowing
     for index, table in tables.items():
         if slots := int(spare * np.count_nonzero(fits & (types == index))):
             write_cache(client, table, slots, nodes[types == index][: 2 * slots], folder / str(index))
-    save_array(folder / "hit-rate.npy", np.array([chances[fits].sum() / max(chances[size > 0].sum(), 1e-9)]))

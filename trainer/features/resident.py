@@ -39,8 +39,8 @@ class ResidentRows:
 
         return write, Wanted(wanted.table, lacking)
 
-    def lacking(self, ids: np.ndarray) -> np.ndarray:
-        return ids[numbers_of(self.members, ids) < 0]
+    def holds(self, ids: np.ndarray) -> np.ndarray:
+        return numbers_of(self.members, ids) >= 0
 
 
 def load_resident(

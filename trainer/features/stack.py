@@ -14,6 +14,7 @@ from graphshard.server.kernels.gather import within
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import Table, TableName
 from graphshard.trainer.features.cache import RowCache, fill
+from graphshard.trainer.features.cache_sets import ALONE, SHARED
 from graphshard.trainer.features.mover import Mover
 from graphshard.trainer.features.popularity import by_popularity, fill_cache, own_feature_bytes, reach_hazards
 from graphshard.trainer.features.resident import ResidentRows, load_resident
@@ -35,7 +36,7 @@ class FeatureStack:
         self.threads = 2 if device.type == "cpu" else min(8, max(3, placement.cores))
         self.cache: dict[TableName, RowCache] = {}
         self.resident: dict[TableName, ResidentRows] = {}
-        self.expected_hit_rate = 0.0  # of the cache as it is first filled
+        self.window = ALONE if placement.trainers_per_host == 1 else SHARED
         self._is_warm = False
 
     def rows(self, table: Table, ids: np.ndarray, mover: Mover, cost: BatchCost, step: int = -1) -> Tensor:
@@ -59,13 +60,21 @@ class FeatureStack:
             write_resident(rows := fetched.new_empty((len(ids), *table.row_shape)))
             return rows.index_copy_(0, mover.move(missing), fetched)
 
+    def is_near(self, table: Table, ids: np.ndarray) -> np.ndarray:
+        """For each remote node, whether its row is now in the cache or on the GPU."""
+        cache, resident = self.cache.get(table.name), self.resident.get(table.name)
+        found = cache.holds(ids) if cache else np.zeros(len(ids), np.bool_)
+        return found | resident.holds(ids) if resident else found
+
     def announce(self, nodes: np.ndarray, step: int) -> list[Callable[[], object]]:
         """Tell the cache that `step` will want these nodes' features. Call the results when that step begins."""
         manifest, announced = self.client.manifest, []
         for name, cache in self.cache.items():
             is_cached = (self.client.remote_owners >= 0)[:, None] & (np.arange(len(manifest.node_types)) == name.index)
             ids = within(nodes, manifest.range_starts, is_cached.ravel())
-            announced.append(cache.announce(self.resident[name].lacking(ids) if name in self.resident else ids, step))
+            announced.append(
+                cache.announce(ids[~self.resident[name].holds(ids)] if name in self.resident else ids, step)
+            )
         return announced
 
     def warm_up(self, seeds: Seeds, batch_size: int, hops: Sequence[Query]) -> None:
@@ -80,20 +89,15 @@ class FeatureStack:
         def rank_nodes(into: Path) -> None:
             rows = seeds.typical(_SEEDS_CONSIDERED)
             hazards = reach_hazards(client, rows[:, NODE:].ravel(), batch_size / max(len(rows), 1), hops)
-            save_array(into / "nodes.npy", nodes := by_popularity(hazards))
-            save_array(into / "chances.npy", -np.expm1(-hazards[nodes]))
+            save_array(into / "nodes.npy", by_popularity(hazards))
 
-        def popular(name: str = "nodes") -> np.ndarray:
-            return map_array(made_once(folder / "popular", rank_nodes, patience) / f"{name}.npy")
-
-        def write_cache(into: Path) -> None:
-            fill_cache(client, popular(), popular("chances"), budget, into)
+        def popular() -> np.ndarray:
+            return map_array(made_once(folder / "popular", rank_nodes, patience) / "nodes.npy")
 
         budget = budget_bytes(placement.cache, own_feature_bytes(client))
         if budget and len(client.readable()) < len(client.manifest.parts):
-            filled = made_once(folder / "cache", write_cache, patience)
-            for each in filled.glob("[0-9]*"):
-                self.cache[TableName("features", int(each.name))] = RowCache(each, placement.timeout)
-            self.expected_hit_rate = float(map_array(filled / "hit-rate.npy")[0])
+            filled = made_once(folder / "cache", lambda into: fill_cache(client, popular(), budget, into), patience)
+            for each in filled.iterdir():
+                self.cache[TableName("features", int(each.name))] = RowCache(each, self.window, placement.timeout)
         if self.device.type == "cuda" and (on_gpu := budget_bytes(placement.gpu_cache, free_memory_on(self.device))):
             self.resident = load_resident(client, self.cache, popular(), on_gpu, self.device)

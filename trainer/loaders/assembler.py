@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,8 +18,6 @@ from graphshard.trainer.loaders.subgraph import Block, Subgraph, Summed, TypeRun
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import to_device
 from graphshard.trainer.sampling.neighbourhood import Hop, Neighbourhood
-
-_SUMS_BELOW_HIT_RATE = 0.6  # a sum is never cached, so a cache that has most rows does better alone
 
 
 @dataclass(frozen=True)
@@ -60,19 +59,20 @@ class Assembler:
         }
 
     def gains_from_sums(self) -> bool:
-        """Whether to `fold` training samples. Ask once the cache is filled."""
+        """Whether to `fold` training samples."""
         needs, table, features = self.needs, self.stored_features.get(0), self.features
         return bool(
             table
             and needs.takes_sums
             and not needs.normalize_features
             and (self._client.remote_owners >= 0).any()
-            and features.expected_hit_rate < _SUMS_BELOW_HIT_RATE
             and gives_same_bits(needs.source_scale, table.row_shape[0], needs.dtype, features.device)
         )
 
     def fold(self, sample: Neighbourhood) -> tuple[Neighbourhood, Folded]:
-        return fold(sample, self._client, self.needs.dtype.itemsize // self.stored_features[0].dtype.itemsize + 1)
+        table = self.stored_features[0]
+        least = self.needs.dtype.itemsize // table.dtype.itemsize + 1
+        return fold(sample, self._client, least, partial(self.features.is_near, table))
 
     def with_sums(self, subgraph: Subgraph, folded: Folded, cost: BatchCost) -> Subgraph:
         """Complete the subgraph of a folded sample."""

@@ -12,7 +12,6 @@ from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.trainer.config.choices import require_count
 from graphshard.trainer.config.settings import Shuffle
-from graphshard.trainer.features.cache_sets import STEPS_AHEAD
 from graphshard.trainer.features.mover import InFlight
 from graphshard.trainer.loaders.maker import B, BatchMaker, Drawn, Share
 from graphshard.trainer.run.timing import BatchCost
@@ -100,7 +99,7 @@ class Loader(Generic[B]):
         """Each step that is left in the epoch, with its own sample and those that the cache is to know of by then."""
         position, size = self._position, self._batch_size
         onward = self._seeds.steps_onward(position, size)
-        window = deque(islice(onward, STEPS_AHEAD if self._maker.announces else 0))
+        window = deque(islice(onward, self._features.window.steps if self._maker.announces else 0))
         for step in self._seeds.steps(position, size):
             window.append(next(onward))
             known = self._coming

@@ -31,11 +31,20 @@ class Folded:
     src: np.ndarray  # stored IDs
 
 
-def fold(sample: Neighbourhood, client: GraphClient, least: int) -> tuple[Neighbourhood, Folded]:
-    """The sample without such edges, and without the nodes that only they reach. A sum has at least `least` edges."""
+def fold(
+    sample: Neighbourhood, client: GraphClient, least: int, is_near: Callable[[np.ndarray], np.ndarray]
+) -> tuple[Neighbourhood, Folded]:
+    """The sample without such edges, and without the nodes that only they reach.
+
+    A sum must spare at least `least` rows. `is_near` says which remote nodes' rows this host has already.
+    """
     hop, starts = sample.hops[-1], client.manifest.part_starts
     assert isinstance(hop.indptr, np.ndarray) and isinstance(hop.src, np.ndarray)
-    nodes, indptr, src, *folded = _fold(sample.nodes, hop.indptr, hop.src, starts[:-1], client.remote_owners, least)
+    owner = _owners(sample.nodes, starts[:-1], client.remote_owners)
+    is_free, remote = np.zeros(len(owner), np.bool_), np.flatnonzero(owner >= 0)
+    is_free[remote] = is_near(sample.nodes[remote])
+    is_summed = _choose(hop.indptr, hop.src, owner, is_free, least)
+    nodes, indptr, src, *folded = _fold(sample.nodes, hop.indptr, hop.src, is_summed)
     hops = [*sample.hops[:-1], replace(hop, indptr=indptr, src=src, num_src=len(nodes))]
     return Neighbourhood(nodes, hops), Folded(*folded)
 
@@ -56,22 +65,46 @@ def gives_same_bits(scale: Scale | None, width: int, dtype: torch.dtype, device:
 
 
 @kernel
-def _fold(
-    nodes: np.ndarray, indptr: np.ndarray, src: np.ndarray, starts: np.ndarray, owners: np.ndarray, least: int
-) -> tuple[np.ndarray, ...]:
-    owner, position = np.empty(len(nodes), np.int16), np.zeros(len(nodes), np.int32)
+def _owners(nodes: np.ndarray, starts: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    owner = np.empty(len(nodes), np.int16)
     for i in range(len(nodes)):
         owner[i] = owners[last_not_above(starts, nodes[i])]
+    return owner
+
+
+@kernel
+def _choose(indptr: np.ndarray, src: np.ndarray, owner: np.ndarray, is_free: np.ndarray, least: int) -> np.ndarray:
+    """Which destinations to sum remotely. A row that is fetched anyway becomes free."""
+    is_summed = np.zeros(len(indptr) - 1, np.bool_)
+    is_free[: len(is_summed)] = True
+    for node in range(len(is_summed)):
+        low, high = indptr[node], indptr[node + 1]
+        is_possible = least <= high - low <= LONGEST_RUN and owner[src[low]] >= 0
+        for edge in range(low, high if is_possible else low):
+            is_possible &= owner[src[edge]] == owner[src[low]] and src[edge] != node  # some layers treat loops apart
+        is_summed[node] = is_possible
+        for edge in range(low, low if is_possible else high):
+            is_free[src[edge]] = True
+    for node in np.flatnonzero(is_summed):
+        spared = 0
+        for edge in range(indptr[node], indptr[node + 1]):
+            spared += not is_free[src[edge]]
+        is_summed[node] = spared >= least
+        for edge in range(indptr[node], indptr[node] if is_summed[node] else indptr[node + 1]):
+            is_free[src[edge]] = True
+    return is_summed
+
+
+@kernel
+def _fold(nodes: np.ndarray, indptr: np.ndarray, src: np.ndarray, is_summed: np.ndarray) -> tuple[np.ndarray, ...]:
+    position = np.zeros(len(nodes), np.int32)
     num_dst = len(indptr) - 1
     dst, counts, ids = np.empty(num_dst, np.int64), np.empty(num_dst, np.int64), np.empty(len(src), np.int64)
     kept_indptr, kept, sums, summed, edges = np.zeros(num_dst + 1, np.int64), np.empty(len(src), np.int64), 0, 0, 0
     position[:num_dst] = 1
     for node in range(num_dst):
         low, high = indptr[node], indptr[node + 1]
-        is_summed = least <= high - low <= LONGEST_RUN and owner[src[low]] >= 0
-        for edge in range(low, high if is_summed else low):
-            is_summed &= owner[src[edge]] == owner[src[low]] and src[edge] != node  # some layers treat loops apart
-        if is_summed:
+        if is_summed[node]:
             dst[sums], counts[sums] = node, high - low
             sums += 1
             for edge in range(low, high):

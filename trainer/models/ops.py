@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from graphshard.common.hashing import mix, scramble
+from graphshard.common.kernel import kernel
 
 
 def segment_sum(rows: Tensor, index: Tensor, indptr: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -35,28 +39,44 @@ def relu_dropout(h: Tensor, rate: float) -> Tensor:
     """`F.dropout(h.relu(), rate)`. It may overwrite `h`, and the gradient of its result."""
     if not rate:
         return h.relu_()
-    if h.is_cuda:
+    if h.is_cuda or h.dtype == torch.bfloat16:
         return F.dropout(h.relu_(), rate)
     return _ReluDropout.apply(h, rate)
 
 
 class _ReluDropout(torch.autograd.Function):
-    """On a CPU, torch's dropout costs as much as the layer. This draws 16 bits an entry and saves no mask."""
+    """On a CPU, torch's dropout costs as much as the layer. This takes one pass each way, and saves no mask."""
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, rate: float) -> Tensor:
-        dropped = min(round(rate * 2**16), 2**16 - 1)
-        ctx.scale = 2**16 / (2**16 - dropped)
-        words = torch.empty(h.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-        keep = (words.view(torch.int16)[: h.numel()].view(h.shape) >= dropped - 2**15).view(torch.uint8)
-        step = max(1, 2**16 // max(h.shape[-1], 1))  # rows that stay in the CPU's cache through all three passes
-        for rows, mask in zip(h.split(step), keep.split(step), strict=True):
-            rows.relu_().mul_(mask).mul_(ctx.scale)
+        rows = h.detach().numpy()
+        ctx.scale = rows.dtype.type(1 / (1 - rate))
+        _relu_dropout(rows, int(torch.randint(2**62, ())), np.uint32(rate * 2**32), ctx.scale)
         ctx.mark_dirty(h)
         ctx.save_for_backward(h)
         return h
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        torch.ops.aten.threshold_backward.grad_input(gradient, ctx.saved_tensors[0], 0, grad_input=gradient)
-        return gradient.mul_(ctx.scale), None
+        gradient = gradient.contiguous()
+        _where_kept(gradient.detach().numpy(), ctx.saved_tensors[0].detach().numpy(), ctx.scale)
+        return gradient, None
+
+
+@kernel
+def _relu_dropout(rows: np.ndarray, state: int, dropped: np.uint32, scale: np.floating) -> None:
+    zero = rows.dtype.type(0)
+    for row in range(len(rows)):
+        bits = mix(state, row)
+        first, second = np.uint32(bits), np.uint32(bits >> 31)
+        for column in range(rows.shape[1]):
+            is_dropped = scramble(np.uint32(column), first, second) < dropped
+            rows[row, column] = zero if is_dropped | (rows[row, column] < zero) else rows[row, column] * scale
+
+
+@kernel
+def _where_kept(gradient: np.ndarray, outputs: np.ndarray, scale: np.floating) -> None:
+    zero = gradient.dtype.type(0)
+    for row in range(len(gradient)):
+        for column in range(gradient.shape[1]):
+            gradient[row, column] = gradient[row, column] * scale if outputs[row, column] > zero else zero
