@@ -85,7 +85,9 @@ def _choose(indptr: np.ndarray, src: np.ndarray, owner: np.ndarray, is_free: np.
         is_summed[node] = is_possible
         for edge in range(low, low if is_possible else high):
             is_free[src[edge]] = True
-    for node in np.flatnonzero(is_summed):
+    for node in range(len(is_summed)):
+        if not is_summed[node]:
+            continue
         spared = 0
         for edge in range(indptr[node], indptr[node + 1]):
             spared += not is_free[src[edge]]
