@@ -21,13 +21,17 @@ from graphshard.partition.formats.detect import describe
 from graphshard.partition.graph import small_graphs
 from graphshard.partition.graph.adjacency import build_adjacency
 from graphshard.partition.graph.edge_types import number_edge_types
-from graphshard.partition.graph.edges import EdgeReader
+from graphshard.partition.graph.edges import EdgeReader, EdgeRows
+from graphshard.partition.graph.like import Like
+from graphshard.partition.graph.links import LinkReader
 from graphshard.partition.graph.mirrors import mirror_remarks
 from graphshard.partition.graph.nodes import NodeReader, NodeSet
 from graphshard.partition.store.manifest import Manifest, Split
 from graphshard.partition.work import Watcher, Work
 from graphshard.partition.write.output import new_output
 from graphshard.partition.write.writer import PartWriter
+
+Readers = list[EdgeReader | LinkReader]
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,10 @@ def partition(source: Any, out: Path, options: AllOptions, watcher: Watcher | No
         return Outcome(manifest, list(map(description.with_original_names, work.all_remarks())))
 
 
-def _run(description: Description, folder: Path, options: PartitionOptions, work: Work) -> Manifest:
-    spec, base = description.spec, description.base
-    readers = [EdgeReader(name, edges, base, spec.ends(edges)) for name, edges in spec.edges.items()]
-    nodes = _read_nodes(spec, base, readers, options, work)
+def _run(description: Description, folder: Path, options: AllOptions, work: Work) -> Manifest:
+    spec = description.spec
+    node_readers, readers = _open_tables(spec, description.base, Like(options.like))
+    nodes = _read_nodes(spec, node_readers, readers, options, work)
     for features in filter(None, (node_set.features for node_set in nodes)):
         features.columns = description.columns.get(features.origin, features.columns)
     _check_options(options, nodes, readers, spec.has_graphs)
@@ -64,6 +68,7 @@ def _run(description: Description, folder: Path, options: PartitionOptions, work
 
     work.watcher.stage("Reading edges", sum(reader.about_rows for reader in readers))
     tables = [reader.spill(nodes, options, work, work.scratch / f"edges-{i}") for i, reader in enumerate(readers)]
+    tables = _encode_edges(readers, tables, folder, options, work)
     numbering = number_edge_types(tables)
     work.remarks += mirror_remarks(tables, numbering)
     graph_of = small_graphs.graph_of_nodes(nodes) if spec.has_graphs else None
@@ -88,11 +93,21 @@ def _run(description: Description, folder: Path, options: PartitionOptions, work
     return PartWriter(folder, owner, options, work).write(nodes, tables, numbering.types, graph, graph_of)
 
 
-def _read_nodes(
-    spec: GraphSpec, base: Path, edge_readers: list[EdgeReader], options: PartitionOptions, work: Work
-) -> list[NodeSet]:
+def _open_tables(spec: GraphSpec, base: Path, like: Like) -> tuple[list[NodeReader], Readers]:
+    """A reader for each node type, and one for each edge set: the edge tables, then the foreign keys."""
+    readers: Readers = [EdgeReader(name, edges, base, spec.ends(edges), like) for name, edges in spec.edges.items()]
     specs = {**spec.node_types(), **({GRAPH_TYPE: spec.graph_table()} if spec.has_graphs else {})}
-    readers = [NodeReader(name, node_spec, base) for name, node_spec in specs.items()]
+    node_readers = [NodeReader(name, node_spec, base, like) for name, node_spec in specs.items()]
+    for index, node_spec in enumerate(specs.values()):
+        for column, target in node_spec.links.items():
+            ends = (index, list(specs).index(target))
+            readers.append(LinkReader(node_readers[index], column, ends, is_target=not spec.edges))
+    return node_readers, readers
+
+
+def _read_nodes(
+    spec: GraphSpec, readers: list[NodeReader], edge_readers: Readers, options: PartitionOptions, work: Work
+) -> list[NodeSet]:
     work.require_memory(listed := sum(reader.about_rows for reader in readers))
     work.watcher.stage("Reading nodes", listed)
     nodes: list[NodeSet] = []
@@ -107,9 +122,20 @@ def _read_nodes(
     return nodes
 
 
-def _check_options(
-    options: PartitionOptions, nodes: list[NodeSet], readers: list[EdgeReader], has_graphs: bool
-) -> None:
+def _encode_edges(
+    readers: Readers, tables: list[EdgeRows], folder: Path, options: PartitionOptions, work: Work
+) -> list[EdgeRows]:
+    tables = [
+        reader.with_encoded(table, work) if isinstance(reader, EdgeReader) else table
+        for reader, table in zip(readers, tables, strict=True)
+    ]
+    if values := sum(len(t.pairs) * t.features.width for t in tables if t.features and t.features.encoders):
+        size = values * np.dtype(options.feature_dtype).itemsize
+        work.require_disk(folder, size, size)
+    return tables
+
+
+def _check_options(options: PartitionOptions, nodes: list[NodeSet], readers: Readers, has_graphs: bool) -> None:
     count = sum(map(len, nodes))
     if options.parts > count:
         remedy = f"Ask for at most {count:,}." if count else "Check the input files."
@@ -122,9 +148,7 @@ def _check_options(
         raise InputError("Small graphs are dealt out whole, with no cut. Drop --assignment and --method.")
 
 
-def _require_disk(
-    nodes: list[NodeSet], readers: list[EdgeReader], folder: Path, options: PartitionOptions, work: Work
-) -> None:
+def _require_disk(nodes: list[NodeSet], readers: Readers, folder: Path, options: PartitionOptions, work: Work) -> None:
     """Bytes for each node and input row, from the arrays in docs/format.md and the scratch files."""
     value = np.dtype(options.feature_dtype).itemsize
     out = sum(len(kind) * (48 + kind.row_bytes(options.feature_dtype)) for kind in nodes)

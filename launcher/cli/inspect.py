@@ -9,7 +9,7 @@ import typer
 from graphshard.common.files import write_atomically
 from graphshard.common.settings import format_size
 from graphshard.launcher.report.parts_page import parts_page
-from graphshard.partition.store.manifest import Manifest, Split, read_manifest
+from graphshard.partition.store.manifest import Features, Manifest, Split, read_manifest
 from graphshard.partition.store.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
 from graphshard.partition.store.verify import check_contents, check_sizes
 
@@ -44,6 +44,11 @@ def inspect(
         print("Every checksum matches.")
 
 
+def _print_encoders(features: Features | None) -> None:
+    for encoder in features.encoders if features else ():
+        print(f"    {encoder.column} -> {encoder.describe()}")
+
+
 def print_summary(manifest: Manifest) -> None:
     summary = summarize(manifest)
     print(f"{summary['nodes']:,} nodes and {summary['edges']:,} stored edges in {summary['parts']} part(s)")
@@ -58,6 +63,11 @@ def print_summary(manifest: Manifest) -> None:
         if any(sizes):
             facts.append("train/val/test " + "/".join(f"{size:,}" for size in sizes))
         print(f"  {kind.name}: {'; '.join(facts)}")
+        _print_encoders(kind.features)
+    for edges in manifest.edge_sets:
+        if edges.features and edges.features.encoders:
+            print(f"  {edges.name}: {edges.rows:,} edge rows; {edges.features.width} {edges.features.dtype} features")
+            _print_encoders(edges.features)
     balance = ", ".join(f"{name} {value:.3f}" for name, value in summary["balance"].items())
     print(f"Cut: {summary['cut']:.1%} of edges, against {random_cut(manifest):.1%} for a random one")
     print(f"Largest part over the mean: {balance}")

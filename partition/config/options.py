@@ -27,6 +27,8 @@ class InputOptions(TextOptions):
     reverse_of: dict[str, str] = Field(
         {}, description="NAME=OTHER: edge type NAME holds the reverses of OTHER's edges."
     )
+    encode: Literal["auto"] | None = Field(None, description="Make features of all columns that have no other role.")
+    like: Path | None = Field(None, description="Earlier parts, whose encoders and class names are used again.")
 
 
 class PartitionOptions(Settings):

@@ -1,11 +1,12 @@
 """graph.yaml: which files hold the graph, and what their columns mean."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from graphshard.common.settings import Settings, split_commas
 from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.store.encoders import ColumnKind
 from graphshard.partition.store.manifest import LabelKind
 
 
@@ -15,6 +16,24 @@ def _check_shares(shares: list[float]) -> list[float]:
     return shares
 
 
+def _check_encode(value: Any) -> Any:
+    kinds = (*get_args(ColumnKind), "auto")
+    if not isinstance(value, dict):
+        if value not in (None, "auto"):
+            raise ValueError("give `auto`, or a kind for each column, like {age: number, city: category}")
+        return value
+    for column, kind in value.items():
+        if kind not in kinds:
+            raise ValueError(f"the kind of {column!r} is {kind!r}, and must be one of {', '.join(kinds)}")
+    return value
+
+
+def link_name(node_type: str, column: str) -> str:
+    """The edge type that a foreign key gives."""
+    return f"{node_type}_{column}"
+
+
+Encode = Literal["auto"] | dict[str, ColumnKind | Literal["auto"]]
 Shares = Annotated[list[float], BeforeValidator(split_commas), AfterValidator(_check_shares)]
 Files = str | list[str]
 GRAPH_TYPE = "graph"
@@ -24,6 +43,7 @@ class TableSpec(TextOptions):
     columns: list[str] | None = None  # names for a file that has no header
     features: str | list[str] | None = None  # a .npy or .npz file, or columns
     split: str | None = None
+    encode: Annotated[Encode | None, BeforeValidator(_check_encode)] = None
 
 
 class NodeSpec(TableSpec):
@@ -32,6 +52,7 @@ class NodeSpec(TableSpec):
     label: str | None = None  # a column or a .npy file
     label_kind: LabelKind | None = None
     graph: str | None = None  # with many small graphs: the column that says which a node is in
+    links: dict[str, str] = Field(default_factory=dict)  # foreign keys: the node type that each column points at
 
 
 class EdgeSpec(TableSpec):
@@ -63,7 +84,7 @@ def _blank_is_empty(value: Any) -> Any:
 
 class GraphSpec(Settings):
     nodes: dict[str, Annotated[NodeSpec, BeforeValidator(_blank_is_empty)]] = Field(default_factory=dict)
-    edges: dict[str, EdgeSpec] = Field(min_length=1)
+    edges: dict[str, EdgeSpec] = Field(default_factory=dict)
     graphs: NodeSpec | None = None
 
     @property
@@ -77,7 +98,7 @@ class GraphSpec(Settings):
                 raise ValueError(f"nodes.{name} needs `graph`, the column that says which graph a node is in")
             if name == GRAPH_TYPE:
                 raise ValueError(f"with many graphs, no node type may be named {GRAPH_TYPE!r}")
-        if self.graphs and (self.graphs.features or self.graphs.graph):
+        if self.graphs and (self.graphs.features or self.graphs.graph or self.graphs.encode or self.graphs.links):
             raise ValueError("`graphs` takes file, id, label, label_kind and split")
         return self
 
@@ -97,6 +118,21 @@ class GraphSpec(Settings):
                     )
             if edges.undirected and len(set(self.ends(edges))) > 1:
                 raise ValueError(f"edges.{name} joins two node types: use `reverse`, not `undirected`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_links(self) -> "GraphSpec":
+        if not self.edges and not any(nodes.links for nodes in self.nodes.values()):
+            raise ValueError("the graph has no edges. Give tables under `edges`, or `links` in a table of `nodes`")
+        for name, nodes in self.nodes.items():
+            for column, target in nodes.links.items():
+                if target not in self.nodes:
+                    raise ValueError(
+                        f"nodes.{name}.links.{column} is {target!r}, but the node types are {', '.join(self.nodes)}. "
+                        f"To take its nodes from the keys, add `{target}: {{}}` under `nodes`"
+                    )
+                if link_name(name, column) in self.edges:
+                    raise ValueError(f"edges.{link_name(name, column)} has the name of a link's edges. Rename it")
         return self
 
     def node_types(self) -> dict[str, NodeSpec]:

@@ -1,7 +1,7 @@
 """How a text table is written, where the user says so."""
 
 import io
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -40,6 +40,9 @@ class TextOptions(Settings):
     )
     comment: Annotated[str, AfterValidator(_check_comment)] | None = Field(
         default=None, description="The character that starts a comment line, or `none`. By default # and %."
+    )
+    date_order: Literal["dmy", "mdy", "ymd"] | None = Field(
+        default=None, description="Of dates like 01/02/2024. By default, what the column's other dates show."
     )
 
     @property

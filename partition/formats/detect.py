@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graphshard.common.settings import validate
+from graphshard.common.settings import flag, validate
 from graphshard.common.yaml_files import read_yaml
 from graphshard.errors import InputError
 from graphshard.partition.config.options import InputOptions
@@ -50,8 +50,8 @@ def describe(source: Any, given: InputOptions, work: Work) -> Description:
             path = path / name if (path / name).is_file() else path
         if reader := _reader_of(path):
             if reader is not dgl_csv.read and not given.nodes:
-                for name in given.model_fields_set & set(TextOptions.model_fields):
-                    raise InputError(f"--{name} is for text tables, and the format of {path} has none. Drop it.")
+                for name in given.model_fields_set & {*TextOptions.model_fields, "encode"}:
+                    raise InputError(f"{flag(name)} is for text tables, and the format of {path} has none. Drop it.")
             reader(path, builder := Builder(path, given, work))
             return _with_flags(builder.finish(), given, has_fields=not given.nodes)
         if _suffix(path) in (".yaml", ".yml"):
@@ -109,6 +109,8 @@ def _with_flags(description: Description, given: InputOptions, has_fields: bool)
         entry |= given.model_dump(include=set(TextOptions.model_fields), exclude_none=True)
     for entry in content["edges"].values():
         entry |= given.model_dump(include={"undirected", "reverse"}, exclude_unset=True)
+    for entry in [*content["nodes"].values(), *content["edges"].values()] if given.encode else ():
+        entry["encode"] = entry["encode"] or (given.encode if entry["file"] else None)
     with_relations = [entry for entry in content["edges"].values() if entry["relation"]]
     for name, other in given.reverse_of.items():
         if name in content["edges"] and not content["edges"][name]["relation"]:

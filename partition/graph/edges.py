@@ -1,7 +1,7 @@
 """Reads each edge table once, and spills its rows to scratch files as pairs of node keys."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,8 @@ from graphshard.common.hashing import Purpose, stream
 from graphshard.errors import InputError
 from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.config.spec import EdgeSpec
+from graphshard.partition.encode.table_encoding import TableEncoding
+from graphshard.partition.graph.like import Like
 from graphshard.partition.graph.nodes import NodeSet
 from graphshard.partition.graph.splits import SPLIT_NAMED, draw_edge_split, split_column
 from graphshard.partition.store.manifest import MAX_EDGE_TYPES, Split, index_dtype
@@ -37,11 +39,13 @@ class EdgeRows:
     split: np.ndarray
     weight: np.ndarray  # empty without a weight column
     features: Matrix | None
+    is_link: bool = False  # made from a foreign key
 
 
 class EdgeReader:
-    def __init__(self, name: str, spec: EdgeSpec, base: Path, ends: tuple[int, int]) -> None:
+    def __init__(self, name: str, spec: EdgeSpec, base: Path, ends: tuple[int, int], like: Like) -> None:
         self.name, self.spec, self.ends = name, spec, ends
+        self._earlier = like.edge_set(name, bool(spec.encode))
         self._keys = [spec.src or "src", spec.dst or "dst"]
         files = spec.file.items() if isinstance(spec.file, dict) else [("train", spec.file)]
         self._tables = [
@@ -110,6 +114,14 @@ class EdgeReader:
             features.require_rows(pairs.rows, f"edge rows in {self._origin}")
         arrays = (writer.finish() for writer in (pairs, relation, split, weight))
         return EdgeRows(self.name, spec, self.ends, list(relations), *arrays, features)  # type: ignore[call-arg,arg-type]
+
+    def with_encoded(self, rows: EdgeRows, work: Work) -> EdgeRows:
+        """The spilled `rows`, with the features of the columns that are to be encoded."""
+        spec, tables = self.spec, [table for _, table in self._tables]
+        roles = [*self._keys, spec.relation, spec.weight, spec.split, "split", "label", "id"]
+        reserved = [*filter(None, roles), *feature_columns(spec.features)]
+        encoding = TableEncoding(self.name, tables, spec.encode, reserved, [], self._earlier.encoders)
+        return replace(rows, features=encoding.features(rows.features, work, {}))
 
     def _groups(self, size: int) -> Iterator[tuple[Split, list[Chunk]]]:
         """Chunks in groups of at least `size` rows, where the table has that many left."""

@@ -16,7 +16,7 @@ from graphshard.partition.tables.matrices import CHUNK_BYTES, row_chunks
 from graphshard.partition.tables.numbers import NUMBER
 
 _MISSING_NUMBERS = pa.array(MISSING_NUMBERS, pa.large_string())
-_NO_LABEL_NUMBERS = (-1, -100)
+NO_LABEL_NUMBERS = (-1, -100)
 _NO_LABEL_WORDS = ("nan", "n/a", "#n/a", "null", "\\n", "-1")
 Place = Callable[[int], str]
 Chunks = Iterator[tuple[int, np.ndarray]]  # rows, with the number of the first
@@ -59,7 +59,7 @@ def reviewed(labels: NodeLabels, is_in_split: np.ndarray, kind: LabelKind | None
         return labels
     names: list[Any] = labels.names
     remarks, codes = list(labels.remarks), labels.values
-    if len(names) > 2 and names[0] in _NO_LABEL_NUMBERS and names[1] >= 0 and kind is None:
+    if len(names) > 2 and names[0] in NO_LABEL_NUMBERS and names[1] >= 0 and kind is None:
         if (is_in_split & (codes == 0)).any():
             remarks.append(
                 f"kept {names[0]} as a class, since nodes in a split have it. If it is none, clear their split."

@@ -16,7 +16,8 @@ _MOST_REMARKS = 3
 def mirror_remarks(tables: list[EdgeRows], numbering: EdgeTypes) -> list[str]:
     """A warning for each such pair of types. It compares a sample of node pairs that is the same for all types."""
     types = numbering.types
-    is_open = np.array([kind.reverse_of is None and not tables[kind.edge_set].spec.undirected for kind in types])
+    may_mirror = [not (table.spec.undirected or table.is_link) for table in tables]
+    is_open = np.array([kind.reverse_of is None and may_mirror[kind.edge_set] for kind in types])
     ends = [(kind.src, kind.dst) for kind, chosen in zip(types, is_open, strict=True) if chosen]
     distinct = set(ends)
     if not any((dst, src) in distinct and (src != dst or ends.count((src, dst)) > 1) for src, dst in distinct):

@@ -12,8 +12,10 @@ from graphshard.common.hashing import Purpose, stream
 from graphshard.errors import InputError
 from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.config.spec import NodeSpec
+from graphshard.partition.encode.table_encoding import TableEncoding
 from graphshard.partition.graph import labels
 from graphshard.partition.graph.labels import NodeLabels
+from graphshard.partition.graph.like import Like
 from graphshard.partition.graph.splits import draw_node_split, split_column
 from graphshard.partition.store.id_index import IdIndex
 from graphshard.partition.store.manifest import Split
@@ -54,22 +56,32 @@ class NodeSet:
 
 
 class NodeReader:
-    def __init__(self, name: str, spec: NodeSpec, base: Path) -> None:
-        self._name, self._spec, self._base = name, spec, base
+    def __init__(self, name: str, spec: NodeSpec, base: Path, like: Like) -> None:
+        self.name, self._spec, self._base = name, spec, base
+        self._earlier = like.node_type(name, bool(spec.encode))
+        self._label_kind = self._earlier.label_kind(spec.label_kind)
         self._id = spec.id or "id"
         self._label_file = base / spec.label if spec.label and is_matrix_file(spec.label) else None
-        self._table = None if spec.file is None else Table(base, spec.file, [self._id], spec.columns, spec)
-        self.about_rows = self._table.about_rows if self._table else 0
-        self.is_text = bool(self._table and self._table.is_text)
-        columns = [spec.split, spec.id, spec.graph, spec.columns, spec.label and not self._label_file]
-        if not self._table and any([*columns, feature_columns(spec.features)]):
+        self.table = None if spec.file is None else Table(base, spec.file, [self._id], spec.columns, spec)
+        self.about_rows = self.table.about_rows if self.table else 0
+        self.is_text = bool(self.table and self.table.is_text)
+        columns = [
+            spec.split,
+            spec.id,
+            spec.graph,
+            spec.columns,
+            spec.encode,
+            spec.links,
+            spec.label and not self._label_file,
+        ]
+        if not self.table and any([*columns, feature_columns(spec.features)]):
             raise InputError(f"Columns are named for type {name!r}, but no table that holds them (`file`, or --nodes).")
 
     def read(
         self, mentions: Iterable[pa.Array], untyped: bool, options: PartitionOptions, work: Work, spill_path: Path
     ) -> NodeSet:
         """Read one node type. Without a node table, its IDs come from `mentions`; `untyped` means from text files."""
-        spec, table = self._spec, self._table
+        spec, table = self._spec, self.table
         spill = ColumnSpill(spill_path, feature_columns(spec.features), table.name if table else "")
         if table:
             nodes = self._read_table(table, spill, work)
@@ -77,9 +89,9 @@ class NodeReader:
             distinct = ids.sorted_distinct(mentions, work.require_memory)
             if untyped and (whole := ids.written_as_floats(distinct)) is not None:
                 distinct = ids.sorted_distinct([whole])
-                work.remarks.append(ids.FLOAT_IDS.format(self._name))
+                work.remarks.append(ids.FLOAT_IDS.format(self.name))
             split = np.zeros(len(distinct), np.uint8)
-            nodes = NodeSet(self._name, "the edges, in sorted order", IdIndex(distinct), split)
+            nodes = NodeSet(self.name, "the edges, in sorted order", IdIndex(distinct), split)
 
         if (row := nodes.index.stray()) is not None:
             work.remarks.append(
@@ -95,10 +107,12 @@ class NodeReader:
         nodes.features = open_features(self._base, spec.features) or spill.finish()
         if nodes.features:
             nodes.features.require_rows(len(nodes), f"nodes in {nodes.origin}")
+        nodes.features = self._encoding().features(nodes.features, work, {})
         if self._label_file:
             nodes.labels = self._read_label_file(self._label_file, nodes, work)
         if nodes.labels:
-            nodes.labels = labels.reviewed(nodes.labels, nodes.split != Split.NONE, spec.label_kind)
+            nodes.labels = labels.reviewed(nodes.labels, nodes.split != Split.NONE, self._label_kind)
+            nodes.labels = self._earlier.renumbered(nodes.labels)
             work.remarks += [f"Labels in {self._label_file or nodes.origin}: {text}" for text in nodes.labels.remarks]
         if options.split and nodes.labels:
             if nodes.split.any():
@@ -107,6 +121,13 @@ class NodeReader:
         if table and (spec.label or table.has("label")):
             self._require_labels(nodes, table)
         return nodes
+
+    def _encoding(self) -> TableEncoding:
+        spec = self._spec
+        roles = [self._id, spec.split, "split", "label", spec.graph, *spec.links, *feature_columns(spec.features)]
+        label = [] if self._label_file else [spec.label or "label"]
+        tables = [self.table] if self.table else []
+        return TableEncoding(self.name, tables, spec.encode, list(filter(None, roles)), label, self._earlier.encoders)
 
     def _read_table(self, table: Table, spill: ColumnSpill, work: Work) -> NodeSet:
         spec = self._spec
@@ -131,8 +152,8 @@ class NodeReader:
         # A table that lists both 2 and 2.0 means two nodes.
         if untyped and (whole := ids.written_as_floats(own)) is not None and len(whole.unique()) == len(own.unique()):
             own = whole
-            work.remarks.append(ids.FLOAT_IDS.format(self._name))
-        nodes = NodeSet(self._name, table.name, IdIndex(own), np.concatenate(split_chunks))
+            work.remarks.append(ids.FLOAT_IDS.format(self.name))
+        nodes = NodeSet(self.name, table.name, IdIndex(own), np.concatenate(split_chunks))
         nodes.graph_ids = ids.concatenate(graph_chunks) if spec.graph else None
         if repeat := nodes.index.first_repeat():
             first, second = (table.place(row, self._id) for row in repeat)
@@ -140,11 +161,11 @@ class NodeReader:
             raise InputError(f"{second}: ID {value!r} is already at {first}. List each node once.")
         if label_chunks:
             column = _join_labels(label_chunks, table)
-            nodes.labels = labels.from_column(column, spec.label_kind, untyped, lambda row: table.place(row, self._id))
+            nodes.labels = labels.from_column(column, self._label_kind, untyped, lambda row: table.place(row, self._id))
         return nodes
 
     def _read_label_file(self, path: Path, nodes: NodeSet, work: Work) -> NodeLabels | None:
-        values, kind = load_matrix(path), self._spec.label_kind
+        values, kind = load_matrix(path), self._label_kind
         if values.shape[:1] != (len(nodes),):
             raise InputError(f"{path} has shape {values.shape}, but there are {len(nodes):,} nodes in {nodes.origin}.")
         width = math.prod(values.shape[1:])
@@ -167,7 +188,7 @@ class NodeReader:
             unlabelled &= ~nodes.labels.known
         for row in np.flatnonzero(unlabelled)[:1]:
             raise InputError(
-                f"{table.place(row, self._id)}: {self._name} {nodes.index.ids[row].as_py()!r} is in the "
+                f"{table.place(row, self._id)}: {self.name} {nodes.index.ids[row].as_py()!r} is in the "
                 f"{Split(nodes.split[row]).name.lower()} split, but its label is empty or NaN "
                 f"({unlabelled.sum():,} in all). Label it, or leave its split empty."
             )

@@ -4,6 +4,7 @@ import numpy as np
 
 from graphshard.errors import InputError
 from graphshard.partition.graph.edges import EdgeReader, EdgeRows
+from graphshard.partition.graph.links import LinkReader
 from graphshard.partition.graph.nodes import NodeSet
 
 _ROWS_AT_ONCE = 1 << 20
@@ -25,7 +26,7 @@ def graph_of_nodes(nodes: list[NodeSet]) -> np.ndarray:
     return np.concatenate(rows)
 
 
-def require_inner_edges(graph_of: np.ndarray, reader: EdgeReader, table: EdgeRows) -> None:
+def require_inner_edges(graph_of: np.ndarray, reader: EdgeReader | LinkReader, table: EdgeRows) -> None:
     for start in range(0, len(table.pairs), _ROWS_AT_ONCE):
         src, dst = graph_of[table.pairs[start : start + _ROWS_AT_ONCE]].T
         for row in np.flatnonzero(src != dst)[:1]:

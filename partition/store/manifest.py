@@ -8,15 +8,16 @@ from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
 
 from graphshard.common.files import fingerprint_of
 from graphshard.errors import InputError
+from graphshard.partition.store.encoders import Encoder
 
-FORMAT_VERSION = 2  # the newest that is read. Parts get the oldest version that can hold them.
+FORMAT_VERSION = 3  # the newest that is read. Parts get the oldest version that can hold them.
 UNKNOWN_MARK = 255  # a cell of a multi-label row that has no value; needs version 2
 MANIFEST_NAME = "manifest.json"
 MAX_EDGE_TYPES = 65_535
@@ -46,17 +47,20 @@ SPLIT_SHIFT = 2  # an edge's flags hold its Split above the two view bits
 
 class _Record(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True)
+    later_fields: ClassVar[tuple[str, ...]] = ()  # those that the first format lacks
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_unused_fields(self, serialize: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out later fields that are empty, so that parts without them keep their fingerprint."""
+        return {key: value for key, value in serialize(self).items() if key not in self.later_fields or value}
 
 
 class Features(_Record):
     width: int
     dtype: Literal["float32", "float16"]
     columns: list[tuple[str, int]] = []  # each source column's name and width; empty for a matrix file
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_empty_columns(self, serialize: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave out an empty `columns`, so that such parts have the same fingerprint as in format 1."""
-        return {key: value for key, value in serialize(self).items() if key != "columns" or value}
+    encoders: list[Encoder] = []  # of the last of those columns
+    later_fields = ("columns", "encoders")
 
     @property
     def row_bytes(self) -> int:

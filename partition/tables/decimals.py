@@ -23,7 +23,16 @@ _SHAPES = {
     "1,234.5": r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?",
 }
 _ANY_NUMBER = rf"(?i)^([-+]?({'|'.join(_SHAPES.values())})|{'|'.join(MISSING_NUMBERS)}|)$"
+_BARE_NUMBER = rf"^([-+]?({'|'.join(_SHAPES.values())})|)$"
 _MAYBE_GROUPED = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+$"
+_GAP = r"[ '’\x{a0}\x{202f}\x{2009}]"  # noqa: RUF001
+_SPACED = rf"\d{{1,3}}({_GAP}\d{{3}})+([.,]\d+)?"
+_LAKHS = r"\d\d?(,\d\d)+,\d{3}(\.\d+)?"
+_SIGN, _UNIT = r"[-+\x{2212}]", rf"({_GAP}?[\p{{Sc}}%])"
+_DIGITS = f"({'|'.join([*_SHAPES.values(), _SPACED, _LAKHS])})"
+_AMOUNT = rf"((\p{{Sc}}{_GAP}?)?{_DIGITS}{_UNIT}?)"
+# Also with a currency sign, a percent sign, spaces between thousands, or an accountant's minus.
+WRITTEN_NUMBER = rf"^({_SIGN}?{_AMOUNT}|\p{{Sc}}{_GAP}?{_SIGN}{_DIGITS}|(\p{{Sc}}{_GAP}?)?\({_AMOUNT}\)|{_AMOUNT}-)$"
 Examples = dict[str, tuple[int, str]]  # for each shape that occurs: a line, and the cell there
 
 
@@ -43,13 +52,16 @@ class Decimals:
             return cells
         return pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
 
+    def _prepared(self, cells: pa.Array) -> pa.Array:
+        return cells
+
     @cached_property
     def _examples(self) -> dict[int, Examples]:
         """For each column that holds only numbers."""
         found: dict[int, Examples] = {index: {} for index in self._columns}
         for lines, columns in self._file.read(self._columns):
             for index, cells in zip(self._columns, columns, strict=True):
-                if index not in found or not _are_numbers(cells):
+                if index not in found or not _are_numbers(cells := self._prepared(cells)):
                     found.pop(index, None)
                     continue
                 for shape, pattern in _SHAPES.items():
@@ -88,6 +100,34 @@ class Decimals:
             f"{self._file.path}, line {example[0]}: in column {name!r}, the {mark} in {example[1]!r} could be "
             "decimal or could group thousands. Save the numbers with decimal points and no grouping."
         )
+
+
+class WrittenNumbers(Decimals):
+    """For columns that may also have gaps, stray text, and the signs that `WRITTEN_NUMBER` allows."""
+
+    def plain(self, index: int, cells: pa.Array) -> pa.Array:
+        """`cells` of column `index` like `-1234.5`, and empty where they are no numbers."""
+        cells = self.with_points(index, undecorated(cells))
+        return pc.replace_substring(cells, ",", "") if pc.any(pc.match_substring(cells, ",")).as_py() else cells
+
+    def _prepared(self, cells: pa.Array) -> pa.Array:
+        return undecorated(cells)
+
+    def _has_decimal_commas(self, index: int) -> bool:
+        own = self._examples[index].keys()
+        if own & {"0.5", "1,234.5"} and not own & {"0,5", "1.234,5"}:
+            return False  # any commas group thousands
+        return super()._has_decimal_commas(index)
+
+
+def undecorated(cells: pa.Array) -> pa.Array:
+    """Each `WRITTEN_NUMBER` with only its sign, digits, points and commas. Other cells become empty."""
+    if pc.all(pc.match_substring_regex(cells, _BARE_NUMBER), min_count=0).as_py():
+        return cells
+    cells = pc.if_else(pc.match_substring_regex(cells, WRITTEN_NUMBER), cells, "")
+    cells = pc.replace_substring_regex(cells, rf"{_GAP}|[\p{{Sc}}%)]", "")
+    cells = pc.replace_substring_regex(pc.replace_substring_regex(cells, r"[(\x{2212}]", "-"), "^(.+)-$", r"-\1")
+    return pc.if_else(pc.match_substring_regex(cells, f"^[-+]?{_LAKHS}$"), pc.replace_substring(cells, ",", ""), cells)
 
 
 def _are_numbers(cells: pa.Array) -> bool:

@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from graphshard.common.arrays import NpzArray, map_array, reading_header
 from graphshard.errors import InputError
+from graphshard.partition.store.encoders import Encoder
 
 CHUNK_BYTES = 16 << 20
 
@@ -52,6 +54,24 @@ class SparseRows:
             raise InputError(f"{self._path} is damaged. Save it again with scipy.sparse.save_npz.") from None
 
 
+@dataclass(frozen=True)
+class StreamedRows:
+    """Rows that are made anew, in pieces of bounded size, each time they are read."""
+
+    shape: tuple[int, int]
+    pieces: Callable[[], Iterator[np.ndarray]]
+    ndim = 2
+    dtype = np.dtype(np.float32)
+
+    def numbered(self) -> Iterator[tuple[int, np.ndarray]]:
+        start = 0
+        for piece in self.pieces():
+            yield start, piece
+            start += len(piece)
+        if start != self.shape[0]:
+            raise InputError("A table changed while it was being read. Partition again once it is complete.")
+
+
 def load_matrix(path: Path) -> Any:
     """A mapped .npy array, or the SciPy sparse matrix in a .npz file."""
     try:
@@ -71,7 +91,9 @@ def load_matrix(path: Path) -> Any:
 
 
 def row_chunks(values: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """Dense pieces of bounded size from a 2-D array or `SparseRows`, each with its first row's number."""
+    """Dense pieces of bounded size from a 2-D array, `SparseRows` or `StreamedRows`, each with its first row."""
+    if isinstance(values, StreamedRows):
+        return values.numbered()
     step = max(1, CHUNK_BYTES // (4 * values.shape[1]))
     starts = range(0, values.shape[0], step)
     pieces = values.pieces(step) if isinstance(values, SparseRows) else (values[at : at + step] for at in starts)
@@ -81,7 +103,9 @@ def row_chunks(values: Any) -> Iterator[tuple[int, np.ndarray]]:
 class Matrix:
     """One row of numbers for each node or edge, read a bounded number of rows at a time."""
 
-    def __init__(self, values: Any, origin: str, columns: Sequence[tuple[str, int]] = ()) -> None:
+    def __init__(
+        self, values: Any, origin: str, columns: Sequence[tuple[str, int]] = (), encoders: Sequence[Encoder] = ()
+    ) -> None:
         """`columns` has the name and width of each table column that the rows were made from."""
         if values.ndim not in (1, 2) or values.dtype.kind not in "biuf" or 0 in values.shape[1:]:
             raise InputError(
@@ -89,7 +113,7 @@ class Matrix:
                 "Features must be numbers, of shape (rows, width)."
             )
         self._values = values[:, None] if values.ndim == 1 else values
-        self.origin, self.columns = origin, list(columns)
+        self.origin, self.columns, self.encoders = origin, list(columns), list(encoders)
         self.width = int(self._values.shape[1])
 
     def require_rows(self, count: int, of_what: str) -> None:

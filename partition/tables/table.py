@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from graphshard.common.files import is_out_of_room
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.tables.decimals import Decimals
+from graphshard.partition.tables.decimals import Decimals, WrittenNumbers, undecorated
 from graphshard.partition.tables.delimited import DelimitedFile, Rows
 from graphshard.partition.tables.dialect import matching_columns
 from graphshard.partition.tables.file_lists import find_files
@@ -28,7 +28,9 @@ class Chunk:
     rows: np.ndarray  # each row's number in the file, from 1; in a text file, its line
     columns: dict[str, pa.Array]
     separator: str  # empty for Parquet
+    table: "Table"
     number_reader: NumberReader | None = None
+    written_number_reader: NumberReader | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -41,6 +43,15 @@ class Chunk:
     def with_decimal_points(self, name: str) -> pa.Array:
         """A column, with its numbers rewritten if a text file has them with decimal commas."""
         return self.number_reader(name, self.columns[name]) if self.number_reader else self.columns[name]
+
+    def with_plain_numbers(self, name: str, cells: pa.Array) -> pa.Array:
+        """Text `cells` of a column, with numbers such as `$1,234.50` rewritten as `1234.50`."""
+        return self.written_number_reader(name, cells) if self.written_number_reader else undecorated(cells)
+
+    def select(self, rows: slice | np.ndarray) -> "Chunk":
+        """The rows in a slice or a boolean mask."""
+        columns = {k: v[rows] if isinstance(rows, slice) else v.filter(rows) for k, v in self.columns.items()}
+        return replace(self, rows=self.rows[rows], columns=columns)
 
     def place(self, index: int) -> str:
         return f"{self.path}, {'line' if self.is_text else 'row'} {self.rows[index]}"
@@ -88,12 +99,13 @@ class Table:
     ) -> None:
         """`keys` are the columns that every file must have; `header` names those of a headerless file."""
         patterns = [patterns] if isinstance(patterns, str) else patterns
+        self.options = options or TextOptions()
         self._remarks: list[str] = []
         paths = [path for pattern in patterns for path in find_files(base, pattern, self._remarks)]
         self.name = ", ".join(str(base / pattern) for pattern in patterns)
         if repeated := [path for path, count in Counter(paths).items() if count > 1]:
             self._remarks.append(f"{repeated[0]} is listed more than once, so its rows are read more than once.")
-        self.files = [_open(path, keys, header, options or TextOptions()) for path in paths if path.stat().st_size]
+        self.files = [_open(path, keys, header, self.options) for path in paths if path.stat().st_size]
         if not self.files and not header:
             raise InputError(f"{self.name} is empty. A table with no rows still needs its header line.")
         self._keys = {file: [_find_column(file, key) for key in keys] for file in self.files}
@@ -101,6 +113,18 @@ class Table:
         self.is_text = any(file.separator for file in self.files)
         self.columns_read: set[tuple[Path, str]] = set()
         self._decimals: dict[tuple[Path, tuple[int, ...]], Decimals] = {}
+        self._written_numbers: dict[Path, WrittenNumbers] = {}
+        self._decisions: dict[str, str] = {}
+
+    def decided(self, question: str, decide: Callable[[], str]) -> str:
+        """The answer to a question about all rows, which `decide` is asked only once."""
+        if question not in self._decisions:
+            self._decisions[question] = decide()
+        return self._decisions[question]
+
+    def remark(self, text: str) -> None:
+        if text not in self._remarks:
+            self._remarks.append(text)
 
     def has(self, name: str) -> bool:
         return any(matching_columns(file.names, name) for file in self.files)
@@ -112,7 +136,8 @@ class Table:
     def remarks(self) -> list[str]:
         """What reading the table skipped or assumed."""
         of_text = (remark for file in self.files if isinstance(file, DelimitedFile) for remark in file.remarks())
-        of_numbers = (remark for decimals in self._decimals.values() for remark in decimals.remarks.values())
+        deciders = [*self._decimals.values(), *self._written_numbers.values()]
+        of_numbers = (remark for decimals in deciders for remark in decimals.remarks.values())
         return [*self._remarks, *of_text, *of_numbers]
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
@@ -121,17 +146,22 @@ class Table:
             if file.rows or all(matching_columns(file.names, name) for name in names):
                 columns = {name: _find_column(file, name) for name in names}
                 self.columns_read.update((file.path.resolve(), file.names[index]) for index in columns.values())
-                with_points = self._number_reader(file, columns) if isinstance(file, DelimitedFile) else None
+                readers = self._number_readers(file, columns) if isinstance(file, DelimitedFile) else ()
                 with reading(file.path):
                     for rows, values in file.read(list(columns.values())):
-                        yield Chunk(file.path, rows, dict(zip(names, values, strict=True)), file.separator, with_points)
+                        cells = dict(zip(names, values, strict=True))
+                        yield Chunk(file.path, rows, cells, file.separator, self, *readers)
 
-    def _number_reader(self, file: DelimitedFile, columns: dict[str, int]) -> NumberReader:
+    def _number_readers(self, file: DelimitedFile, columns: dict[str, int]) -> tuple[NumberReader, NumberReader]:
         # With semicolons, a decimal comma in any column shows where the file is from.
         others = set(range(len(file.names))) - set(self._keys[file]) if file.separator == ";" else set()
         consulted = tuple(sorted({*columns.values(), *others}))
         decimals = self._decimals.setdefault((file.path, consulted), Decimals(file, consulted))
-        return lambda name, cells: decimals.with_points(columns[name], cells)
+        written = self._written_numbers.setdefault(file.path, WrittenNumbers(file, range(len(file.names))))
+        return (
+            lambda name, cells: decimals.with_points(columns[name], cells),
+            lambda name, cells: written.plain(columns[name], cells),
+        )
 
     def place(self, row: int, key: str) -> str:
         """The file and line of the table's row number `row`. It reads the files again, so use it only for errors."""

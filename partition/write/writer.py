@@ -97,7 +97,7 @@ class PartWriter:
         work.watcher.stage("Finishing parts", len(self._folders))
         parts = work.side_by_side([partial(finish, part) for part in range(len(self._folders))])
         manifest = Manifest(
-            format_version=2 if any(kind.labels and kind.labels.gaps for kind in nodes) else 1,
+            format_version=_format_version(nodes, tables),
             node_types=node_types,
             edge_sets=edge_sets,
             edge_types=edge_types,
@@ -218,7 +218,9 @@ class PartWriter:
         return writer.finish()
 
     def _describe_features(self, matrix: Matrix | None) -> Features | None:
-        return Features(width=matrix.width, dtype=self._dtype, columns=matrix.columns) if matrix else None
+        if matrix is None:
+            return None
+        return Features(width=matrix.width, dtype=self._dtype, columns=matrix.columns, encoders=matrix.encoders)
 
     def _describe_part(self, folder: Path, split_by_type: list[np.ndarray]) -> PartInfo:
         src = map_array(folder / "src.npy")
@@ -238,6 +240,14 @@ class PartWriter:
             edges_from=edges_from.tolist(),
             files=files,
         )
+
+
+def _format_version(nodes: list[NodeSet], tables: list[EdgeRows]) -> int:
+    """The oldest that is safe. A release that ignored encoders would apply a model to columns encoded otherwise."""
+    matrices = [*(kind.features for kind in nodes), *(table.features for table in tables)]
+    if any(matrix and matrix.encoders for matrix in matrices):
+        return 3
+    return 2 if any(kind.labels and kind.labels.gaps for kind in nodes) else 1
 
 
 def _slices(array: np.ndarray, step: int) -> Iterator[np.ndarray]:

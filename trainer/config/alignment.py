@@ -77,10 +77,27 @@ def _match_edge_features(graph: Manifest, found: Alignment) -> None:
             found.stored_edge_set[trained] = stored
 
 
+def _require_same_encoders(owner: str, trained: Features | None, given: Features | None) -> None:
+    """Equal widths are not enough: another mean or vocabulary gives the features another meaning."""
+    remedy = "Partition it with --like and the parts that the model was trained on."
+    found = given.encoders if given else []
+    for encoder in trained.encoders if trained else ():
+        own = [other for other in found if other.column.casefold() == encoder.column.casefold()]
+        if not any(encoder.works_like(other) for other in own):
+            problem = "encoded it differently" if own else "did not encode it"
+            raise InputError(
+                f"The model was trained on column {encoder.column!r} of {owner} as a {encoder.kind}, and this graph "
+                f"{problem}. {remedy}"
+            )
+    if found and trained and not trained.columns:
+        raise InputError(f"This graph has encoded columns of {owner}, and the model was trained on none. {remedy}")
+
+
 def _match_columns(
     owner: str, trained: Features | None, given: Features | None, remarks: list[str]
 ) -> np.ndarray | None:
     """Which stored columns make up the model's input row, in order; None if the stored row already is that."""
+    _require_same_encoders(owner, trained, given)
     if not (trained and given and trained.columns and given.columns):
         widths = [features.width if features else "no" for features in (trained, given)]
         if widths[0] != widths[1]:

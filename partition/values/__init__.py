@@ -1,0 +1,1 @@
+"""Cells as people write them, to missing values, numbers and dates."""
