@@ -144,7 +144,8 @@ def test_the_commonest_values_are_exact_in_bounded_memory(exponent):
             assert len(common._values) <= streamed._COUNTERS
 
     add_all()
-    assert (is_rough := common.start_recount()) == (exponent < 3)
+    is_rough = common.start_recount()
+    assert is_rough == (exponent < 3)
     if is_rough:
         add_all()
     ranked = sorted(Counter(values.tolist()).items(), key=lambda pair: (-pair[1], pair[0]))
