@@ -7,7 +7,7 @@ import numpy as np
 
 from graphshard.errors import InputError
 from graphshard.partition.encode.columns import read_scalars, read_terms, slots_of
-from graphshard.partition.encode.guess import STRAY_SHARE, Guess
+from graphshard.partition.encode.guess import Guess, are_few
 from graphshard.partition.encode.statistics import CommonValues, Moments
 from graphshard.partition.store.encoders import ColumnKind, Encoder
 from graphshard.partition.tables.table import Chunk
@@ -58,7 +58,7 @@ class _ScalarFit:
 
     def finish(self, origin: str, remarks: list[str]) -> Encoder:
         moments, earlier = self._moments, self._wish.earlier
-        if self._strays > STRAY_SHARE * (self._strays + moments.count) + 1e-9:
+        if not are_few(self._strays, moments.count):
             raise self._unreadable()
         if self._strays:
             remarks.append(
@@ -153,6 +153,10 @@ def fit_encoders(
 
     for name in (name for name in guesses if name in fits):
         fit = fits[name]
+        if doubt := guesses[name].doubt:
+            remarks.append(
+                f"{origin}: took column {name!r} for words, since {doubt}. If that is wrong, correct the rest."
+            )
         if fit.is_constant:
             left_out[name] = "all the same"
         elif isinstance(fit, _TermFit) and fit.coverage < 0.5 and guesses[name].has_phrases:

@@ -13,10 +13,15 @@ from graphshard.partition.tables.decimals import WRITTEN_NUMBER
 from graphshard.partition.values.cells import FALSE, TRUE, filled, is_among, is_list, is_numeric, mask
 from graphshard.partition.values.dates import ANY_DATE, COMPACT_DATE, is_temporal
 
-STRAY_SHARE = 0.1  # a column of numbers or dates may have this share of other cells
+_STRAY_SHARE = 0.1
 _TAGGED_SHARE = 0.05
 _KEY_NAME = re.compile(r"(?i:(^|[\s_.-])id)$|[a-z]I[dD]$")
 _PATTERNS = {"date": ANY_DATE, "tagged": r"\|", "phrase": r"\S\s+\S|\p{Han}{4}"}
+
+
+def are_few(strays: int, readable: int) -> bool:
+    """Whether a column of numbers or dates may have this many other cells."""
+    return strays <= max(_STRAY_SHARE * (strays + readable), readable >= 3)
 
 
 class Guess:
@@ -48,6 +53,17 @@ class Guess:
     def _share(self, sign: str) -> float:
         return self._cells[sign] / max(self._cells["filled"], 1)
 
+    def _nearly_all(self, sign: str) -> bool:
+        return are_few(self._cells["filled"] - self._cells[sign], self._cells[sign])
+
+    @property
+    def doubt(self) -> str | None:
+        """What is odd about the guess, if most cells are numbers or dates and the others are too many."""
+        for sign in ("number", "date"):
+            if self._share(sign) >= 0.5 and not self._nearly_all(sign):
+                return f"only {self._share(sign):.0%} of its cells are {sign}s"
+        return None
+
     @property
     def obstacle(self) -> str | None:
         """Why the column cannot be encoded, if that is so."""
@@ -64,9 +80,9 @@ class Guess:
         """A category or tags may yet turn out to be text, once their values have been counted."""
         if self._share("boolean") == 1:
             return "boolean"
-        if self._share("date") >= 1 - STRAY_SHARE or self._share("compact date") == 1:
+        if self._nearly_all("date") or self._share("compact date") == 1:
             return "date"
-        if self._share("number") >= 1 - STRAY_SHARE and not (self._cells["code"] or self._is_named_like_a_key):
+        if self._nearly_all("number") and not (self._cells["code"] or self._is_named_like_a_key):
             return "number"
         return "tags" if self._share("tagged") >= _TAGGED_SHARE else "category"
 

@@ -38,7 +38,9 @@ class Encoder(pydantic.BaseModel):
 
     def describe(self) -> str:
         """What the column became, in a few words."""
-        shown = ", ".join(value[:20] for value in self.values[:3]) + (", ..." if len(self.values) > 3 else "")
+        shown = ", ".join(repr(value[:20])[1:-1] for value in self.values[:3]) + (
+            ", ..." if len(self.values) > 3 else ""
+        )
         detail = {
             "number": f" (mean {self.mean:.6g}, spread {self.spread:.6g})",
             "date": " with a time of day" if self.has_time_of_day else "",

@@ -115,8 +115,11 @@ class WrittenNumbers(Decimals):
 
     def _has_decimal_commas(self, index: int) -> bool:
         own = self._examples[index].keys()
+        in_file = {shape for examples in self._examples.values() for shape in examples}
         if own & {"0.5", "1,234.5"} and not own & {"0,5", "1.234,5"}:
             return False  # any commas group thousands
+        if "1,234.5" in in_file and not in_file & {"0,5", "1.234,5"}:
+            return False
         return super()._has_decimal_commas(index)
 
 

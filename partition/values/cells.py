@@ -49,6 +49,9 @@ def filled(column: pa.Array) -> pa.Array:
         return pc.if_else(pc.is_nan(column), None, column)
     if not is_text(column):
         return column
+    if not pc.all(pc.string_is_ascii(column), min_count=0).as_py():
+        is_fullwidth = pc.match_substring_regex(column, r"[\x{ff01}-\x{ff5e}]")  # as East Asian keyboards type digits
+        column = pc.if_else(is_fullwidth, pc.utf8_normalize(column, "NFKD"), column)
     column = pc.utf8_trim_whitespace(column)
     return pc.if_else(is_among(column, MISSING), None, column)
 

@@ -166,16 +166,20 @@ def test_what_auto_makes_of_odd_columns(tmp_path):
         "statusId": rows % 3,
         "price": [*rows[:-1], "#DIV/0!"],
         "token": [f"x{n}" for n in rows],
+        "place": [n % 5 or "retired" for n in rows],
         "same": ["a"] * 100,
         "nothing": [""] * 100,
         "many": [f"v{n % 40}" for n in rows],
     }
     graph, remarks = read_with_remarks(tmp_path, people(columns))
-    assert kinds(graph) == {"zip": "category", "statusId": "category", "price": "number", "many": "category"}
+    assert kinds(graph) == {"zip": "category", "statusId": "category", "price": "number"} | dict.fromkeys(
+        ["place", "many"], "category"
+    )
     assert by_column(graph)["price:number"][-1].tolist() == [0, 1]
     assert by_column(graph)["many:category"].sum(axis=0)[32:].tolist() == [16]
     assert "line 101: column 'price' has '#DIV/0!', which is not a number. Took 1 such" in remarks
     assert "nothing (empty), token (hardly repeats), same (all the same)" in remarks
+    assert "took column 'place' for words, since only 80% of its cells are numbers" in remarks
     assert "16 of 100 values in column 'many' are rare" in remarks
 
 
