@@ -96,6 +96,7 @@ CASES = {
         at_least=0.795,
     ),
     "photo-sage": Case(partial(labelled, "amazon_photo"), PHOTO, 3, reference=references.photo, within=0.01),
+    "photo-sage-labor": Case(partial(labelled, "amazon_photo"), f"{PHOTO} --sampling labor", 3),
     "photo-sage-float16": Case(partial(labelled, "amazon_photo", "--feature-dtype", "float16"), PHOTO, 1),
     "cora-vgae": Case(
         partial(labelled, "cora", "--edge-split", "0.85,0.05,0.1"),
@@ -182,7 +183,7 @@ def main() -> None:
     if not DATA.is_dir():
         sys.exit(f"The public graphs are not in {DATA}. Set GRAPHSHARD_TEST_DATA; see docs/accuracy.md.")
     FOLDER.mkdir(parents=True, exist_ok=True)
-    rows, met = [], True
+    rows, met, scores = [], True, {}
     for name in names:
         case, found = CASES[name], measure(name, CASES[name])
         rows.append(
@@ -190,6 +191,9 @@ def main() -> None:
         )
         goal = mean(found["dgl"]) - case.within if case.within else case.at_least
         print(*rows[-1], sep=" | ", flush=True)
+        scores[name] = mean(found["ours"])
+        if name == "photo-sage-labor" and "photo-sage" in scores:
+            goal = scores["photo-sage"] - 0.01
         if goal:
             met &= check(f"{name}: {shown(found['ours'])}; goal {goal:.3f}", mean(found["ours"]) >= goal)
     print_table(["Case", "Test metric", "Seeds", "graphshard", "One-process DGL", "Seconds a run"], rows)

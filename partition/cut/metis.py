@@ -4,9 +4,13 @@ METIS holds the GIL, takes over SIGTERM, prints to standard output and corrupts 
 None of that may reach the partitioner itself.
 """
 
+import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +22,28 @@ from graphshard.errors import GraphshardError
 _ARRAYS = ("indptr", "neighbour", "edge_weight", "node_weight")
 # A backstop for a hang: METIS takes about a second for each million entries.
 _BASE_SECONDS, _SECONDS_PER_ENTRY = 600, 1e-4
+_STANDING_BY: ContextVar[subprocess.Popen[bytes] | None] = ContextVar("metis", default=None)
+
+
+@contextmanager
+def _child_process() -> Iterator[subprocess.Popen[bytes]]:
+    command, pipe = module_command(__name__, os.getpid()), subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=subprocess.DEVNULL, stderr=pipe) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+@contextmanager
+def metis_standing_by() -> Iterator[None]:
+    """Start the process for the next `run_metis` now, so that its imports overlap the reading of the graph."""
+    with _child_process() as child:
+        _STANDING_BY.set(child)
+        try:
+            yield
+        finally:
+            _STANDING_BY.set(None)
 
 
 def run_metis(arrays: tuple[np.ndarray, ...], parts: int, seed: int, folder: Path) -> np.ndarray:
@@ -25,14 +51,15 @@ def run_metis(arrays: tuple[np.ndarray, ...], parts: int, seed: int, folder: Pat
     for name, array in zip(_ARRAYS, arrays, strict=True):
         save_array(folder / f"metis-{name}.npy", array.astype(np.int64, copy=False))
     save_array(folder / "metis-owner.npy", np.full(len(arrays[3]), -1, np.int32))  # so that a full disk shows here
-    command = module_command(__name__, os.getpid(), folder, parts, seed)
-    deadline = _BASE_SECONDS + _SECONDS_PER_ENTRY * len(arrays[1])
+    deadline, ready = _BASE_SECONDS + _SECONDS_PER_ENTRY * len(arrays[1]), _STANDING_BY.get()
+    _STANDING_BY.set(None)
     try:
-        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=deadline)
+        with nullcontext(ready) if ready else _child_process() as child:
+            _, errors = child.communicate(json.dumps([str(folder), parts, seed]).encode(), deadline)
     except subprocess.TimeoutExpired:
         raise GraphshardError(f"METIS did not finish in {deadline:.0f} seconds. Try another --seed.") from None
     if child.returncode:
-        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
         raise GraphshardError(
             f"METIS failed with status {child.returncode}, most likely for lack of memory. Give a "
             f"smaller --memory, so that it gets a smaller graph. {last_line}"
@@ -43,9 +70,11 @@ def run_metis(arrays: tuple[np.ndarray, ...], parts: int, seed: int, folder: Pat
     return owner
 
 
-def _child(folder: Path, parts: int, seed: int) -> None:
+def _child() -> None:
     import pymetis
 
+    name, parts, seed = json.load(sys.stdin)
+    folder = Path(name)
     indptr, neighbour, edge_weight, node_weight = (
         np.load(folder / f"metis-{name}.npy", mmap_mode="c").astype(pymetis.zero_copy_dtype(), copy=False)
         for name in _ARRAYS
@@ -63,4 +92,5 @@ def _child(folder: Path, parts: int, seed: int) -> None:
 
 if __name__ == "__main__":
     die_with_parent(int(sys.argv[1]))
-    _child(Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    _child()
+    os._exit(0)  # the cut is in the mapped file

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numba import njit
 
 from graphshard.common.hashing import mix
+from graphshard.common.kernel import kernel
 
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 
@@ -24,7 +24,7 @@ def hashed_words(cells: pa.Array, buckets: int) -> np.ndarray:
     return rows
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _count_words(text: np.ndarray, offsets: np.ndarray, rows: np.ndarray) -> None:
     """Each word adds 1 or -1 to one bucket, so that collisions cancel on average."""
     for row in range(len(rows)):

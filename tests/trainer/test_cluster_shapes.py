@@ -66,8 +66,9 @@ def nodes(plain, tmp_path_factory):
     dropout = {"hidden": 8, "fanout": [3, 2], "batch_size": 7, "epochs": 2}
     runs = {
         "float32": {**SAME, "batch_size": 3, "epochs": 1},
-        "long": {**EXACT, "batch_size": 1, "epochs": 7, "eval_every": 7},
+        "long": {**EXACT, "batch_size": 1, "epochs": 7, "eval_every": 7, "model": "gat"},
         **{model: {**EXACT, "model": model, "batch_size": 8, "epochs": 1} for model in ("gcn", "gat", "gin", "cheb")},
+        "labor": {**EXACT, "sampling": "labor", "batch_size": 8, "epochs": 1},
         "inductive": {**EXACT, "inductive": True, "batch_size": 8, "epochs": 1},
         "cached": dropout,
         "uncached": {**dropout, "cache": False},
@@ -96,13 +97,15 @@ class TestNodes:
         assert len(losses(nodes.many / "long")) >= 200
         assert_alike(nodes, "long")
 
-    @pytest.mark.parametrize("name", ["gcn", "gat", "gin", "cheb", "inductive"])
+    @pytest.mark.parametrize("name", ["gcn", "gat", "gin", "cheb", "labor", "inductive"])
     def test_every_model_agrees(self, nodes, name):
         assert_alike(nodes, name)
 
     def test_the_cache_changes_no_result(self, nodes):
         cached, uncached = nodes.many / "cached", nodes.many / "uncached"
         assert [read_lines(run / "epochs.jsonl")[0]["cache_hit_rate"] > 0 for run in (cached, uncached)] == [1, 0]
+        (first, _), (second, _) = (read_lines(run / "epochs.jsonl") for run in (cached, uncached))
+        assert 0 < first["received_bytes"] < second["received_bytes"] and 7 < first["input_nodes"] <= 7 * 4 * 3
         assert losses(cached) == losses(uncached)
         assert_same_weights(cached, uncached)
 

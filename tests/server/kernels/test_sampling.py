@@ -1,5 +1,6 @@
 from collections import Counter
 from itertools import combinations
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ from scipy.stats import chisquare
 from graphshard.common.hashing import Purpose, stream
 from graphshard.partition.store.manifest import View, read_manifest
 from graphshard.server.host import HostParts
+from graphshard.server.kernels import bits
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route, route_sorted
 from graphshard.server.kernels.relabel import relabel
 from graphshard.server.kernels.sampling import ALL, Query
-from graphshard.trainer.features.cache import IdSet
 from tests.support import cut_files, read_back
 
 
@@ -101,10 +102,13 @@ def test_relabelling_numbers_nodes_as_they_are_first_reached(known, reached, sca
 
 
 @given(st.sets(st.integers(0, 999)))
-def test_an_id_set_gives_ranks(members):
-    members = sorted(members)
-    ranks = IdSet.of(np.array(members, np.int64), 1000).ranks_of(np.arange(1000))
-    assert ranks.tolist() == [members.index(node) if node in members else -1 for node in range(1000)]
+def test_a_set_of_bits_counts_and_finds_its_members(members):
+    members, flags = sorted(members), np.isin(np.arange(1024), list(members))
+    with patch.object(bits, "_SCAN", 256):
+        words = bits.bits_where(1024, flags.__getitem__)
+    numbers = bits.numbers_of(words, np.arange(1024))
+    assert numbers.tolist() == [members.index(node) if node in members else -1 for node in range(1024)]
+    assert bits.members_at(words, np.arange(bits.count_members(words))).tolist() == members
 
 
 @pytest.mark.parametrize(("rows", "width"), [(50, 3), (40_000, 128)])

@@ -1,4 +1,3 @@
-import fcntl
 import json
 import shutil
 import subprocess
@@ -21,9 +20,7 @@ from graphshard.server.rpc import graph_pb2, wire
 from graphshard.server.rpc.peer import Peer, ServerUnreachable
 from graphshard.server.rpc.service import start_server
 from graphshard.server.tables import TableName, degree_table, edge_features_table, features_table, key_table
-from graphshard.trainer.features.cache import open_cache
-from graphshard.trainer.features.popularity import by_popularity, fill_cache, reach_hazards
-from graphshard.trainer.runtime.host_files import made_once
+from graphshard.trainer.features.popularity import reach_hazards
 from graphshard.trainer.sampling.sampler import NeighbourSampler, SampleRequest
 from tests.support import ROOT, cut_files, served
 
@@ -96,6 +93,7 @@ def bad_requests(own):
         {"max_edges": 2**40},
         {"weighted": True},
         {"members": True},
+        {"labor_job": "other"},
     ]:
         yield "Sample", graph_pb2.SampleRequest(**sample | change)
     for change in [
@@ -200,23 +198,6 @@ class _Local:
         self.sample, self.manifest = host.sample, host.manifest
 
 
-def test_the_cache_keeps_the_likeliest_remote_rows_within_its_budget(plain, tmp_path):
-    from graphshard.server.sources import RowCounts
-
-    with served(plain.parts(2), 2, tmp_path) as hosts:
-        client, table, nodes = hosts.client, features_table(hosts.manifest, 0), np.arange(240)
-        uncached, counts = client.fetch(table, nodes), RowCounts()
-        fill_cache(client, by_popularity(1.0 + nodes), 1000, tmp_path)
-        (cache,) = open_cache(tmp_path, 1).values()
-        assert 1000 - table.row_bytes < cache.rows.nbytes + cache.index.words.nbytes <= 1000
-        client.fill(client.wanted(table, nodes), rows := np.empty_like(uncached), counts, [cache])
-        own = hosts.manifest.part_starts[1]
-        assert np.array_equal(rows, uncached) and counts == {"local": own, "cached": 29, "remote": 240 - own - 29}
-        hosts.servers[0].stop(None).wait(30)
-        client.fill(client.wanted(table, nodes[-29:]), rows[:29], counts, [cache])
-        assert np.array_equal(rows[:29], uncached[-29:])
-
-
 def test_a_host_that_can_read_a_part_does_not_own_it(plain, tmp_path):
     from graphshard.server.client import GraphClient
 
@@ -237,13 +218,6 @@ def test_a_host_that_can_read_a_part_does_not_own_it(plain, tmp_path):
             [0],
         )
         reader.close()
-
-
-def test_the_wait_for_another_trainers_cache_has_a_deadline(tmp_path):
-    with open(tmp_path / "cache.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(ClusterError, match=r"did not fill the cache within 0\.2 seconds"):
-            made_once(tmp_path / "cache", print, 0.2)
 
 
 def test_offsets_past_two_to_the_31(tmp_path):
