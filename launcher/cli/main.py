@@ -47,6 +47,7 @@ def build_app() -> typer.Typer:
 
 def _run(app: typer.Typer, name: str) -> None:
     collect_garbage_seldom()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with needing_room("a file"):  # writers name their own file; this is for those inside libraries
             app(prog_name=name)

@@ -34,7 +34,7 @@ def _count_words(text: np.ndarray, offsets: np.ndarray, rows: np.ndarray) -> Non
             if byte > 127 or 97 <= byte <= 122 or 48 <= byte <= 57:
                 word, length = (word ^ np.uint64(byte)) * _FNV_PRIME, length + 1
             elif length:
-                bits = mix(np.int64(word >> np.uint64(1)), 0)
+                bits = mix(np.int64(word >> np.uint64(1)), 0)  # type: ignore[arg-type]
                 rows[row, (bits >> 1) % rows.shape[1]] += 1 if bits & 1 else -1
                 word, length = _FNV_START, 0
         squares = 0.0

@@ -39,9 +39,9 @@ def relu_dropout(h: Tensor, rate: float) -> Tensor:
     """`F.dropout(h.relu(), rate)`. It may overwrite `h`, and the gradient of its result."""
     if not rate:
         return h.relu_()
-    if h.is_cuda or h.dtype == torch.bfloat16:
+    if h.is_cuda:
         return F.dropout(h.relu_(), rate)
-    return _ReluDropout.apply(h, rate)
+    return _ReluDropout.apply(h.float() if h.dtype == torch.bfloat16 else h, rate)
 
 
 class _ReluDropout(torch.autograd.Function):

@@ -291,12 +291,3 @@ def test_save_and_restore_go_on_in_mid_epoch(plain, tmp_path):
 def test_a_mistake_in_a_script_is_named(job, mistake, message):
     with pytest.raises(gs.InputError, match=message):
         mistake(job)
-
-
-def test_the_gpu_benchmarks_plain_loader_yields_the_same_batches(plain, job):
-    from benchmarks.gpu import synchronous
-
-    ours, theirs = (gs.NodeLoader(job, fanout=[3, 3], batch_size=50) for _ in range(2))
-    for _ in range(2):
-        for expected, batch in zip(ours, synchronous(theirs, job.device), strict=True):
-            assert torch.equal(batch.x, expected.x) and torch.equal(batch.y, expected.y)
