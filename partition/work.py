@@ -87,6 +87,13 @@ class Work:
                 f"{format_size(self.budget)}. Raise --memory, or use a larger machine."
             )
 
+    def require_spare(self, size: int, purpose: str) -> None:
+        if size > self.spare:
+            raise InputError(
+                f"Reading {purpose} needs --memory {-(-(self.held + size) // 2**20)}M or more, and the budget is "
+                f"{format_size(self.budget)}. Raise --memory, or use a larger machine."
+            )
+
     def require_disk(self, out: Path, out_bytes: int, scratch_bytes: int) -> None:
         needs = [(out, out_bytes, "--out"), (self.scratch, scratch_bytes, "--scratch")]
         if out.stat().st_dev == self.scratch.stat().st_dev:

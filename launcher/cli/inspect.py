@@ -14,6 +14,7 @@ from graphshard.partition.store.summary import node_counts, random_cut, stored_b
 from graphshard.partition.store.verify import check_contents, check_sizes
 
 _UNEVEN = 1.1
+_LABEL_UNITS = {"class": "classes", "multilabel": "labels, several a node", "regression": "regression target(s)"}
 
 
 def inspect(
@@ -57,17 +58,23 @@ def print_summary(manifest: Manifest) -> None:
         if kind.features:
             facts.append(f"{kind.features.width} {kind.features.dtype} features")
         if kind.labels:
-            unit = {"class": "classes", "multilabel": "labels, several a node", "regression": "regression target(s)"}
-            facts.append(f"{len(kind.labels.names):,} {unit[kind.labels.kind]}")
+            facts.append(f"{len(kind.labels.names):,} {_LABEL_UNITS[kind.labels.kind]}")
+        if kind.timed:
+            facts.append("timed")
         sizes = [manifest.split_size(index, split) for split in (Split.TRAIN, Split.VAL, Split.TEST)]
         if any(sizes):
             facts.append("train/val/test " + "/".join(f"{size:,}" for size in sizes))
         print(f"  {kind.name}: {'; '.join(facts)}")
         _print_encoders(kind.features)
     for edges in manifest.edge_sets:
-        if edges.features and edges.features.encoders:
-            print(f"  {edges.name}: {edges.rows:,} edge rows; {edges.features.width} {edges.features.dtype} features")
+        if (edges.features and edges.features.encoders) or edges.labels or edges.timed:
+            facts = [f"{edges.rows:,} edge rows"]
+            facts += [f"{edges.features.width} {edges.features.dtype} features"] if edges.features else []
+            facts += [f"{len(edges.labels.names):,} {_LABEL_UNITS[edges.labels.kind]}"] if edges.labels else []
+            print(f"  {edges.name}: {'; '.join([*facts, 'timed'] if edges.timed else facts)}")
             _print_encoders(edges.features)
+    if clock := manifest.clock:
+        print(f"Times: {clock.kind}s, from {clock.format(clock.earliest)} to {clock.format(clock.latest)}")
     balance = ", ".join(f"{name} {value:.3f}" for name, value in summary["balance"].items())
     print(f"Cut: {summary['cut']:.1%} of edges, against {random_cut(manifest):.1%} for a random one")
     print(f"Largest part over the mean: {balance}")

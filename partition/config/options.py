@@ -29,12 +29,15 @@ class InputOptions(TextOptions):
     )
     encode: Literal["auto"] | None = Field(None, description="Make features of all columns that have no other role.")
     like: Path | None = Field(None, description="Earlier parts, whose encoders and class names are used again.")
+    time: str | None = Field(None, description="The column of dates or numbers that says when a row came to exist.")
+    edge_label: str | None = Field(None, description="The column with each edge's label.")
 
 
 class PartitionOptions(Settings):
     parts: int = Field(ge=1, le=MAX_PARTS, description="How many parts to cut. A host can hold several.")
     split: Shares | None = Field(None, description="Draw train, val and test nodes in these shares: 0.6,0.2,0.2.")
     edge_split: Shares | None = Field(None, description="Draw train, val and test edges in these shares.")
+    split_by: Literal["random", "time"] = Field("random", description="time trains on the earliest rows.")
     method: Literal["auto", "metis", "random"] = Field("auto", description="auto coarsens a large graph for METIS.")
     assignment: Path | None = Field(None, description="A cut made elsewhere: each node's part, one a line.")
     memory: Size | None = Field(None, description="The memory budget, such as 4G. By default, what is free.")
@@ -47,6 +50,8 @@ class PartitionOptions(Settings):
     def _check(self) -> "PartitionOptions":
         if self.assignment and self.method != "auto":
             raise ValueError("Give --assignment or --method, not both")
+        if self.split_by == "time" and not (self.split or self.edge_split):
+            raise ValueError("--split-by time needs the shares: give --split or --edge-split, such as 0.7,0.15,0.15")
         return self
 
 

@@ -39,17 +39,39 @@ Files = str | list[str]
 GRAPH_TYPE = "graph"
 
 
+class Threshold(Settings):
+    """Two classes from a column of numbers: 1 where the number is strictly below, or above, and else 0."""
+
+    column: str
+    below: float | None = None
+    above: float | None = None
+
+
+def _check_label(value: Any) -> Any:
+    is_threshold = isinstance(value, dict) and {key for key in value if value[key] is not None} in (
+        {"column", "below"},
+        {"column", "above"},
+    )
+    if not (is_threshold or value is None or isinstance(value, str | Threshold)):
+        raise ValueError("give a column, or two classes like {column: rating, below: 0} or {column: rating, above: 3}")
+    return value
+
+
+Label = Annotated[Threshold | str | None, BeforeValidator(_check_label)]
+
+
 class TableSpec(TextOptions):
     columns: list[str] | None = None  # names for a file that has no header
     features: str | list[str] | None = None  # a .npy or .npz file, or columns
     split: str | None = None
     encode: Annotated[Encode | None, BeforeValidator(_check_encode)] = None
+    time: str | None = None
 
 
 class NodeSpec(TableSpec):
     file: Files | None = None
     id: str | None = None
-    label: str | None = None  # a column or a .npy file
+    label: Label = None  # a column or a .npy file
     label_kind: LabelKind | None = None
     graph: str | None = None  # with many small graphs: the column that says which a node is in
     links: dict[str, str] = Field(default_factory=dict)  # foreign keys: the node type that each column points at
@@ -66,6 +88,8 @@ class EdgeSpec(TableSpec):
     reverse: bool = False
     undirected: bool = False
     reverse_of: str | dict[str, str] | None = None  # an edge type; with `relation`, one for each relation named
+    label: Label = None
+    label_kind: LabelKind | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "EdgeSpec":
@@ -98,7 +122,9 @@ class GraphSpec(Settings):
                 raise ValueError(f"nodes.{name} needs `graph`, the column that says which graph a node is in")
             if name == GRAPH_TYPE:
                 raise ValueError(f"with many graphs, no node type may be named {GRAPH_TYPE!r}")
-        if self.graphs and (self.graphs.features or self.graphs.graph or self.graphs.encode or self.graphs.links):
+        if self.graphs and (
+            self.graphs.features or self.graphs.graph or self.graphs.encode or self.graphs.links or self.graphs.time
+        ):
             raise ValueError("`graphs` takes file, id, label, label_kind and split")
         return self
 

@@ -78,13 +78,7 @@ class TableEncoding:
                 yield rows
 
     def _is(self, column: str, names: Sequence[str]) -> bool:
-        """Whether `column` and any of `names` lead to the same column of a file."""
-        headers = {tuple(file.names) for table in self.tables for file in table.files}
-        return any(
-            set(matching_columns(list(header), column)) & set(matching_columns(list(header), name))
-            for header in headers
-            for name in names
-        )
+        return any(table.is_among(column, names) for table in self.tables)
 
     def _wishes(self, origin: str) -> list[Wish]:
         named = self.setting if isinstance(self.setting, dict) else {}

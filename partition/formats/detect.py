@@ -103,13 +103,14 @@ def _with_flags(description: Description, given: InputOptions, has_fields: bool)
         raise InputError("The graph has several node types, so --nodes, --features and --labels belong in graph.yaml.")
     for entry in content["nodes"].values():
         entry |= changes
-    for entry in [*content["nodes"].values(), content["graphs"] or {}] if given.label_kind else ():
+    tables = [*content["nodes"].values(), *content["edges"].values()]
+    for entry in [*tables, content["graphs"] or {}] if given.label_kind else ():
         entry["label_kind"] = given.label_kind
-    for entry in filter(None, [*content["nodes"].values(), *content["edges"].values(), content["graphs"]]):
+    for entry in filter(None, [*tables, content["graphs"]]):
         entry |= given.model_dump(include=set(TextOptions.model_fields), exclude_none=True)
     for entry in content["edges"].values():
         entry |= given.model_dump(include={"undirected", "reverse"}, exclude_unset=True)
-    for entry in [*content["nodes"].values(), *content["edges"].values()] if given.encode else ():
+    for entry in tables if given.encode else ():
         entry["encode"] = entry["encode"] or (given.encode if entry["file"] else None)
     with_relations = [entry for entry in content["edges"].values() if entry["relation"]]
     for name, other in given.reverse_of.items():

@@ -11,6 +11,7 @@ import numpy as np
 from numba import njit
 
 from graphshard.common.arrays import ArrayWriter, windows
+from graphshard.common.hashing import mix
 from graphshard.common.intrinsics import prefetch_row
 from graphshard.partition.graph.edge_types import EdgeTypes
 from graphshard.partition.graph.edges import EdgeRows
@@ -41,7 +42,10 @@ class Adjacency:
     withheld: int  # other rows that left the training view, as reverses or repeats of held-out edges
 
 
-def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: np.ndarray, work: Work) -> Adjacency:
+def build_adjacency(
+    tables: list[EdgeRows], numbering: EdgeTypes, is_training: np.ndarray, row_time: np.ndarray, work: Work
+) -> Adjacency:
+    """`row_time` has each edge key's own time, or is empty. Rows at different times are not repeats of each other."""
     nodes = len(is_training)
     raw_indptr = np.zeros(nodes + 1, np.int64)
     for table in tables:
@@ -72,7 +76,7 @@ def build_adjacency(tables: list[EdgeRows], numbering: EdgeTypes, is_training: n
             )
             _scatter(rows, both_types, mirror, row_starts[index], start, cursor, entries)
         counts = (indptr[start + 1 : stop + 1], stored[start:stop], own_tally)
-        kept = _settle(entries, bounds, relation, undirected, is_training, start, counts)
+        kept = _settle(entries, bounds, relation, undirected, is_training, row_time, start, counts)
         columns = [np.empty(kept, dtype) for dtype in dtypes.values()]
         _unpack(entries, *columns)
         work.advance(len(entries))
@@ -134,15 +138,16 @@ def _settle(
     relation: np.ndarray,
     undirected: np.ndarray,
     is_training: np.ndarray,
+    row_time: np.ndarray,
     start: int,
     counts: tuple,
 ) -> int:
     """Merge undirected repeats, work out views, and order by type, compacting `entries` in place."""
     kept_counts, stored_counts, tally = counts
     longest = np.max(bounds[1:] - bounds[:-1])
-    slots = np.empty(4 * longest + 4, np.int64)  # a hash table of the node's (relation, neighbour) groups
+    slots = np.empty(4 * longest + 4, np.int64)  # a hash table of the node's (relation, neighbour, time) groups
     group, first = np.empty(longest, np.int64), np.empty(longest, np.int64)
-    strictest = np.empty(longest, np.int64)
+    strictest, moment = np.empty(longest, np.int64), np.zeros(longest, np.int64)
     kept = 0
     for node in range(len(bounds) - 1):
         low, size = bounds[node], bounds[node + 1] - bounds[node]
@@ -153,8 +158,12 @@ def _settle(
         for i in range(size):
             word = entries[low + i, 0]
             group[i] = relation[word >> _TYPE_SHIFT & 0xFFFF] << _TYPE_SHIFT | word & _NEIGHBOUR_MASK
-            slot = (group[i] ^ group[i] >> _TYPE_SHIFT) * 0x2545F4914F6CDD1D >> 24 & mask
-            while slots[slot] >= 0 and group[slots[slot]] != group[i]:
+            hashed = group[i] ^ group[i] >> _TYPE_SHIFT
+            if len(row_time):
+                moment[i] = row_time[entries[low + i, 1]]
+                hashed = mix(hashed, moment[i])
+            slot = hashed * 0x2545F4914F6CDD1D >> 24 & mask
+            while slots[slot] >= 0 and (group[slots[slot]] != group[i] or moment[slots[slot]] != moment[i]):
                 slot = (slot + 1) & mask
             if slots[slot] < 0:
                 slots[slot], strictest[i] = i, 0

@@ -61,6 +61,8 @@ def _with_given_reverses(types: list[EdgeType], tables: list[EdgeRows]) -> list[
             raise InputError(f"{problem} it does not join the same node types the other way. Check `from` and `to`.")
         if any(tables[kind.edge_set].spec.undirected for kind in (own, mirrored)):
             raise InputError(f"{problem} an undirected type has no reverse. Drop one of the two settings.")
+        if (tables[own.edge_set].time is None) != (tables[mirrored.edge_set].time is None):
+            raise InputError(f"{problem} only one of the two has times, so the other would leak. Give both a `time`.")
     origins = (given.get(types[index if k.reverse_of is None else k.reverse_of].name) for index, k in enumerate(types))
     return [
         kind if origin is None else kind.model_copy(update={"reverse_of": number[origin]})

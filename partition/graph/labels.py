@@ -23,8 +23,8 @@ Chunks = Iterator[tuple[int, np.ndarray]]  # rows, with the number of the first
 
 
 @dataclass(frozen=True)
-class NodeLabels:
-    """One type's labels. Multi-label rows can be very wide, so they are only ever made in chunks."""
+class LabelRows:
+    """The labels of a node type or an edge set. Multi-label rows can be very wide, so they are made in chunks."""
 
     kind: LabelKind
     names: list[int] | list[str]
@@ -53,7 +53,7 @@ class NodeLabels:
         return Labels(kind=self.kind, names=self.names, mean=mean.tolist(), spread=spread.tolist())
 
 
-def reviewed(labels: NodeLabels, is_in_split: np.ndarray, kind: LabelKind | None) -> NodeLabels:
+def reviewed(labels: LabelRows, is_in_split: np.ndarray, kind: LabelKind | None, row: str = "node") -> LabelRows:
     """The labels with -1 treated as missing if the classes are 0, 1, ..., and remarks on suspicious classes."""
     if callable(labels.values) or labels.kind != "class":
         return labels
@@ -62,11 +62,11 @@ def reviewed(labels: NodeLabels, is_in_split: np.ndarray, kind: LabelKind | None
     if len(names) > 2 and names[0] in NO_LABEL_NUMBERS and names[1] >= 0 and kind is None:
         if (is_in_split & (codes == 0)).any():
             remarks.append(
-                f"kept {names[0]} as a class, since nodes in a split have it. If it is none, clear their split."
+                f"kept {names[0]} as a class, since {row}s in a split have it. If it is none, clear their split."
             )
         else:
             remarks.append(
-                f"took {names[0]} as no label, for {np.count_nonzero(codes == 0):,} node(s). If it is a class, "
+                f"took {names[0]} as no label, for {np.count_nonzero(codes == 0):,} {row}(s). If it is a class, "
                 "set --label-kind class."
             )
             names, codes = names[1:], np.maximum(codes - 1, -1)
@@ -74,13 +74,14 @@ def reviewed(labels: NodeLabels, is_in_split: np.ndarray, kind: LabelKind | None
         remarks.append(f"kept {odd[0]!r} as a class. If it means no label, leave those cells empty.")
     if len(names) > 4 and len(names) >= 0.7 * (labelled := np.count_nonzero(codes >= 0)):
         remarks.append(
-            f"nearly every node is its own class: {len(names):,} classes for {labelled:,} nodes. If these are names, "
-            "choose another column with --labels; if they are quantities, set --label-kind regression."
+            f"nearly every {row} is its own class: {len(names):,} classes for {labelled:,} {row}s. If these are names, "
+            f"choose another column with {'--labels' if row == 'node' else '--edge-label'}; if they are quantities, "
+            "set --label-kind regression."
         )
     return replace(labels, names=names, values=codes, known=codes >= 0, remarks=remarks)
 
 
-def from_column(column: pa.Array, kind: LabelKind | None, untyped: bool, place: Place) -> NodeLabels | None:
+def from_column(column: pa.Array, kind: LabelKind | None, untyped: bool, place: Place) -> LabelRows | None:
     """None if no node has a label. `untyped` says that text may stand for numbers, as in a CSV file."""
     if isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         if (rows := _as_vectors(column, kind)) is not None:
@@ -119,19 +120,19 @@ def from_column(column: pa.Array, kind: LabelKind | None, untyped: bool, place: 
     known = np.asarray(column.is_valid())
     if kind == "class":
         names, codes = _encode(column)
-        return NodeLabels(kind, names, codes, known)
+        return LabelRows(kind, names, codes, known)
     if is_text(column):
         index = first_true(pc.invert(pc.match_substring_regex(column, NUMBER))) or 0
         raise InputError(f"{place(index)}: regression needs a number, not {column[index].as_py()!r}.")
     targets = np.asarray(column.cast(pa.float32(), safe=False).fill_null(np.nan))
     for row in np.flatnonzero(np.isinf(targets))[:1]:
         raise InputError(f"{place(row)}: the label is too large for float32. Rescale the labels.")
-    return NodeLabels(kind, [0], targets[:, None], known)
+    return LabelRows(kind, [0], targets[:, None], known)
 
 
 def from_array(
     values: Any, kind: LabelKind | None, place: Place, reserve: Callable[[int], object] = int
-) -> NodeLabels | None:
+) -> LabelRows | None:
     """`values` has a row of numbers for each node: an array or `SparseRows`. NaN marks a missing cell.
 
     `reserve` is told the bytes that the labels will hold in memory, before they are taken.
@@ -171,14 +172,14 @@ def from_array(
         remarks.append("took -1 among the 0s and 1s as a missing cell. If it is a value, set --label-kind regression.")
     if kind == "class":
         codes = np.concatenate([_one_hot_classes(rows == 1, start, place) for start, rows in row_chunks(values)])
-        return NodeLabels(kind, names, codes, codes >= 0, 0, remarks)
+        return LabelRows(kind, names, codes, codes >= 0, 0, remarks)
     if gaps:
         remarks.append(f"{gaps:,} cell(s) of labelled rows are missing. The loss and the metrics leave them out.")
     if kind == "multilabel":
-        return NodeLabels(kind, names, marks, known, gaps, remarks)
+        return LabelRows(kind, names, marks, known, gaps, remarks)
     reserve(32 * len(known) * len(names))  # with the float64 copies in `describe`
     targets = np.concatenate([rows.astype(np.float32) for _, rows in row_chunks(values)])
-    return NodeLabels(kind, names, targets, known, gaps, remarks)
+    return LabelRows(kind, names, targets, known, gaps, remarks)
 
 
 def _one_hot_classes(marks: np.ndarray, start: int, place: Place) -> np.ndarray:
@@ -239,7 +240,7 @@ def _encode(column: pa.Array) -> tuple[list[int] | list[str], np.ndarray]:
     return names.to_pylist(), np.asarray(pc.index_in(column, value_set=names).fill_null(-1))
 
 
-def _multilabel(lists: pa.Array, untyped: bool) -> NodeLabels | None:
+def _multilabel(lists: pa.Array, untyped: bool) -> LabelRows | None:
     items, owners = lists.flatten(), np.asarray(pc.list_parent_indices(lists))
     if untyped and is_text(items):
         items = pc.utf8_trim_whitespace(items)
@@ -259,4 +260,4 @@ def _multilabel(lists: pa.Array, untyped: bool) -> NodeLabels | None:
             cells[owners[span] - start, codes[span]] = 1
             yield start, cells
 
-    return NodeLabels("multilabel", names, marks, np.asarray(lists.is_valid()))
+    return LabelRows("multilabel", names, marks, np.asarray(lists.is_valid()))

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.graph.labels import NO_LABEL_NUMBERS, Chunks, NodeLabels
+from graphshard.partition.graph.labels import NO_LABEL_NUMBERS, Chunks, LabelRows
 from graphshard.partition.store.encoders import Encoder
 from graphshard.partition.store.manifest import EdgeSet, LabelKind, Labels, Manifest, NodeType, read_manifest
 
@@ -25,7 +25,7 @@ class Earlier:
     def label_kind(self, given: LabelKind | None) -> LabelKind | None:
         return given or (self.labels.kind if self.labels else None)
 
-    def renumbered(self, labels: NodeLabels) -> NodeLabels:
+    def renumbered(self, labels: LabelRows) -> LabelRows:
         """The labels with the earlier classes under their earlier numbers, and new ones after them."""
         if self.labels is None:
             return labels
@@ -78,7 +78,7 @@ class Like:
         if self.manifest is None:
             return Earlier()
         found = _named(self.manifest.edge_sets, name, "edge table", is_encoded)
-        return Earlier(found.features.encoders if found and found.features else [])
+        return Earlier(found.features.encoders if found and found.features else [], found.labels if found else None)
 
 
 def _named(entries: Sequence[Entry], name: str, what: str, is_needed: bool) -> Entry | None:

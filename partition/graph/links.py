@@ -16,7 +16,7 @@ from graphshard.partition.config.spec import EdgeSpec, link_name
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.graph.nodes import NodeReader, NodeSet
 from graphshard.partition.graph.splits import draw_edge_split
-from graphshard.partition.store.manifest import Split, index_dtype
+from graphshard.partition.store.manifest import Clock, Split, index_dtype
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.table import Chunk
 from graphshard.partition.values.cells import MISSING, filled, is_among, mask
@@ -26,7 +26,7 @@ from graphshard.partition.work import Work
 class LinkReader:
     """Reads one entry of `links` as `EdgeReader` reads a table."""
 
-    least_width = 0
+    least_width, time, label = 0, None, None
 
     def __init__(self, nodes: NodeReader, column: str, ends: tuple[int, int], is_target: bool) -> None:
         """Only with `is_target` are the edges split, and so learned by link prediction."""
@@ -47,7 +47,9 @@ class LinkReader:
             if len(keys := self._keys(chunk, None)[1]):
                 yield keys
 
-    def spill(self, nodes: list[NodeSet], options: PartitionOptions, work: Work, folder: Path) -> EdgeRows:
+    def spill(
+        self, nodes: list[NodeSet], clock: Clock | None, options: PartitionOptions, work: Work, folder: Path
+    ) -> EdgeRows:
         folder.mkdir()
         key_starts = np.cumsum([0] + [len(node_set) for node_set in nodes])
         (self._first_key, first_target), targets = key_starts[list(self.ends)], nodes[self.ends[1]]

@@ -14,15 +14,17 @@ from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.config.spec import NodeSpec
 from graphshard.partition.encode.table_encoding import TableEncoding
 from graphshard.partition.graph import labels
-from graphshard.partition.graph.labels import NodeLabels
+from graphshard.partition.graph.label_column import LabelColumn
+from graphshard.partition.graph.labels import LabelRows
 from graphshard.partition.graph.like import Like
 from graphshard.partition.graph.splits import draw_node_split, split_column
 from graphshard.partition.store.id_index import IdIndex
-from graphshard.partition.store.manifest import Split
+from graphshard.partition.store.manifest import Clock, Split
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix, row_chunks
 from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, open_features
 from graphshard.partition.tables.table import Table
+from graphshard.partition.values.times import read_ticks
 from graphshard.partition.work import Work
 
 
@@ -35,8 +37,9 @@ class NodeSet:
     index: IdIndex
     split: np.ndarray
     features: Matrix | None = None
-    labels: NodeLabels | None = None
+    labels: LabelRows | None = None
     graph_ids: pa.Array | None = None
+    time: np.ndarray | None = None  # in the ticks of the graph's clock
 
     def __len__(self) -> int:
         return len(self.split)
@@ -46,7 +49,8 @@ class NodeSet:
         """Memory beyond what every node needs: hashed IDs with a chunk of edges as large, and wide labels."""
         hashed = 4 * self.index.ids.nbytes + 64 * len(self) if self.index.cheap_lookup_size else 0
         is_wide = self.labels and self.labels.kind == "regression" and len(self.labels.names) > 1
-        return int(hashed + (32 * len(self) * len(self.labels.names) if self.labels and is_wide else 0))
+        times = 0 if self.time is None else 2 * self.time.nbytes
+        return int(hashed + times + (32 * len(self) * len(self.labels.names) if self.labels and is_wide else 0))
 
     def row_bytes(self, feature_dtype: str) -> int:
         """Of one node's stored features and label."""
@@ -56,35 +60,41 @@ class NodeSet:
 
 
 class NodeReader:
-    def __init__(self, name: str, spec: NodeSpec, base: Path, like: Like) -> None:
+    def __init__(self, name: str, spec: NodeSpec, base: Path, like: Like, time: str | None) -> None:
+        """`time` is the column that --time names, which counts if the table has it."""
         self.name, self._spec, self._base = name, spec, base
         self._earlier = like.node_type(name, bool(spec.encode))
         self._label_kind = self._earlier.label_kind(spec.label_kind)
         self._id = spec.id or "id"
-        self._label_file = base / spec.label if spec.label and is_matrix_file(spec.label) else None
+        self._label_file = base / spec.label if isinstance(spec.label, str) and is_matrix_file(spec.label) else None
         self.table = None if spec.file is None else Table(base, spec.file, [self._id], spec.columns, spec)
+        self.time = time if time and self.table and self.table.has(time) else spec.time
+        label = spec.label or ("label" if self.table and self.table.has("label") else None)
+        self._label = LabelColumn(label) if label and not self._label_file else None
         self.about_rows = self.table.about_rows if self.table else 0
         self.is_text = bool(self.table and self.table.is_text)
-        columns = [
-            spec.split,
-            spec.id,
-            spec.graph,
-            spec.columns,
-            spec.encode,
-            spec.links,
-            spec.label and not self._label_file,
-        ]
+        columns = [spec.split, spec.id, spec.graph, spec.columns, spec.encode, spec.links, spec.time, self._label]
         if not self.table and any([*columns, feature_columns(spec.features)]):
             raise InputError(f"Columns are named for type {name!r}, but no table that holds them (`file`, or --nodes).")
 
+    @property
+    def time_columns(self) -> list[tuple[Table, str]]:
+        return [(self.table, self.time)] if self.table and self.time else []
+
     def read(
-        self, mentions: Iterable[pa.Array], untyped: bool, options: PartitionOptions, work: Work, spill_path: Path
+        self,
+        mentions: Iterable[pa.Array],
+        untyped: bool,
+        clock: Clock | None,
+        options: PartitionOptions,
+        work: Work,
+        spill_path: Path,
     ) -> NodeSet:
         """Read one node type. Without a node table, its IDs come from `mentions`; `untyped` means from text files."""
         spec, table = self._spec, self.table
         spill = ColumnSpill(spill_path, feature_columns(spec.features), table.name if table else "")
         if table:
-            nodes = self._read_table(table, spill, work)
+            nodes = self._read_table(table, spill, clock, work)
         else:
             distinct = ids.sorted_distinct(mentions, work.require_memory)
             if untyped and (whole := ids.written_as_floats(distinct)) is not None:
@@ -117,30 +127,38 @@ class NodeReader:
         if options.split and nodes.labels:
             if nodes.split.any():
                 raise InputError(f"{nodes.origin} has a split already. Drop --split, or drop that split.")
-            nodes.split = draw_node_split(nodes.labels.known, options.split, stream(Purpose.NODE_SPLIT, options.seed))
+            if options.split_by == "random":
+                state = stream(Purpose.NODE_SPLIT, options.seed)
+                nodes.split = draw_node_split(nodes.labels.known, options.split, state)
         if table and (spec.label or table.has("label")):
             self._require_labels(nodes, table)
         return nodes
 
     def _encoding(self) -> TableEncoding:
         spec = self._spec
-        roles = [self._id, spec.split, "split", "label", spec.graph, *spec.links, *feature_columns(spec.features)]
-        label = [] if self._label_file else [spec.label or "label"]
+        roles = [self._id, spec.split, "split", "label", spec.graph, self.time, *spec.links]
+        roles += feature_columns(spec.features)
+        label = [self._label.name] if self._label else []
         tables = [self.table] if self.table else []
         return TableEncoding(self.name, tables, spec.encode, list(filter(None, roles)), label, self._earlier.encoders)
 
-    def _read_table(self, table: Table, spill: ColumnSpill, work: Work) -> NodeSet:
-        spec = self._spec
-        label = None if self._label_file else spec.label or ("label" if table.has("label") else None)
+    def _read_table(self, table: Table, spill: ColumnSpill, clock: Clock | None, work: Work) -> NodeSet:
+        spec, label = self._spec, self._label
         split = spec.split or ("split" if table.has("split") else None)
-        id_chunks, graph_chunks, label_chunks, split_chunks, untyped = [], [], [], [np.zeros(0, np.uint8)], False
+        id_chunks, graph_chunks, untyped = [], [], False
+        split_chunks, time_chunks = [np.zeros(0, np.uint8)], [np.zeros(0, np.int64)]
         for chunk in table.chunks(
-            [*filter(None, [self._id, label, split, spec.graph]), *feature_columns(spec.features)]
+            [
+                *filter(None, [self._id, label.name if label else None, split, spec.graph, self.time]),
+                *feature_columns(spec.features),
+            ]
         ):
             id_chunks.append(ids.id_column(chunk, self._id))
             split_chunks.append(split_column(chunk, split) if split else np.zeros(len(chunk), np.uint8))
             if label:
-                label_chunks.append(pa.table({"label": chunk.with_decimal_points(label)}))
+                label.add(chunk)
+            if self.time and clock:
+                time_chunks.append(read_ticks(chunk, self.time, clock))
             if spec.graph:
                 graph_chunks.append(ids.id_column(chunk, spec.graph))
             untyped |= chunk.is_text
@@ -155,16 +173,16 @@ class NodeReader:
             work.remarks.append(ids.FLOAT_IDS.format(self.name))
         nodes = NodeSet(self.name, table.name, IdIndex(own), np.concatenate(split_chunks))
         nodes.graph_ids = ids.concatenate(graph_chunks) if spec.graph else None
+        nodes.time = np.concatenate(time_chunks) if self.time else None
         if repeat := nodes.index.first_repeat():
             first, second = (table.place(row, self._id) for row in repeat)
             value = nodes.index.ids[repeat[0]].as_py()
             raise InputError(f"{second}: ID {value!r} is already at {first}. List each node once.")
-        if label_chunks:
-            column = _join_labels(label_chunks, table)
-            nodes.labels = labels.from_column(column, self._label_kind, untyped, lambda row: table.place(row, self._id))
+        if label:
+            nodes.labels = label.finish(self._label_kind, table.name, lambda row: table.place(row, self._id))
         return nodes
 
-    def _read_label_file(self, path: Path, nodes: NodeSet, work: Work) -> NodeLabels | None:
+    def _read_label_file(self, path: Path, nodes: NodeSet, work: Work) -> LabelRows | None:
         values, kind = load_matrix(path), self._label_kind
         if values.shape[:1] != (len(nodes),):
             raise InputError(f"{path} has shape {values.shape}, but there are {len(nodes):,} nodes in {nodes.origin}.")
@@ -192,15 +210,3 @@ class NodeReader:
                 f"{Split(nodes.split[row]).name.lower()} split, but its label is empty or NaN "
                 f"({unlabelled.sum():,} in all). Label it, or leave its split empty."
             )
-
-
-def _join_labels(chunks: list[pa.Table], table: Table) -> pa.Array:
-    # A file without any label may have been saved with any type.
-    chunks = [
-        pa.table({"label": pa.nulls(len(chunk))}) if chunk["label"].null_count == len(chunk) else chunk
-        for chunk in chunks
-    ]
-    try:
-        return pa.concat_tables(chunks, promote_options="permissive")["label"].combine_chunks()
-    except pa.ArrowException:
-        raise InputError(f"The files of {table.name} hold labels of different types. Save them alike.") from None

@@ -21,6 +21,8 @@ FORMAT_VERSION = 3  # the newest that is read. Parts get the oldest version that
 UNKNOWN_MARK = 255  # a cell of a multi-label row that has no value; needs version 2
 MANIFEST_NAME = "manifest.json"
 MAX_EDGE_TYPES = 65_535
+ALWAYS = -(2**63)  # the time of what has none
+MAX_TICKS = 2**62  # real times lie strictly within this of 0, so that their differences fit 64 bits
 
 LabelKind = Literal["class", "multilabel", "regression"]
 
@@ -70,8 +72,25 @@ class Features(_Record):
 class Labels(_Record):
     kind: LabelKind
     names: list[int] | list[str]  # the user's name for each class or target column
-    mean: list[float] = []  # regression only: of each target, over the training nodes
+    mean: list[float] = []  # regression only: of each target, over the training nodes or edges
     spread: list[float] = []
+
+
+class Clock(_Record):
+    """A stored time is an int64 count of ticks: 10**-decimals units. For dates the unit is a second since 1970 UTC."""
+
+    kind: Literal["date", "number"]
+    decimals: int
+    earliest: int  # in ticks, of all nodes and edges that have a time
+    latest: int
+
+    def format(self, ticks: int) -> str:
+        """A time as text that reads back exactly."""
+        whole, fraction = divmod(int(ticks) if self.kind == "date" else abs(int(ticks)), 10**self.decimals)
+        decimals = f".{fraction:0{self.decimals}}".rstrip("0") if fraction else ""
+        if self.kind == "number":
+            return f"{'-' if ticks < 0 else ''}{whole}{decimals}"
+        return (str(np.datetime64(whole, "s")).replace("T", " ") + decimals).removesuffix(" 00:00:00")
 
 
 class NodeType(_Record):
@@ -80,6 +99,8 @@ class NodeType(_Record):
     ids_sha256: str  # of the IDs in key order: equal for two cuts of the same nodes
     features: Features | None = None
     labels: Labels | None = None
+    timed: bool = False
+    later_fields = ("timed",)
 
 
 class EdgeSet(_Record):
@@ -90,6 +111,9 @@ class EdgeSet(_Record):
     undirected: bool
     weighted: bool
     features: Features | None = None
+    labels: Labels | None = None
+    timed: bool = False  # its rows have times of their own
+    later_fields = ("labels", "timed")
 
 
 class EdgeType(_Record):
@@ -122,7 +146,9 @@ class Manifest(_Record):
     edge_types: list[EdgeType]
     graph_type: int | None = None  # with many small graphs: the last node type, which has a node for each graph
     view_edges: list[int]  # for each View
+    clock: Clock | None = None  # if any node type or edge set is timed
     parts: list[PartInfo]
+    later_fields = ("clock",)
 
     def with_fingerprint(self) -> "Manifest":
         return self.model_copy(update={"fingerprint": fingerprint_of(json.loads(self.model_dump_json()))})

@@ -129,6 +129,13 @@ class Table:
     def has(self, name: str) -> bool:
         return any(matching_columns(file.names, name) for file in self.files)
 
+    def is_among(self, name: str, others: Sequence[str]) -> bool:
+        """Whether `name` and any of `others` lead to the same column of a file."""
+        headers = [list(header) for header in {tuple(file.names) for file in self.files}]
+        return any(
+            set(matching_columns(h, name)) & set(matching_columns(h, other)) for h in headers for other in others
+        )
+
     def columns(self) -> list[tuple[Path, str]]:
         """Every named column of every file, as in `columns_read`."""
         return [(file.path.resolve(), name) for file in self.files for name in file.names if name.strip()]

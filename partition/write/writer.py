@@ -3,6 +3,8 @@
 Within a part, nodes keep their key order, so one pass over each input appends to every part's file.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -22,6 +24,7 @@ from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.graph.nodes import NodeSet
 from graphshard.partition.store.manifest import (
     MANIFEST_NAME,
+    SPLIT_SHIFT,
     EdgeSet,
     EdgeType,
     Features,
@@ -35,6 +38,7 @@ from graphshard.partition.store.manifest import (
 )
 from graphshard.partition.tables.matrices import CHUNK_BYTES, Matrix
 from graphshard.partition.work import Work
+from graphshard.partition.write.edge_times import Timeline, order_by_time
 
 _WINDOW_ENTRIES = 2 << 20
 _AHEAD = 32
@@ -60,6 +64,7 @@ class PartWriter:
         edge_types: list[EdgeType],
         graph: Adjacency,
         graph_of: np.ndarray | None,
+        timeline: Timeline | None,
     ) -> Manifest:
         """With many small graphs, `graph_of` gives each node's."""
         work, key_starts = self._work, np.cumsum([0] + [len(node_set) for node_set in nodes])
@@ -67,7 +72,7 @@ class PartWriter:
         work.watcher.stage("Writing parts", rows)
 
         def write_edges() -> list[EdgeSet]:
-            self._write_edges(graph, len(edge_types))
+            self._write_edges(graph, tables, len(edge_types), timeline)
             return self._write_edge_data(tables)
 
         node_types, edge_sets, (degrees, view_edges) = work.side_by_side(
@@ -86,6 +91,8 @@ class PartWriter:
             save_array(folder / "node_key.npy", keys)
             save_array(folder / "id_of_key.npy", self._id_of_key[self._starts[part] : self._starts[part + 1]])
             save_array(folder / "split.npy", split[keys])
+            if timeline:
+                save_array(folder / "node_time.npy", timeline.node_time[keys])
             for view in View:
                 save_array(folder / f"degree-{view.value}.npy", degrees[keys, view])
             if graph_of is not None:
@@ -97,12 +104,13 @@ class PartWriter:
         work.watcher.stage("Finishing parts", len(self._folders))
         parts = work.side_by_side([partial(finish, part) for part in range(len(self._folders))])
         manifest = Manifest(
-            format_version=_format_version(nodes, tables),
+            format_version=3 if timeline else _format_version(nodes, tables),
             node_types=node_types,
             edge_sets=edge_sets,
             edge_types=edge_types,
             graph_type=None if graph_of is None else len(nodes) - 1,
             view_edges=view_edges.tolist(),
+            clock=timeline.clock if timeline else None,
             parts=parts,
         ).with_fingerprint()
         write_atomically(self._root / MANIFEST_NAME, manifest.model_dump_json(indent=1))
@@ -131,6 +139,7 @@ class PartWriter:
             ids_sha256=nodes.index.digest(),
             features=self._describe_features(nodes.features),
             labels=nodes.labels.describe(nodes.split == Split.TRAIN) if nodes.labels else None,
+            timed=nodes.time is not None,
         )
 
     def _deal_rows(self, writers: list[ArrayWriter], chunks: Iterator[tuple[int, np.ndarray]], first_key: int) -> None:
@@ -143,18 +152,28 @@ class PartWriter:
         for writer in writers:
             writer.finish()
 
-    def _write_edges(self, graph: Adjacency, edge_types: int) -> None:
+    def _write_edges(
+        self, graph: Adjacency, tables: list[EdgeRows], edge_types: int, timeline: Timeline | None
+    ) -> None:
         columns = [
             self._writers("src", self._id_dtype),
             self._writers("edge_type", np.uint8 if edge_types <= 256 else np.uint16),
             self._writers("edge_key", graph.key.dtype),
             self._writers("edge_flags", np.uint8),
         ]
+        time_names = ["edge_time", "edge_own_time"][: 1 + bool(timeline.delayed)] if timeline else []
+        columns += [self._writers(name, np.int64) for name in time_names]
         for start, stop in windows(graph.indptr, _WINDOW_ENTRIES):
             self._work.advance(stop - start)
             for part, nodes in enumerate(self._by_part(start, stop)):
-                at = _stored_entries(graph.indptr, graph.flags, nodes + start, graph.stored[nodes + start].sum())
-                values = (self._id_of_key[graph.neighbour[at]], graph.edge_type[at], graph.key[at], graph.flags[at])
+                sizes = graph.stored[nodes + start]
+                at = _stored_entries(graph.indptr, graph.flags, nodes + start, sizes.sum())
+                sources, types, keys = graph.neighbour[at], graph.edge_type[at], graph.key[at]
+                values = [self._id_of_key[sources], types, keys, _only_labelled_targets(graph.flags[at], keys, tables)]
+                if timeline:
+                    times = timeline.times(keys, sources)
+                    order = order_by_time(sizes, types, times[0])
+                    values = [column[order] for column in (*values, *times[: len(time_names)])]
                 for writers, column in zip(columns, values, strict=True):
                     writers[part].append(column)
         for writers in columns:
@@ -171,27 +190,34 @@ class PartWriter:
         save_array(self._folders[part] / "members.npy", members.astype(self._id_dtype))
 
     def _write_edge_data(self, tables: list[EdgeRows]) -> list[EdgeSet]:
-        """Each part gets the feature rows and weights of its own edges, in its edge order."""
+        """Each part gets the feature rows, labels and weights of its own edges, in its edge order."""
         row_starts = np.cumsum([0] + [len(table.pairs) for table in tables])
-        features = {i: self._checked_copy(table.features, i) for i, table in enumerate(tables) if table.features}
+        arrays: dict[int, dict[str, np.ndarray]] = defaultdict(dict)  # by edge set and file name
+        for i, table in enumerate(tables):
+            if table.features:
+                arrays[i][f"edge_features-{i}"] = self._checked_copy(table.features, i)
+            if table.labels:
+                arrays[i][f"edge_labels-{i}"] = next(table.labels.chunks())[1]
+        files = {name: values for named in arrays.values() for name, values in named.items()}
         weights = {i: table.weight for i, table in enumerate(tables) if table.spec.weight}
-        step = CHUNK_BYTES // max([16, *(4 * values.shape[1] for values in features.values())]) + 1
-        for folder in self._folders if features or weights else ():
+        step = CHUNK_BYTES // max([16, *(4 * math.prod(values.shape[1:]) for values in files.values())]) + 1
+        for folder in self._folders if files or weights else ():
             keys = map_array(folder / "edge_key.npy")
             writers = {
-                i: ArrayWriter(folder / f"edge_features-{i}.npy", self._dtype, values.shape[1:])
-                for i, values in features.items()
+                name: ArrayWriter(folder / f"{name}.npy", values.dtype, values.shape[1:])
+                for name, values in files.items()
             }
-            row_writer = ArrayWriter(folder / "edge_row.npy", index_dtype(len(keys))) if features else None
+            row_writer = ArrayWriter(folder / "edge_row.npy", index_dtype(len(keys))) if files else None
             weight_writer = ArrayWriter(folder / "edge_weight.npy", np.float32) if weights else None
             for chunk in _slices(keys, step):
                 table_of = np.searchsorted(row_starts, chunk, side="right") - 1
                 input_row = chunk - row_starts[table_of]
                 stored_row, weight = np.full(len(chunk), -1), np.ones(len(chunk), np.float32)
-                for i, values in features.items():
+                for i, named in arrays.items():
                     at = np.flatnonzero(table_of == i)
-                    stored_row[at] = writers[i].rows + np.arange(len(at))
-                    writers[i].append(values[input_row[at]])
+                    for name, values in named.items():
+                        stored_row[at] = writers[name].rows + np.arange(len(at))
+                        writers[name].append(values[input_row[at]])
                 for i, values in weights.items():
                     weight[table_of == i] = values[input_row[table_of == i]]
                 if row_writer:
@@ -207,6 +233,8 @@ class PartWriter:
                 undirected=table.spec.undirected,
                 weighted=i in weights,
                 features=self._describe_features(table.features),
+                labels=table.labels.describe(table.split == Split.TRAIN) if table.labels else None,
+                timed=table.time is not None,
             )
             for i, table in enumerate(tables)
         ]
@@ -245,9 +273,20 @@ class PartWriter:
 def _format_version(nodes: list[NodeSet], tables: list[EdgeRows]) -> int:
     """The oldest that is safe. A release that ignored encoders would apply a model to columns encoded otherwise."""
     matrices = [*(kind.features for kind in nodes), *(table.features for table in tables)]
-    if any(matrix and matrix.encoders for matrix in matrices):
+    if any(matrix and matrix.encoders for matrix in matrices) or any(table.labels for table in tables):
         return 3
     return 2 if any(kind.labels and kind.labels.gaps for kind in nodes) else 1
+
+
+def _only_labelled_targets(flags: np.ndarray, keys: np.ndarray, tables: list[EdgeRows]) -> np.ndarray:
+    """A merged undirected pair has its first row's label, but may have got its split from a later row."""
+    first = 0
+    for table in tables:
+        if table.labels and table.spec.undirected:
+            at = np.flatnonzero((keys >= first) & (keys < first + len(table.pairs)))
+            flags[at[~table.labels.known[keys[at] - first]]] &= (1 << SPLIT_SHIFT) - 1
+        first += len(table.pairs)
+    return flags
 
 
 def _slices(array: np.ndarray, step: int) -> Iterator[np.ndarray]:

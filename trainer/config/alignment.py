@@ -38,6 +38,11 @@ def align(model: Manifest, graph: Manifest, config: TrainConfig) -> Alignment:
             f"The model was trained on the node types {', '.join(names)}, and this graph has {', '.join(given)}. "
             "Partition it with the same names."
         )
+    if model.clock and (graph.clock is None or graph.clock.kind != model.clock.kind):
+        raise InputError(
+            f"The model was trained on times that are {model.clock.kind}s, and this graph has "
+            f"{f'{graph.clock.kind}s' if graph.clock else 'none'}. Partition it with the same `time` columns."
+        )
     found = Alignment(model, [given.index(name) for name in names], np.zeros(len(graph.edge_types), np.int64), {})
     for kind, stored in zip(model.node_types, found.stored_node_type, strict=True):
         columns = _match_columns(kind.name, kind.features, graph.node_types[stored].features, found.remarks)
