@@ -183,7 +183,8 @@ def _split_edges_by_time(
     timed = [(t.time, t.labels) for t, chosen in zip(tables, is_open, strict=True) if chosen and t.time is not None]
     labelled = [(time, labels.known) for time, labels in timed if labels]
     what = "labelled edges" if labelled else "edges"
-    split = split_by_time(labelled or [(time, None) for time, _ in timed], shares, clock, what)
+    every = [(time, None) for time, _ in timed]
+    split = split_by_time(labelled if labelled else every, shares, clock, what)
     work.remarks.append(split.remark)
     return [
         table.with_split(partial(_split_of_rows, table, split), work.scratch / f"time-split-{i}.npy")
