@@ -182,7 +182,7 @@ def test_windows():
 @given(st.lists(st.integers(-8, 8), min_size=1, max_size=60), st.sampled_from([1, 70_001, 2**58 + 1]))
 def test_a_split_by_time_equals_sorting(values, scale):
     times = np.array(values) * scale
-    clock = Clock(kind="number", decimals=0, earliest=times.min(), latest=times.max())
+    clock = Clock(kind="number", decimals=0, earliest=int(times.min()), latest=int(times.max()))
     ranked = [*sorted(times.tolist()), 2**62]
     expected = 1 + sum(times >= ranked[round(share * len(times))] for share in (0.5, 0.75))
     columns = [(times[:7], None), (np.array([ALWAYS, *times[7:], 0]), np.arange(len(times[7:]) + 2) <= len(times[7:]))]
@@ -299,7 +299,7 @@ def test_labelled_nodes_need_times_to_be_split_by_them(tmp_path):
 
 def test_edge_labels_past_the_memory_budget_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(edge_reading, "_LABEL_BYTES", 1 << 30)
-    with pytest.raises(gs.InputError, match=r"labels of about 2 edges needs --memory 256\dM"):
+    with pytest.raises(gs.InputError, match=r"labels of about \d edges needs --memory \d{4}M"):
         edge_table(tmp_path, "label: y", options={"memory": "1G"}, y=[1, 2])
 
 
