@@ -153,16 +153,16 @@ def fit_encoders(
 
     for name in (name for name in guesses if name in fits):
         fit = fits[name]
-        if doubt := guesses[name].doubt:
-            remarks.append(
-                f"{origin}: took column {name!r} for words, since {doubt}. If that is wrong, correct the rest."
-            )
         if fit.is_constant:
             left_out[name] = "all the same"
         elif isinstance(fit, _TermFit) and fit.coverage < 0.5 and guesses[name].has_phrases:
             fits[name] = _TextFit(Wish(name))
         elif isinstance(fit, _TermFit) and fit.coverage < 0.1:
             left_out[name] = "hardly repeats"
+        if name not in left_out and (doubt := guesses[name].doubt):
+            remarks.append(
+                f"{origin}: took column {name!r} for words, since {doubt}. If that is wrong, correct the rest."
+            )
     if left_out:
         listed = ", ".join(f"{name} ({reason})" for name, reason in left_out.items())
         remarks.append(f"Not encoded from {origin}: {listed}. To use a column, name it in `encode` or `features`.")
