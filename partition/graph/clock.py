@@ -11,6 +11,7 @@ from graphshard.partition.tables.table import Chunk, Table
 from graphshard.partition.values.times import MOST_DECIMALS, describe_cell, kinds_of, read_times
 from graphshard.partition.work import Work
 
+_SPREADSHEET_DAYS = range(25_569, 55_000)  # 1970 to 2050
 TimeColumns = list[tuple[Table, str]]
 
 
@@ -44,6 +45,11 @@ def find_clock(columns: TimeColumns, earlier: Clock | None, work: Work) -> Clock
         raise InputError(
             f"The times run from {clock.format(earliest)} to {clock.format(latest)}, and some have {decimals} "
             "decimals, which together do not fit 64 bits. Round them, or subtract an offset."
+        )
+    if kind == "number" and all(end // 10**decimals in _SPREADSHEET_DAYS for end in (earliest, latest)):
+        work.remarks.append(
+            f"The times, such as {clock.format(earliest)}, look like a spreadsheet's day numbers, and are kept as "
+            "numbers. If they are dates, save them as dates: a window of 30d would take them for seconds."
         )
     return clock
 

@@ -54,7 +54,7 @@ def spec(edges="", nodes=""):
         ({}, {"split": "0.6,0.2,0.2"}, r"has a split already"),
         ({}, {"memory": "100M"}, r"needs --memory \d+M or more"),
         ({"graph.yaml": spec("revers: true")}, {}, r"edges.e.revers: no such setting; did you mean `reverse`"),
-        ({"graph.yaml": spec("label: y")}, {}, r"edges.e.label: no such setting. Here there are .*weight"),
+        ({"graph.yaml": spec("graph: y")}, {}, r"edges.e.graph: no such setting. Here there are .*weight"),
         ({"graph.yaml": "edges: " + "[" * 5000 + "]" * 5000}, {}, r"graph.yaml, line 1: the YAML is nested over 32"),
         ({"graph.yaml": ALIASES}, {}, r"graph.yaml, line \d: .*aliases expand to over 1,000,000"),
         ({"graph.yaml": spec("from: m")}, {}, r"edges.e.from is 'm', but the node types are n"),

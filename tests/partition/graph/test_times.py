@@ -170,6 +170,12 @@ def test_parquet_times(tmp_path, column, kind, expected):
     assert read_ticks(chunk, "t", Clock(kind=kind, decimals=3, earliest=0, latest=0)).tolist() == expected
 
 
+def test_a_spreadsheets_day_numbers_are_pointed_out(tmp_path):
+    remarks = []
+    edge_table(tmp_path, "time: t", remarks, t=[45322, 45265.5])
+    assert any("such as 45265.5, look like a spreadsheet's day numbers" in remark for remark in remarks)
+
+
 def test_windows():
     clock = Clock(kind="number", decimals=2, earliest=0, latest=0)
     found = [parse_window(text, clock) for text in ("30d", "12 H", "1.5w", "15min", "90", "0.019", "9" * 30)]
