@@ -54,13 +54,13 @@ def test_with_the_device_sampler_only_loader_threads_wait(simulated, plain, tmp_
 
 @pytest.mark.gpu
 def test_all_loaders_and_epochs_share_four_streams(plain):
-    used, make = set(), NodeBatches._make
+    used, make = set(), NodeBatches._sample
 
     def note_stream(*arguments):
         used.add(torch.cuda.current_stream())
         return make(*arguments)
 
-    with gs.connect(plain.parts(2)) as job, patch.object(NodeBatches, "_make", note_stream):
+    with gs.connect(plain.parts(2)) as job, patch.object(NodeBatches, "_sample", note_stream):
         for loader in [gs.NodeLoader(job, split, fanout=[2], batch_size=30) for split in ("train", "val")] * 5:
             list(loader)
     assert len(used) == 4 and torch.cuda.current_stream() not in used

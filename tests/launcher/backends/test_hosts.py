@@ -55,7 +55,9 @@ def test_slurm_nodes_need_no_scontrol(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     hosts = find_hosts(ClusterConfig())
     assert [host.name for host in hosts] == ["gpu08", "gpu09", "big"]
-    assert "--cpus-per-task=16" in hosts[1].command and "--cpus-per-task=64" in hosts[2].command
+    assert all("--whole" in host.command for host in hosts)
+    monkeypatch.setenv("SLURM_JOB_CPUS_PER_NODE", "16(x3)")
+    assert "--cpus-per-task=16" in find_hosts(ClusterConfig())[2].command
     assert [host.name for host in find_hosts(ClusterConfig(local_hosts=1))] == ["local-0"]
     (tmp_path / "srun").unlink()
     with pytest.raises(InputError, match="3 nodes, and srun is not on PATH"):
