@@ -12,7 +12,7 @@ from graphshard.common.arrays import windows
 from graphshard.errors import ClusterError
 from graphshard.server.host import HostParts, Selection
 from graphshard.server.kernels.gather import IN_ORDER, Routed, copy_rows, route_sorted
-from graphshard.server.kernels.sampling import Neighbours, Query, concatenated_ranges, merge
+from graphshard.server.kernels.sampling import UNTIMED, Neighbours, Query, concatenated_ranges, merge
 from graphshard.server.rpc import graph_pb2, wire
 from graphshard.server.rpc.bulk import Sums, pack_request
 from graphshard.server.rpc.peer import Peer
@@ -69,15 +69,21 @@ class GraphClient:
         """For each node, whether its part is `readable`."""
         return np.isin(np.searchsorted(self.manifest.part_starts, nodes, side="right") - 1, list(self.readable()))
 
-    def sample(self, nodes: np.ndarray, query: Query) -> Neighbours:
+    def sample(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> Neighbours:
+        """`before` has each node's time, for a timed query."""
+
+        def times(at: np.ndarray) -> np.ndarray:
+            return before[at] if query.timed else UNTIMED
+
         by_part = route_sorted(nodes, self.manifest.part_starts)
         local = {
             part: by_part.pop(part) for part in (self.owned if query.labor else self.readable()) if part in by_part
         }
         calls = [
-            (at, self._calls.submit(self._sample_remote, peer, ids, query)) for peer, at, ids in self._by_peer(by_part)
+            (at, self._calls.submit(self._sample_remote, peer, ids, query, times(at)))
+            for peer, at, ids in self._by_peer(by_part)
         ]
-        pieces = [(at, self.local.sample_part(part, ids, query)) for part, (at, ids) in local.items()]
+        pieces = [(at, self.local.sample_part(part, ids, query, times(at))) for part, (at, ids) in local.items()]
         return merge(len(nodes), pieces + [(at, call.result()) for at, call in calls], query)
 
     def fetch(self, table: Table, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -142,7 +148,7 @@ class GraphClient:
         joined: dict[Peer, np.ndarray] = {peer: np.concatenate(routed, axis=1) for peer, routed in shares.items()}
         return [(peer, at, ids) for peer, (at, ids) in joined.items()]
 
-    def _sample_remote(self, peer: Peer, nodes: np.ndarray, query: Query) -> Neighbours:
+    def _sample_remote(self, peer: Peer, nodes: np.ndarray, query: Query, before: np.ndarray) -> Neighbours:
         request = graph_pb2.SampleRequest(
             view=query.view,
             fanout=query.fanout,
@@ -151,6 +157,8 @@ class GraphClient:
             details=query.details,
             members=query.members,
             labor_job=query.labor,
+            window=query.window,
+            latest=query.latest,
             max_edges=max(1, self._message_bytes // (16 if query.details else 4)),
         )
         counts: list[np.ndarray] = []
@@ -158,12 +166,14 @@ class GraphClient:
         while len(nodes):
             asked = nodes[: 1 if request.skip else max(1, self._message_bytes // 8)]
             request.nodes.CopyFrom(wire.pack_ids(asked, self.manifest.id_dtype))
+            if query.timed:
+                request.before.CopyFrom(wire.pack_ids(before[: len(asked)], np.dtype(np.int64)))
             page_counts, *columns = _call(peer, "Sample", request)
             pages.append(columns)
             request.skip += len(columns[0])
             if request.skip == page_counts.sum():
                 counts.append(page_counts)
-                nodes, request.skip = nodes[len(page_counts) :], 0
+                nodes, before, request.skip = nodes[len(page_counts) :], before[len(page_counts) :], 0
             elif not len(columns[0]) or request.skip > page_counts.sum():
                 raise ClusterError(f"The server on {peer.endpoint} sent a sample that does not add up.")
         joined = [np.concatenate(column, dtype=np.int64) for column in zip(*pages, strict=True)]
@@ -191,6 +201,7 @@ class GraphClient:
             edges=selection.edges,
             types=selection.types,
             split=selection.split,
+            with_edge_ids=selection.with_edge_ids,
             indices=wire.pack_ids(indices, np.dtype(np.int64)),
         )
         total, rows = _call(self._owner_of[part], "Seeds", request)

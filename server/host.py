@@ -13,7 +13,7 @@ from graphshard.partition.store.manifest import SPLIT_SHIFT, Manifest, Split, Vi
 from graphshard.partition.store.part import Part
 from graphshard.server.kernels.bits import bits_where, count_members, members_at
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route
-from graphshard.server.kernels.sampling import ALL_VISIBLE, NO_CODES, Neighbours, Query, merge, sample_part
+from graphshard.server.kernels.sampling import ALL_VISIBLE, NO_CODES, UNTIMED, Neighbours, Query, merge, sample_part
 from graphshard.server.tables import STORED, BadRequest, TableName, labor_table
 
 _SETS_PER_PART = 10  # of seeds, or of a view's edges
@@ -26,11 +26,12 @@ class Selection:
     types: tuple[int, ...]
     split: Split | None
     edges: bool = False
+    with_edge_ids: bool = False
 
     @property
     def row_width(self) -> int:
-        """A node's row is (key, type, ID), and an edge's is (key, type, src, dst)."""
-        return 4 if self.edges else 3
+        """A node's row is (key, type, ID), and an edge's is (key, type, src, dst), and then its ID if asked for."""
+        return 4 + self.with_edge_ids if self.edges else 3
 
 
 class HostParts:
@@ -46,24 +47,32 @@ class HostParts:
         for part in self.parts.values():
             part.require_not_overwritten()
 
-    def sample(self, nodes: np.ndarray, query: Query) -> Neighbours:
+    def sample(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> Neighbours:
+        """`before` has each node's time, for a timed query."""
+        if query.timed and not (self.manifest.clock and query.details and len(before) == len(nodes)):
+            raise BadRequest("a timed sample needs a graph with times, details, and a time for each node")
+        if (query.window or query.latest) and not query.timed:
+            raise BadRequest("only a timed sample has a window or latest edges")
         if query.weighted and not any(edge_set.weighted for edge_set in self.manifest.edge_sets):
             raise BadRequest("this graph has no edge weights")
         if query.members and (query.details or self.manifest.graph_type is None):
             raise BadRequest("members have no details, and only a set of small graphs has members")
         if query.labor and query.weighted:
             raise BadRequest("LABOR sampling takes no weights")
-        pieces = [(at, self.sample_part(part.index, nodes[at], query)) for part, at in self._route(nodes)]
+        pieces = [
+            (at, self.sample_part(part.index, nodes[at], query, before[at] if query.timed else UNTIMED))
+            for part, at in self._route(nodes)
+        ]
         return merge(len(nodes), pieces, query)
 
-    def sample_part(self, index: int, nodes: np.ndarray, query: Query) -> Neighbours:
+    def sample_part(self, index: int, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> Neighbours:
         """Sample `nodes`, which all belong to part `index`."""
         part, visible = self.parts[index], ALL_VISIBLE
         if self.manifest.view_edges[query.view] < self.manifest.num_edges:
             flags = part["edge_flags"]
             visible = self._set(index, query.view, len(flags), lambda span: flags[span] & int(query.view) != 0)
         codes = self.array(index, labor_table(query.labor)) if query.labor else NO_CODES
-        return sample_part(part, nodes, query, visible, codes)
+        return sample_part(part, nodes, query, visible, codes, before)
 
     def stored_degrees(self, nodes: np.ndarray, members: bool = False) -> np.ndarray:
         """Each node's number of stored in-edges, self loops included.
@@ -101,6 +110,8 @@ class HostParts:
 
     def _rows_of(self, index: int, table: TableName, ids: np.ndarray) -> np.ndarray:
         part = self.parts[index]
+        if table.is_by_edge and table.index is None:
+            return ids - part.edge_start
         if table.is_by_edge:
             in_set = self.manifest.set_of_type[part["edge_type"][ids - part.edge_start]] == table.index
             return np.where(in_set, part["edge_row"][ids - part.edge_start], -1).astype(np.int64)
@@ -139,6 +150,7 @@ class HostParts:
                 + np.int64(part.start)
             )
             columns = [part["edge_key"][at], part["edge_type"][at], part["src"][at], dst]
+            columns += [at + part.edge_start] * selection.with_edge_ids
         else:
             nodes = at + np.int64(part.start)
             columns = [part["node_key"][at], self.manifest.types_of(nodes), nodes]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from graphshard.partition.store.manifest import Manifest, View
+from graphshard.partition.store.manifest import Labels, Manifest, View
 
 BY_NODE_TYPE = ("features", "labels")
-BY_EDGE = "edge_features"
-STORED = (*BY_NODE_TYPE, BY_EDGE, "degree", "split", "node_key", "id_of_key")
+BY_EDGE = ("edge_features", "edge_labels", "edge_time", "edge_own_time")
+STORED = (*BY_NODE_TYPE, *BY_EDGE, "degree", "split", "node_time", "node_key", "id_of_key")
 
 
 class BadRequest(ValueError):
@@ -21,7 +21,7 @@ class BadRequest(ValueError):
 @dataclass(frozen=True)
 class TableName:
     name: str
-    index: int | None = None  # a node type; for degrees a view, and for edge features an edge set
+    index: int | None = None  # a node type; for degrees a view, and for edge features and labels an edge set
     job: str = ""  # set for a table that this job's trainers wrote to scratch
 
     @property
@@ -30,7 +30,7 @@ class TableName:
 
     @property
     def is_by_edge(self) -> bool:
-        return self.name == BY_EDGE and not self.job
+        return self.name in BY_EDGE and not self.job
 
     @property
     def node_type(self) -> int | None:
@@ -63,15 +63,32 @@ def features_table(manifest: Manifest, node_type: int) -> Table:
 def edge_features_table(manifest: Manifest, edge_set: int) -> Table:
     features = manifest.edge_sets[edge_set].features
     assert features
-    return Table(TableName(BY_EDGE, edge_set), np.dtype(features.dtype), (features.width,))
+    return Table(TableName("edge_features", edge_set), np.dtype(features.dtype), (features.width,))
 
 
 def labels_table(manifest: Manifest, node_type: int) -> Table:
-    labels = manifest.node_types[node_type].labels
+    return _labels_table(TableName("labels", node_type), manifest.node_types[node_type].labels)
+
+
+def edge_labels_table(manifest: Manifest, edge_set: int) -> Table:
+    return _labels_table(TableName("edge_labels", edge_set), manifest.edge_sets[edge_set].labels)
+
+
+def node_time_table() -> Table:
+    return Table(TableName("node_time"), np.dtype(np.int64), ())
+
+
+def edge_time_table(manifest: Manifest) -> Table:
+    """Each edge's own time. It is stored apart only if some edge is older than its source."""
+    name = "edge_own_time" if "edge_own_time.npy" in manifest.parts[0].files else "edge_time"
+    return Table(TableName(name), np.dtype(np.int64), ())
+
+
+def _labels_table(name: TableName, labels: Labels | None) -> Table:
     assert labels
     dtype = {"class": np.int32, "multilabel": np.uint8, "regression": np.float32}[labels.kind]
     shape = () if labels.kind == "class" else (len(labels.names),)
-    return Table(TableName("labels", node_type), np.dtype(dtype), shape)
+    return Table(name, np.dtype(dtype), shape)
 
 
 def degree_table(view: View) -> Table:

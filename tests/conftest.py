@@ -68,3 +68,8 @@ def dgl():
         return gs.import_dgl()
     except gs.InputError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def timed(tmp_path_factory):
+    return graphs.timed(tmp_path_factory.mktemp("timed"))

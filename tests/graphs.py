@@ -116,3 +116,31 @@ def molecules(folder, count=41):
         "graphs: {file: graphs.parquet}\n"
     )
     return Graph(folder=folder, sizes=sizes, is_ring=is_ring, split=split)
+
+
+def timed(folder, changed_from=None, nodes=60, edges=900):
+    """Labelled nodes and edges at times from 0 to 99, with many ties. An edge's one feature is its row.
+
+    The first nodes and edges have no time. With `changed_from`, the edges from that time on have other ends.
+    """
+    random = np.random.default_rng(3)
+    node_time, edge_time = (random.integers(100, size=count).astype(float) for count in (nodes, edges))
+    node_time[:25] = edge_time[:30] = -np.inf
+    ends, other = random.integers(nodes, size=(2, 2, edges))
+    src, dst = np.where(edge_time >= (changed_from or np.inf), other, ends)
+
+    def stamps(times):
+        return pa.array(times, mask=np.isinf(times)).cast(pa.int64())
+
+    split = np.array(["train", "train", "val", "test"])[np.arange(nodes) % 4]
+    write_table(
+        folder / "n.parquet", id=np.arange(nodes), time=stamps(node_time), label=np.arange(nodes) % 3, split=split
+    )
+    write_table(
+        folder / "e.parquet", src=src, dst=dst, time=stamps(edge_time), row=np.arange(edges) + 0.0, sign=src % 2
+    )
+    (folder / "graph.yaml").write_text(
+        "nodes: {n: {file: n.parquet, time: time}}\n"
+        "edges: {e: {file: e.parquet, time: time, features: [row], label: sign}}\n"
+    )
+    return Graph(folder=folder, node_time=node_time, edge_time=edge_time)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from graphshard.common.files import locked_folder
-from graphshard.common.settings import only, validate
+from graphshard.common.settings import flag, only, validate
 from graphshard.errors import InputError
 from graphshard.launcher.backends.config import ClusterConfig
 from graphshard.launcher.cli.flags import settings_from, with_flags
@@ -43,7 +43,7 @@ def predict(
         Path | None, typer.Option(help="Other parts, whose types and columns have the same names.")
     ] = None,
     embeddings: Annotated[bool, typer.Option(help="Add each node's embedding.")] = False,
-    pairs: Annotated[Path | None, typer.Option(help="link: score this table's `src`, `dst` pairs.")] = None,
+    pairs: Annotated[Path | None, typer.Option(help="link, edge: score this table's `src`, `dst` pairs.")] = None,
     nodes: Annotated[Path | None, typer.Option(help="link: find partners for this table's `id` column.")] = None,
     top_k: Annotated[int | None, typer.Option(help="link: how many partners. Default: 10.")] = None,
     known: Annotated[
@@ -63,7 +63,9 @@ def predict(
     settings = settings_from(_Flags, flags)
     cluster, text = only(ClusterConfig, settings), only(TextOptions, settings)
     if text.model_fields_set and not (pairs or nodes):
-        raise InputError(f"--{min(text.model_fields_set)} describes the file of --pairs or --nodes, and none is given.")
+        raise InputError(
+            f"{flag(min(text.model_fields_set))} describes the file of --pairs or --nodes, and none is given."
+        )
     with ExitStack() as stack:
         pinned = stack.enter_context(pinned_run(run))
         saved = checkpoint_index.latest(FolderStore(pinned), verify=False)
@@ -79,7 +81,7 @@ def predict(
         alignment = align(trained_on, parts.manifest, config)
         request = _request(config, embeddings, pairs, nodes, top_k, known)
         rows = sum(kind.count for kind in parts.manifest.vertex_types) if embeddings else 0
-        if config.task != "link":
+        if config.task in ("node", "graph"):
             rows = parts.manifest.node_types[alignment.stored_node_type[labelled_type(trained_on, config)]].count
         prediction_files.check_target(out, force, rows)
 
@@ -88,7 +90,9 @@ def predict(
             remarks.append(f"{run} has not finished. Using its best weights as of step {saved.manifest['step']}.")
         exchange = stack.enter_context(locked_folder(out.absolute().parent, f".{out.name}.partial-"))
         if queries := pairs or nodes:
-            remarks += write_queries(queries, bool(pairs), trained_on, config, exchange / QUERIES_FILE, text)
+            remarks += write_queries(
+                queries, bool(pairs), trained_on, config, exchange / QUERIES_FILE, text, parts.manifest.clock
+            )
         for remark in remarks:
             _warn(remark)
         order = RunPrediction(config=config, request=request)
@@ -127,7 +131,10 @@ def _request(
 ) -> PredictConfig:
     if known and not nodes:
         raise InputError("--known says which partners --nodes leaves out. Give both, for a link model.")
-    if config.task != "link":
+    if config.task == "edge":
+        if not pairs or nodes or embeddings or top_k is not None:
+            raise InputError("For an edge model give --pairs FILE, and none of --nodes, --top-k and --embeddings.")
+    elif config.task != "link":
         if pairs or nodes or top_k is not None:
             raise InputError(f"--pairs, --nodes and --top-k are for link models, and this is a {config.task} model.")
     elif sum(map(bool, (embeddings, pairs, nodes))) != 1 or (top_k is not None and not nodes):

@@ -11,13 +11,15 @@ from graphshard.common.columns import first_true
 from graphshard.common.files import needing_room
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.store.manifest import Manifest
+from graphshard.partition.store.manifest import ALWAYS, Clock, Manifest
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.table import Table
-from graphshard.trainer.config.choices import choose_edge_types
+from graphshard.partition.values.times import read_ticks
+from graphshard.trainer.config.choices import choose_edge_types, has_timed_seeds
 from graphshard.trainer.config.settings import TrainConfig
 
 _RELATION_COLUMNS = ("relation", "rel")
+_TIME_COLUMNS = ("time", "date", "timestamp")
 
 
 def write_queries(
@@ -27,8 +29,12 @@ def write_queries(
     config: TrainConfig,
     target: Path,
     text: TextOptions | None = None,
+    clock: Clock | None = None,
 ) -> list[str]:
-    """`manifest` is of the training graph. Returns remarks on what reading `source` skipped or assumed."""
+    """`manifest` is of the training graph, and `clock` of the one to predict on, if that is another.
+
+    Returns remarks on what reading `source` skipped or assumed.
+    """
     ends = {"src": "src", "dst": "dst"} if are_pairs else {"src": "id"}
     table = Table(Path(), str(source), list(ends.values()), None, text)
     types = np.array(choose_edge_types(manifest, config.target))
@@ -36,7 +42,11 @@ def write_queries(
     relation = next((name for name in _RELATION_COLUMNS if table.has(name)), None)
     if relation is None and len(types) > 1:
         raise InputError(f"The model predicts {len(types)} edge types, so {source} needs a `relation` column.")
-    chunks = list(table.chunks([*ends.values(), *filter(None, [relation])]))
+    clock = (clock or manifest.clock) if has_timed_seeds(manifest, config) else None
+    time = next((name for name in _TIME_COLUMNS if clock and table.has(name)), None)
+    if time and not are_pairs:
+        raise InputError(f"--nodes finds partners after the graph's last time. Drop column {time!r} from {source}.")
+    chunks = list(table.chunks([*ends.values(), *filter(None, [relation, time])]))
     if not chunks:
         raise InputError(f"{source} has no rows.")
     found = []
@@ -51,6 +61,10 @@ def write_queries(
     columns = {end: ids.concatenate([ids.id_column(chunk, name) for chunk in chunks]) for end, name in ends.items()}
     if relation:
         columns["relation"] = names.take(codes)
+    if clock and time:
+        ticks = np.concatenate([read_ticks(chunk, time, clock) for chunk in chunks])
+        columns["time"] = pa.concat_arrays([chunk.columns[time] for chunk in chunks])
+        columns["ticks"] = pa.array(np.where(ticks == ALWAYS, clock.latest + 1, ticks))
     rows = np.concatenate([chunk.rows for chunk in chunks])
     with needing_room(target):
         pq.write_table(pa.table({**columns, "type": types[codes.to_numpy()], "row": rows}), target)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
+from graphshard.common.kernel import kernel
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.graph.nodes import NodeSet
 from graphshard.partition.graph.time_splits import ROWS_AT_ONCE
@@ -47,7 +47,7 @@ def _delayed_rows(table: EdgeRows, node_time: np.ndarray) -> int:
     return count
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def order_by_time(sizes: np.ndarray, edge_type: np.ndarray, time: np.ndarray) -> np.ndarray:
     """The stable order by time within each node and type, of edges that come as `sizes` for one node after another."""
     order, start = np.arange(len(time)), 0

@@ -1,6 +1,6 @@
 """Draws in-edges of one part's nodes, uniformly, by weight or by LABOR, without replacement.
 
-A draw depends only on the request's state, the node's key and the edge type, never on the cut.
+A draw depends only on the request's state, the node's key and time, and the edge type, never on the cut.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 from graphshard.common.hashing import mix, unit
 from graphshard.common.intrinsics import prefetch
 from graphshard.common.kernel import inlined_kernel, kernel
-from graphshard.partition.store.manifest import View
+from graphshard.partition.store.manifest import ALWAYS, View
 from graphshard.partition.store.part import Part
 from graphshard.server.kernels.bits import has, members_before, nth_member
 from graphshard.server.kernels.labor import draw_smallest
@@ -21,6 +21,7 @@ _AHEAD = 16
 # Placeholders for arrays that a query does not read. Read-only like stored arrays, so numba compiles one kernel.
 _NO_WEIGHTS, _NO_BYTES = np.frombuffer(b"", np.float32), np.frombuffer(b"", np.uint8)
 NO_CODES, ALL_VISIBLE = np.frombuffer(b"", np.uint32), np.frombuffer(b"", np.int64).reshape(0, 2)
+_NO_TIMES, UNTIMED = np.frombuffer(b"", np.int64), np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class Query:
     details: bool = False  # also give each edge's type and ID
     members: bool = False  # the nodes are small graphs: return their member nodes, not edges
     labor: str = ""  # for LABOR sampling: the job that has published the edges' codes
+    timed: bool = False  # each node comes with a time, and sees only edges from strictly before it; needs `details`
+    window: int = 0  # if not 0: and none from more than this many ticks before it
+    latest: bool = False  # take the newest of those edges, not random ones
+
+    @property
+    def columns(self) -> int:
+        return 1 + 2 * self.details + self.timed
 
     def most_edges(self, edge_types: int) -> int | None:
         """The most edges that one node can give, if there is a bound."""
@@ -42,7 +50,7 @@ class Query:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The edges drawn, node after node. `columns` is [src], or [src, edge type, edge ID] with details."""
+    """The edges drawn, node after node. `columns` is src; with details, edge type and ID; and if timed, time."""
 
     counts: np.ndarray
     columns: list[np.ndarray]
@@ -52,7 +60,9 @@ class Neighbours:
         return self.columns[0]
 
 
-def sample_part(part: Part, nodes: np.ndarray, query: Query, visible: np.ndarray, codes: np.ndarray) -> Neighbours:
+def sample_part(
+    part: Part, nodes: np.ndarray, query: Query, visible: np.ndarray, codes: np.ndarray, before: np.ndarray = UNTIMED
+) -> Neighbours:
     """`visible` is the set of the view's edges, or `ALL_VISIBLE`. `codes` are the edges' for LABOR, or `NO_CODES`."""
     if query.members:
         starts, stops = (part["member_indptr"][nodes - part.start + end].astype(np.int64) for end in (0, 1))
@@ -67,10 +77,13 @@ def sample_part(part: Part, nodes: np.ndarray, query: Query, visible: np.ndarray
         np.resize(np.array(query.fanout, np.int64), max(types, 1)),
         ALL if most is None else most,
         query.state,
+        (part["edge_time"] if query.timed else _NO_TIMES, before, query.window, query.latest),
     )
     columns = [_take(part["src"], positions)]
     if query.details:
         columns += [part["edge_type"][positions].astype(np.int64), positions + part.edge_start]
+    if query.timed:
+        columns.append(_take(part["edge_time"], positions))
     return Neighbours(counts, columns)
 
 
@@ -87,7 +100,7 @@ def merge(nodes: int, pieces: list[tuple[np.ndarray, Neighbours]], query: Query)
     for positions, piece in pieces:
         counts[positions] = piece.counts
     starts = np.cumsum(counts) - counts
-    columns = [np.empty(counts.sum(), np.int64) for _ in range(3 if query.details else 1)]
+    columns = [np.empty(counts.sum(), np.int64) for _ in range(query.columns)]
     for positions, piece in pieces:
         for values, out in zip(piece.columns, columns, strict=True):
             _place_runs(values, piece.counts, starts[positions], out)
@@ -118,9 +131,10 @@ def _take(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 @kernel
 def _sample(
-    graph: tuple, weight: np.ndarray, rows: np.ndarray, fanout: np.ndarray, most: int, state: int
+    graph: tuple, weight: np.ndarray, rows: np.ndarray, fanout: np.ndarray, most: int, state: int, in_time: tuple
 ) -> tuple[np.ndarray, np.ndarray]:
     indptr, node_key, edge_type, visible, codes = graph
+    edge_time, before, window, latest = in_time
     # Random reads come first, in a loop with no branches, so that the CPU overlaps them.
     spans, room, longest = np.empty((len(rows), 3), np.int64), 0, 0
     for i in range(len(rows)):
@@ -131,13 +145,15 @@ def _sample(
         longest = max(longest, degree)
 
     is_filtered, is_weighted, is_labor = len(visible) > 0, len(weight) > 0, len(codes) > 0
-    is_listed = is_weighted or (is_labor and is_filtered)  # these look at every edge anyway
+    is_listed = is_weighted or (is_labor and (is_filtered or window > 0))  # these look at every edge anyway
     listed, own_codes = np.empty(longest * is_listed, np.int64), np.empty(longest * is_listed, np.uint32)
     numbers, candidates = np.empty(longest * is_labor, np.uint32), np.empty(longest * is_labor, np.int64)
     counts, out, size = np.empty(len(rows), np.int64), np.empty(room + 1, np.int64), 0
     for i in range(len(rows)):
-        low, end, before = spans[i, 0], spans[i, 1], size
+        low, end, size_before = spans[i, 0], spans[i, 1], size
         node_state = mix(state, spans[i, 2])
+        if len(before):
+            node_state = mix(node_state, before[i])
         if is_labor and i + _AHEAD < len(rows):
             for edge in range(spans[i + _AHEAD, 0], min(spans[i + _AHEAD, 1], spans[i + _AHEAD, 0] + 64), 16):
                 prefetch(np.int64(codes.ctypes.data) + 4 * edge)
@@ -146,20 +162,30 @@ def _sample(
             if len(fanout) > 1:
                 kind = edge_type[low]
                 high = _end_of_type(edge_type, low, end)
-            choices, first = high - low, 0
+            # The node sees low:high, but for a gap: the edges that have a time, and are older than the window.
+            following, gap, after_gap = high, low, low
+            if len(before):
+                timed_from = _first_from(edge_time, low, high, ALWAYS + 1)
+                high = _first_from(edge_time, timed_from, high, before[i])
+                if window:
+                    gap, after_gap = timed_from, _first_from(edge_time, timed_from, high, before[i] - window)
+            choices, first, until_gap, skipped = high - low - (after_gap - gap), 0, gap - low, after_gap - gap
             if is_listed and fanout[kind]:
-                choices = 0
-                for edge in range(low, high):
+                seen, choices = choices, 0
+                for nth in range(seen):
+                    edge = low + nth + skipped * (nth >= until_gap)
                     listed[choices], own_codes[choices] = edge, codes[edge] if is_labor else 0
                     choices += (not is_filtered or has(visible, edge)) and (not is_weighted or weight[edge] > 0)
             elif is_filtered:
                 first = members_before(visible, low)
-                choices = members_before(visible, high) - first
+                until_gap = members_before(visible, gap) - first
+                skipped = members_before(visible, after_gap) - first - until_gap
+                choices = members_before(visible, high) - first - skipped
             wanted = choices if fanout[kind] < 0 else min(choices, fanout[kind])
             draws = mix(node_state, kind)
-            if wanted == choices:
+            if wanted == choices or latest:
                 for j in range(wanted):
-                    out[size + j] = j
+                    out[size + j] = choices - wanted + j
             elif is_labor and is_listed:
                 draw_smallest(own_codes, 0, choices, state, (wanted, numbers, candidates), out, size)
             elif is_labor:
@@ -177,11 +203,24 @@ def _sample(
                 if is_listed:
                     out[j] = listed[out[j]]
                 else:
-                    out[j] = nth_member(visible, first + out[j], low, high) if is_filtered else low + out[j]
+                    nth = out[j] + skipped * (out[j] >= until_gap)
+                    out[j] = nth_member(visible, first + nth, low, high) if is_filtered else low + nth
             size += wanted
-            low = high
-        counts[i] = size - before
+            low = following
+        counts[i] = size - size_before
     return counts, out[:size]
+
+
+@kernel
+def _first_from(times: np.ndarray, low: int, high: int, time: int) -> int:
+    """The first position in `low:high` whose time is at least `time`, or `high`."""
+    while low < high and times[low] < time:
+        middle = (low + high) >> 1
+        if times[middle] < time:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 @inlined_kernel

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!graphshard/server/rpc/graph.proto\x12\rgraphshard.v1\"\x11\n\x0f\x44\x65scribeRequest\"D\n\x0b\x44\x65scription\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x11\n\tbulk_port\x18\x03 \x01(\r\"\"\n\x03Ids\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05width\x18\x02 \x01(\r\"\xc7\x01\n\rSampleRequest\x12!\n\x05nodes\x18\x01 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0c\n\x04view\x18\x02 \x01(\r\x12\x0e\n\x06\x66\x61nout\x18\x03 \x03(\x11\x12\r\n\x05state\x18\x04 \x01(\x04\x12\x10\n\x08weighted\x18\x05 \x01(\x08\x12\x0f\n\x07\x64\x65tails\x18\x06 \x01(\x08\x12\x11\n\tmax_edges\x18\x07 \x01(\x04\x12\x0c\n\x04skip\x18\x08 \x01(\x04\x12\x0f\n\x07members\x18\t \x01(\x08\x12\x11\n\tlabor_job\x18\n \x01(\t\"i\n\x0c\x46\x65tchRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x12\n\x05index\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x1f\n\x03ids\x18\x04 \x01(\x0b\x32\x12.graphshard.v1.IdsB\x08\n\x06_index\"}\n\x0cSeedsRequest\x12\x0c\n\x04part\x18\x01 \x01(\r\x12\r\n\x05\x65\x64ges\x18\x02 \x01(\x08\x12\r\n\x05types\x18\x03 \x03(\r\x12\x12\n\x05split\x18\x04 \x01(\rH\x00\x88\x01\x01\x12#\n\x07indices\x18\x05 \x01(\x0b\x32\x12.graphshard.v1.IdsB\x08\n\x06_split\"|\n\x06\x41rrays\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12,\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x1c.graphshard.v1.Arrays.Layout\x1a\x36\n\x06Layout\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x32\x8e\x02\n\x0bGraphServer\x12\x46\n\x08\x44\x65scribe\x12\x1e.graphshard.v1.DescribeRequest\x1a\x1a.graphshard.v1.Description\x12=\n\x06Sample\x12\x1c.graphshard.v1.SampleRequest\x1a\x15.graphshard.v1.Arrays\x12;\n\x05\x46\x65tch\x12\x1b.graphshard.v1.FetchRequest\x1a\x15.graphshard.v1.Arrays\x12;\n\x05Seeds\x12\x1b.graphshard.v1.SeedsRequest\x1a\x15.graphshard.v1.Arraysb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!graphshard/server/rpc/graph.proto\x12\rgraphshard.v1\"\x11\n\x0f\x44\x65scribeRequest\"D\n\x0b\x44\x65scription\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x11\n\tbulk_port\x18\x03 \x01(\r\"\"\n\x03Ids\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05width\x18\x02 \x01(\r\"\x8b\x02\n\rSampleRequest\x12!\n\x05nodes\x18\x01 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0c\n\x04view\x18\x02 \x01(\r\x12\x0e\n\x06\x66\x61nout\x18\x03 \x03(\x11\x12\r\n\x05state\x18\x04 \x01(\x04\x12\x10\n\x08weighted\x18\x05 \x01(\x08\x12\x0f\n\x07\x64\x65tails\x18\x06 \x01(\x08\x12\x11\n\tmax_edges\x18\x07 \x01(\x04\x12\x0c\n\x04skip\x18\x08 \x01(\x04\x12\x0f\n\x07members\x18\t \x01(\x08\x12\x11\n\tlabor_job\x18\n \x01(\t\x12\"\n\x06\x62\x65\x66ore\x18\x0b \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0e\n\x06window\x18\x0c \x01(\x04\x12\x0e\n\x06latest\x18\r \x01(\x08\"i\n\x0c\x46\x65tchRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x12\n\x05index\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x1f\n\x03ids\x18\x04 \x01(\x0b\x32\x12.graphshard.v1.IdsB\x08\n\x06_index\"\x94\x01\n\x0cSeedsRequest\x12\x0c\n\x04part\x18\x01 \x01(\r\x12\r\n\x05\x65\x64ges\x18\x02 \x01(\x08\x12\r\n\x05types\x18\x03 \x03(\r\x12\x12\n\x05split\x18\x04 \x01(\rH\x00\x88\x01\x01\x12#\n\x07indices\x18\x05 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x15\n\rwith_edge_ids\x18\x06 \x01(\x08\x42\x08\n\x06_split\"|\n\x06\x41rrays\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12,\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x1c.graphshard.v1.Arrays.Layout\x1a\x36\n\x06Layout\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x32\x8e\x02\n\x0bGraphServer\x12\x46\n\x08\x44\x65scribe\x12\x1e.graphshard.v1.DescribeRequest\x1a\x1a.graphshard.v1.Description\x12=\n\x06Sample\x12\x1c.graphshard.v1.SampleRequest\x1a\x15.graphshard.v1.Arrays\x12;\n\x05\x46\x65tch\x12\x1b.graphshard.v1.FetchRequest\x1a\x15.graphshard.v1.Arrays\x12;\n\x05Seeds\x12\x1b.graphshard.v1.SeedsRequest\x1a\x15.graphshard.v1.Arraysb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,15 +28,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_IDS']._serialized_start=141
   _globals['_IDS']._serialized_end=175
   _globals['_SAMPLEREQUEST']._serialized_start=178
-  _globals['_SAMPLEREQUEST']._serialized_end=377
-  _globals['_FETCHREQUEST']._serialized_start=379
-  _globals['_FETCHREQUEST']._serialized_end=484
-  _globals['_SEEDSREQUEST']._serialized_start=486
-  _globals['_SEEDSREQUEST']._serialized_end=611
-  _globals['_ARRAYS']._serialized_start=613
-  _globals['_ARRAYS']._serialized_end=737
-  _globals['_ARRAYS_LAYOUT']._serialized_start=683
-  _globals['_ARRAYS_LAYOUT']._serialized_end=737
-  _globals['_GRAPHSERVER']._serialized_start=740
-  _globals['_GRAPHSERVER']._serialized_end=1010
+  _globals['_SAMPLEREQUEST']._serialized_end=445
+  _globals['_FETCHREQUEST']._serialized_start=447
+  _globals['_FETCHREQUEST']._serialized_end=552
+  _globals['_SEEDSREQUEST']._serialized_start=555
+  _globals['_SEEDSREQUEST']._serialized_end=703
+  _globals['_ARRAYS']._serialized_start=705
+  _globals['_ARRAYS']._serialized_end=829
+  _globals['_ARRAYS_LAYOUT']._serialized_start=775
+  _globals['_ARRAYS_LAYOUT']._serialized_end=829
+  _globals['_GRAPHSERVER']._serialized_start=832
+  _globals['_GRAPHSERVER']._serialized_end=1102
 # @@protoc_insertion_point(module_scope)

@@ -28,7 +28,7 @@ class Ids(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., width: _Optional[int] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members", "labor_job")
+    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members", "labor_job", "before", "window", "latest")
     NODES_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     FANOUT_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,9 @@ class SampleRequest(_message.Message):
     SKIP_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     LABOR_JOB_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
     nodes: Ids
     view: int
     fanout: _containers.RepeatedScalarFieldContainer[int]
@@ -49,7 +52,10 @@ class SampleRequest(_message.Message):
     skip: int
     members: bool
     labor_job: str
-    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ..., labor_job: _Optional[str] = ...) -> None: ...
+    before: Ids
+    window: int
+    latest: bool
+    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ..., labor_job: _Optional[str] = ..., before: _Optional[_Union[Ids, _Mapping]] = ..., window: _Optional[int] = ..., latest: bool = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("table", "index", "job", "ids")
@@ -64,18 +70,20 @@ class FetchRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., index: _Optional[int] = ..., job: _Optional[str] = ..., ids: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
 
 class SeedsRequest(_message.Message):
-    __slots__ = ("part", "edges", "types", "split", "indices")
+    __slots__ = ("part", "edges", "types", "split", "indices", "with_edge_ids")
     PART_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     TYPES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
+    WITH_EDGE_IDS_FIELD_NUMBER: _ClassVar[int]
     part: int
     edges: bool
     types: _containers.RepeatedScalarFieldContainer[int]
     split: int
     indices: Ids
-    def __init__(self, part: _Optional[int] = ..., edges: bool = ..., types: _Optional[_Iterable[int]] = ..., split: _Optional[int] = ..., indices: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
+    with_edge_ids: bool
+    def __init__(self, part: _Optional[int] = ..., edges: bool = ..., types: _Optional[_Iterable[int]] = ..., split: _Optional[int] = ..., indices: _Optional[_Union[Ids, _Mapping]] = ..., with_edge_ids: bool = ...) -> None: ...
 
 class Arrays(_message.Message):
     __slots__ = ("data", "arrays")

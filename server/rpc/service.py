@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 
 from graphshard.errors import InputError
-from graphshard.partition.store.manifest import Split, View
+from graphshard.partition.store.manifest import MAX_TICKS, Split, View
 from graphshard.server.host import HostParts, Selection
 from graphshard.server.kernels.gather import copy_from
 from graphshard.server.kernels.sampling import ALL, Query
@@ -38,8 +38,8 @@ class GraphService:
         types = len(self._manifest.edge_types)
         if len(request.fanout) not in (1, max(types, 1)) or min(request.fanout) < ALL:
             raise BadRequest(f"give one fan-out, or {types}, each -1 or more")
-        if request.view >= len(View) or request.state >= 2**63:
-            raise BadRequest("the view or the state is out of range")
+        if request.view >= len(View) or request.state >= 2**63 or request.window > MAX_TICKS:
+            raise BadRequest("the view, the state or the window is out of range")
         if not 0 < request.max_edges <= MAX_SAMPLED_EDGES:
             raise BadRequest(f"max_edges must be in 1..{MAX_SAMPLED_EDGES}")
         query = Query(
@@ -50,15 +50,19 @@ class GraphService:
             request.details,
             request.members,
             request.labor_job,
+            request.HasField("before"),
+            request.window,
+            request.latest,
         )
         nodes = wire.unpack_ids(request.nodes)
         most = query.most_edges(types)
         if most is None or most * len(nodes) > request.max_edges:
             bounds = np.cumsum(np.minimum(self._host.stored_degrees(nodes, query.members), most or 2**62))
             nodes = nodes[: max(1, np.searchsorted(bounds, request.max_edges, side="right"))]
-        sample = self._host.sample(nodes[:1] if request.skip else nodes, query)
+        nodes = nodes[:1] if request.skip else nodes
+        sample = self._host.sample(nodes, query, wire.unpack_ids(request.before)[: len(nodes)])
         page = slice(request.skip, request.skip + request.max_edges)
-        dtypes: list[np.dtype] = [self._manifest.id_dtype, np.dtype(np.uint16), np.dtype(np.int64)]
+        dtypes: list[np.dtype] = [self._manifest.id_dtype, np.dtype(np.uint16), *[np.dtype(np.int64)] * 2]
         columns = [column[page].astype(dtype) for column, dtype in zip(sample.columns, dtypes, strict=False)]
         return wire.pack_arrays([sample.counts.astype(np.min_scalar_type(sample.counts.max(initial=0))), *columns])
 
@@ -75,7 +79,7 @@ class GraphService:
         if request.split >= len(Split):
             raise BadRequest("the split is out of range")
         split = Split(request.split) if request.HasField("split") else None
-        selection = Selection(tuple(request.types), split, request.edges)
+        selection = Selection(tuple(request.types), split, request.edges, request.with_edge_ids)
         total, rows = self._host.seeds(request.part, selection, wire.unpack_ids(request.indices))
         return wire.pack_arrays([np.array([total]), rows])
 

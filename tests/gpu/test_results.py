@@ -21,6 +21,7 @@ CASES = {
     "link": ("typed", {**LINK, "blocks": 2}),
     "vgae": ("plain", {**LINK, "model": "vgae", "batch_size": 800}),
     "graph": ("molecules", {"model": "gin", "batch_size": 16}),
+    "timed link": ("timed", {**LINK, "decoder": "directed"}),
     "torch model": ("plain", {"model": f"{SCRIPTS / 'without_dgl.py'}:Mlp"}),
     "PyG model": ("plain", {"model": f"{SCRIPTS / 'without_dgl.py'}:Pyg"}),
 }

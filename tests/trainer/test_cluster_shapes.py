@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import graphshard as gs
+from tests import graphs
 from tests.scripts import trainings
-from tests.support import SCRIPTS, assert_same_weights, cli, cut_files, losses, read_lines
+from tests.support import SCRIPTS, assert_same_weights, cli, cut_files, losses, read_lines, result_of
 
 SAME = {"shuffle": "global", "dropout": 0, "hidden": 8, "fanout": [3, 2], "lr": 0.01, "predict": True}
 EXACT = {**SAME, "precision": "float64"}
@@ -202,3 +203,22 @@ def test_four_ranks_with_three_seeds_and_with_4097(tmp_path):
         chance = row["score"] if row["prediction"] == seeds % 2 else 1 - row["score"]
         expected = {"accuracy": float(chance > 0.5), "loss": -np.log(chance)}
         assert json.loads((run / "metrics.json").read_text())["val"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_timed_tasks_agree_on_any_shape_and_resume(tmp_path):
+    timed = {**EXACT, "predict": False, "epochs": 2, "batch_size": 40}
+    noisy = {"task": "edge", "hidden": 8, "fanout": [2], "batch_size": 20, "epochs": 2}
+    runs = {
+        "node": {**timed, "batch_size": 3, "predict": True, "window": "40"},
+        "link": {**timed, "task": "link", "sampling": "latest", "predict": True},
+        "edge": {**timed, "task": "edge", "class_weights": "balanced"},
+        "unbroken": noisy,
+        "broken": {**noisy, "checkpoint_every": 3, "die_at": 7},
+        "resumed": {**noisy, "folder": "broken"},
+    }
+    shapes = both_ways(graphs.timed(tmp_path), tmp_path, runs, ranks=2, edge_split="0.7,0.15,0.15")
+    assert_alike(shapes, "node")
+    assert_alike(shapes, "link")
+    assert losses(shapes.many / "edge") == pytest.approx(losses(shapes.one / "edge"), abs=1e-9, rel=0)
+    assert result_of(shapes.many / "edge")["test"] == pytest.approx(result_of(shapes.one / "edge")["test"], abs=1e-7)
+    assert_same_weights(shapes.many / "broken", shapes.many / "unbroken")

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from graphshard.common.dgl_import import dgl_for
 from graphshard.errors import InputError
+from graphshard.partition.store.manifest import Split
 from graphshard.server.host import Selection
 from graphshard.trainer.api.job import Job, components_of
 from graphshard.trainer.components import Components
@@ -32,6 +34,13 @@ def _assembler(own: Components) -> Assembler:
     return Assembler(own.features, Needs())
 
 
+def _in_time(seen: SeenGraph, own: Components, seeds: Selection, sampling: str, window: object) -> SeenGraph:
+    timed = choices.are_timed(own.manifest, seeds.types, seeds.edges)
+    seen = seen.in_time(own.manifest, timed, sampling, None if window is None else str(window))
+    has_history = timed and seeds.edges and seeds.split in (Split.VAL, Split.TEST)
+    return replace(seen, training_view=seen.evaluation_view) if has_history else seen
+
+
 def _sampling_by(batches: BatchMaker[B], own: Components, sampling: Sampling, weighted: bool) -> BatchMaker[B]:
     choices.check_sampling(sampling, weighted)
     if sampling == "labor":
@@ -50,6 +59,8 @@ class NodeLoader(Loader[Batch]):
         inductive: Use only edges among training nodes.
         weighted: Draw edges in proportion to their stored weight.
         sampling: "labor" makes the seeds' samples overlap, so a batch has fewer nodes. Every rank must then make it.
+            "latest" takes the newest edges, for seeds that have times.
+        window: For seeds that have times: use only edges from this long before each, such as "30d".
         batch_size: Seeds in a step, for each trainer.
         shuffle: "local" gives each trainer seeds of its own host. "global" gives the same batches on any cluster shape.
         seed: The random seed of the shuffles and samples.
@@ -72,16 +83,18 @@ class NodeLoader(Loader[Batch]):
         inductive: bool = False,
         weighted: bool = False,
         sampling: Sampling = "uniform",
+        window: str | float | None = None,
     ) -> None:
         own = components_of(job)
         selection = Selection((choices.choose_node_type(own.manifest, node_type),), choices.choose_split(split))
         seen = SeenGraph.for_nodes(own.manifest, fanout, inductive, weighted)
+        seen = _in_time(seen, own, selection, sampling, window)
         batches = NodeBatches(_assembler(own), selection, seen)
         super().__init__(_sampling_by(batches, own, sampling, weighted), batch_size, shuffle, seed)
 
 
 class LinkLoader(Loader[LinkBatch]):
-    """Yields batches of a split's edges with their negatives. Validation and test edges are never in a sample.
+    """Yields batches of a split's edges with their negatives. Without times, no sample has a held-out edge.
 
     Args:
         job: From `connect`.
@@ -92,6 +105,8 @@ class LinkLoader(Loader[LinkBatch]):
         exclude_targets: "batch" keeps the batch's own edges out of its sample, and "none" does not.
         weighted: Draw edges in proportion to their stored weight.
         sampling: "labor" makes the seeds' samples overlap, so a batch has fewer nodes. Every rank must then make it.
+            "latest" takes the newest edges, for seeds that have times.
+        window: For seeds that have times: use only edges from this long before each, such as "30d".
         batch_size: Seeds in a step, for each trainer.
         shuffle: "local" gives each trainer seeds of its own host. "global" gives the same batches on any cluster shape.
         seed: The random seed of the shuffles and samples.
@@ -116,6 +131,7 @@ class LinkLoader(Loader[LinkBatch]):
         seed: int = 0,
         weighted: bool = False,
         sampling: Sampling = "uniform",
+        window: str | float | None = None,
     ) -> None:
         if exclude_targets not in ("batch", "none"):
             raise InputError(f"exclude_targets must be 'batch' or 'none', not {exclude_targets!r}.")
@@ -124,6 +140,7 @@ class LinkLoader(Loader[LinkBatch]):
             choices.choose_edge_types(own.manifest, edge_types), choices.choose_split(split), edges=True
         )
         seen = SeenGraph.for_links(own.manifest, fanout, weighted)
+        seen = _in_time(seen, own, selection, sampling, window)
         batches = LinkBatches(_assembler(own), selection, seen, negatives, exclude_targets == "batch")
         super().__init__(_sampling_by(batches, own, sampling, weighted), batch_size, shuffle, seed)
 

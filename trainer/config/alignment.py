@@ -49,9 +49,9 @@ def align(model: Manifest, graph: Manifest, config: TrainConfig) -> Alignment:
         if columns is not None:
             found.node_columns[stored] = columns
     is_built_in = config.model in BUILT_IN_MODELS
-    if config.task == "link" or config.model == "rgcn" or not is_built_in:
+    if config.task in ("link", "edge") or config.model == "rgcn" or not is_built_in or config.edge_features:
         _match_edge_types(graph, found)
-    if not is_built_in:  # only users' models read edge features
+    if not is_built_in or config.edge_features:
         _match_edge_features(graph, found)
     return found
 

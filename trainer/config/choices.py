@@ -6,11 +6,13 @@ from typing import Any, get_args
 
 from graphshard.common.settings import flag
 from graphshard.errors import InputError
-from graphshard.partition.store.manifest import Manifest, Split
+from graphshard.partition.store.manifest import MAX_TICKS, Labels, Manifest, Split
+from graphshard.partition.store.window import parse_window
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, MAX_DEVICE_FANOUT, Sampling, TrainConfig, parse_fanout
 
 LINK_METRICS = ("mrr", "roc_auc", "average_precision", "hits@1", "hits@3", "hits@10")
 _MODEL_OF_SETTING = {"heads": "gat", "order": "cheb", "bases": "rgcn", "blocks": "rgcn"}
+_READ_DEGREES = ("gcn", "gin", "cheb", "vgae")
 _LINK_SETTINGS = ("decoder", "negatives", "exclude_targets", "candidates")
 
 
@@ -90,12 +92,46 @@ def require_graphs(manifest: Manifest) -> int:
     return manifest.graph_type
 
 
-def label_metrics(manifest: Manifest, node_type: int) -> tuple[str, ...]:
+def are_timed(manifest: Manifest, types: Sequence[int], edges: bool) -> bool:
+    """Whether seeds of these node or edge types have times."""
+    kinds = [manifest.edge_sets[manifest.set_of_type[i]] if edges else manifest.node_types[i] for i in types]
+    if len({kind.timed for kind in kinds}) > 1:
+        untimed = next(kind.name for kind in kinds if not kind.timed)
+        raise InputError(f"Some of the edges to predict have times, and {untimed!r} has none. Choose with --target.")
+    return any(kind.timed for kind in kinds)
+
+
+def window_ticks(manifest: Manifest, timed: bool, sampling: str, window: str | None) -> int:
+    """The window in the graph's ticks, or 0. Refuses what needs times if the seeds have none."""
+    if not timed and (window is not None or sampling == "latest"):
+        raise InputError(
+            f"{'A window' if window is not None else 'Sampling the latest edges'} needs seeds that have times. "
+            "Partition with a `time` column on the target's table."
+        )
+    return min(parse_window(str(window), manifest.clock), MAX_TICKS) if manifest.clock and window is not None else 0
+
+
+def labelled_edge_set(manifest: Manifest, config: TrainConfig) -> int:
+    types = choose_edge_types(manifest, config.target)
+    sets = sorted({int(manifest.set_of_type[index]) for index in types})
+    sets = sets if config.target else [index for index in sets if manifest.edge_sets[index].labels]
+    if len(sets) != 1 or not manifest.edge_sets[sets[0]].labels:
+        labelled = _listed([edge_set.name for edge_set in manifest.edge_sets if edge_set.labels])
+        remedy = f"Choose one with --target: {labelled}" if labelled else "Partition with --edge-label"
+        raise InputError(f"--task edge learns the labels of one edge table. {remedy}.")
+    return sets[0]
+
+
+def has_timed_seeds(manifest: Manifest, config: TrainConfig) -> bool:
+    if config.task in ("link", "edge"):
+        return are_timed(manifest, choose_edge_types(manifest, config.target), edges=True)
+    return are_timed(manifest, [labelled_type(manifest, config)], edges=False)
+
+
+def label_metrics(labels: Labels) -> tuple[str, ...]:
     """The metrics for these labels. The first is the default for choosing the best epoch."""
-    labels = manifest.node_types[node_type].labels
-    assert labels
     if labels.kind == "class":
-        return ("roc_auc", "accuracy", "loss") if len(labels.names) == 2 else ("accuracy", "loss")
+        return ("roc_auc", "average_precision", "accuracy", "loss") if len(labels.names) == 2 else ("accuracy", "loss")
     return ("roc_auc", "micro_f1", "loss") if labels.kind == "multilabel" else ("rmse", "mae", "r2", "loss")
 
 
@@ -110,7 +146,9 @@ def labelled_type(manifest: Manifest, config: TrainConfig) -> int:
 def resolve(config: TrainConfig, manifest: Manifest) -> TrainConfig:
     """Fill in the defaults that depend on the graph, and refuse what cannot work on it."""
     has_graph_labels = manifest.graph_type is not None and manifest.node_types[manifest.graph_type].labels
-    task = config.task or ("link" if config.model == "vgae" else "graph" if has_graph_labels else "node")
+    has_only_edge_labels = any(s.labels for s in manifest.edge_sets) and not any(t.labels for t in manifest.node_types)
+    by_labels = "graph" if has_graph_labels else "edge" if has_only_edge_labels else "node"
+    task = config.task or ("link" if config.model == "vgae" else by_labels)
     model = config.model or ("rgcn" if len(manifest.edge_types) > 1 else "sage")
     given = config.model_fields_set
     config = config.model_copy(update={"task": task, "model": model})
@@ -131,7 +169,29 @@ def resolve(config: TrainConfig, manifest: Manifest) -> TrainConfig:
     defaults = _link_defaults(config, manifest) if task == "link" else _label_defaults(config, manifest, given)
     # A held-out small graph shares no node with the training graphs, so its learned vectors would stay random.
     defaults["featureless"] = "degree" if task == "graph" else "learned"
-    return config.model_copy(update={name: value for name, value in defaults.items() if not getattr(config, name)})
+    config = config.model_copy(update={name: value for name, value in defaults.items() if not getattr(config, name)})
+    return _with_time(config, manifest, given)
+
+
+def _with_time(config: TrainConfig, manifest: Manifest, given: set[str]) -> TrainConfig:
+    timed, is_built_in = has_timed_seeds(manifest, config), config.model in BUILT_IN_MODELS
+    has_edge_features = any(edge_set.features for edge_set in manifest.edge_sets)
+    window_ticks(manifest, timed, config.sampling, config.window)
+    if config.edge_features and not (is_built_in and has_edge_features and config.model != "cheb"):
+        raise InputError(
+            "--edge-features needs a graph whose edges have features, and a built-in model other than cheb."
+        )
+    if not timed:
+        return config
+    if config.model in _READ_DEGREES or config.featureless == "degree":
+        raise InputError(
+            "These seeds have times, and stored degrees count later edges too. Use --model sage, gat, rgcn or your "
+            "own, and not --featureless degree."
+        )
+    if config.sample_on == "device":
+        raise InputError("--sample-on device does not support times. Use --sample-on host.")
+    reads_edges = config.edge_features if "edge_features" in given else is_built_in and has_edge_features
+    return config.model_copy(update={"edge_features": reads_edges})
 
 
 def cautions(config: TrainConfig, manifest: Manifest) -> list[str]:
@@ -146,6 +206,8 @@ def cautions(config: TrainConfig, manifest: Manifest) -> list[str]:
                 "reaches keep random ones. If held-out nodes are apart from the training nodes, add "
                 "--featureless degree."
             )
+    if manifest.clock and not has_timed_seeds(manifest, config):
+        found.append("The graph has times, but the target's table has none. So each seed sees the graph of all times.")
     if config.task == "graph" and any(0 in counts for counts in choose_fanouts(manifest, config.fanout)):
         found.append("--task graph takes each graph whole, so a 0 in --fanout leaves no edge out.")
     return found
@@ -186,6 +248,10 @@ def _link_defaults(config: TrainConfig, manifest: Manifest) -> dict[str, Any]:
     if config.inductive:
         raise InputError("--inductive is for node labels. Link training never sees held-out edges anyway.")
     _check_metric(config, LINK_METRICS)
+    if config.class_weights:
+        raise InputError("--class-weights is for labels that are classes, not for --task link.")
+    if config.model == "vgae" and config.decoder == "directed":
+        raise InputError("--model vgae has no directed decoder. Choose another --model or --decoder.")
     is_autoencoder = config.model == "vgae"
     return {
         "decoder": "distmult" if len(choose_edge_types(manifest, config.target)) > 1 else "dot",
@@ -199,6 +265,11 @@ def _label_defaults(config: TrainConfig, manifest: Manifest, given: set[str]) ->
         raise InputError(f"{flag(misplaced[0])} is a setting of --task link.")
     if config.task == "graph" and (misplaced := [s for s in ("inductive", "weighted", "target") if getattr(config, s)]):
         raise InputError(f"--task graph takes each graph whole, so {flag(misplaced[0])} does not apply.")
+    if config.task == "edge":
+        if config.inductive:
+            raise InputError("--inductive is for node labels. Edge training never sees held-out edges anyway.")
+        edge_set = manifest.edge_sets[labelled_edge_set(manifest, config)]
+        return {**_check_labels(config, edge_set.labels), "target": [edge_set.name]}
     if not any(node_type.labels for node_type in manifest.node_types):
         raise InputError("The graph has no labels. Partition it with a `label` column, or use --task link.")
     index = labelled_type(manifest, config)
@@ -209,7 +280,17 @@ def _label_defaults(config: TrainConfig, manifest: Manifest, given: set[str]) ->
         raise InputError(
             f"No {name} is in the train split. Partition with a `split` column, or with --split 0.6,0.2,0.2."
         )
-    metrics = label_metrics(manifest, index)
+    return _check_labels(config, manifest.node_types[index].labels)
+
+
+def _check_labels(config: TrainConfig, labels: Labels | None) -> dict[str, Any]:
+    assert labels
+    if config.class_weights and labels.kind != "class":
+        raise InputError(f"--class-weights is for labels that are classes, and these are of kind {labels.kind}.")
+    if isinstance(config.class_weights, list) and len(config.class_weights) != len(labels.names):
+        names = _listed(list(map(str, labels.names)))
+        raise InputError(f"--class-weights needs {len(labels.names)} numbers, for the classes {names} in that order.")
+    metrics = label_metrics(labels)
     _check_metric(config, metrics)
     return {"metric": metrics[0]}
 

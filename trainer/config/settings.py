@@ -14,7 +14,7 @@ MAX_DEVICE_FANOUT = 64  # above it the host's kernel draws with a heap, in an or
 QUERIES_FILE = "queries.parquet"
 
 Shuffle = Literal["local", "global"]
-Sampling = Literal["uniform", "labor"]
+Sampling = Literal["uniform", "labor", "latest"]
 Exclusion = Literal["batch", "none"]
 
 
@@ -34,13 +34,26 @@ def parse_fanout(value: Any) -> list[int | dict[str, int]]:
     return [{name: _count(n) for name, n in hop.items()} if isinstance(hop, dict) else _count(hop) for hop in hops]
 
 
+def _weights(value: Any) -> Any:
+    if value == "balanced":
+        return value
+    try:
+        weights = [float(weight) for weight in split_commas(value)]
+    except (TypeError, ValueError):
+        weights = []
+    if not weights or not all(0 < weight < float("inf") for weight in weights):
+        raise ValueError("give `balanced`, or a positive number for each class, like 1,10")
+    return weights
+
+
 Fanout = Annotated[list[int | dict[str, int]], BeforeValidator(parse_fanout)]
+ClassWeights = Annotated[Literal["balanced"] | list[float], BeforeValidator(_weights)]
 Names = Annotated[list[str], BeforeValidator(split_commas)]
 
 
 class TrainConfig(Settings):
-    task: Literal["node", "link", "graph"] | None = Field(
-        None, description="By default node; graph if small graphs have labels; link for vgae."
+    task: Literal["node", "link", "edge", "graph"] | None = Field(
+        None, description="By default node; graph or edge if only those have labels; link for vgae."
     )
     model: str | None = Field(
         None, description=f"{', '.join(BUILT_IN_MODELS)}, or FILE.py:Class. By default sage; rgcn on typed graphs."
@@ -68,7 +81,17 @@ class TrainConfig(Settings):
     precision: Literal["float32", "float64", "bf16"] = Field("float32", description="bf16 trains under autocast.")
     inductive: bool = Field(False, description="Train only on edges among training nodes.")
     weighted: bool = Field(False, description="Sample edges in proportion to their stored weight.")
-    sampling: Sampling = Field("uniform", description="labor makes the seeds' samples overlap, so fewer rows are read.")
+    sampling: Sampling = Field(
+        "uniform",
+        description="labor makes the seeds' samples overlap, so fewer rows are read; latest takes the newest edges.",
+    )
+    window: Annotated[str, BeforeValidator(str)] | None = Field(
+        None, description="With times: a seed sees only edges from this long before it, such as 30d."
+    )
+    edge_features: bool = Field(
+        False, description="Built-in models read edge features. By default, if seeds have times."
+    )
+    class_weights: ClassWeights | None = Field(None, description="In the loss: `balanced`, or one for each class.")
     sample_on: Literal["host", "device"] = Field(
         "host", description="device draws the same samples on the GPU, and keeps the host's edges there."
     )
@@ -76,8 +99,9 @@ class TrainConfig(Settings):
     order: int = Field(3, ge=2, description="cheb: the number K of polynomial terms. A layer spans K-1 hops.")
     bases: int | None = Field(None, ge=1, description="rgcn: basis matrices that the relations share.")
     blocks: int | None = Field(None, ge=1, description="rgcn: diagonal blocks in each relation's matrix.")
-    decoder: Literal["dot", "distmult"] | None = Field(
-        None, description="link: by default distmult for several edge types, else dot."
+    decoder: Literal["dot", "distmult", "directed"] | None = Field(
+        None,
+        description="link: by default distmult for several edge types, else dot. directed tells a to b from b to a.",
     )
     negatives: int = Field(5, ge=1, le=MAX_NEGATIVES, description="link: negatives for each training edge.")
     exclude_targets: Exclusion | None = Field(

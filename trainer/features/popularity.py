@@ -5,7 +5,6 @@ graphs and to blocks, in which every node reached so far is sampled again at the
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +34,7 @@ def reach_hazards(client: GraphClient, seeds: np.ndarray, chance: float, hops: S
         reached = -np.expm1(-hazard[frontier])
         fanout = np.resize(np.array(hop.fanout), max(len(manifest.edge_types), 1))
         wide = tuple(count if count in (0, ALL) else max(count, _EDGES_SEEN) for count in hop.fanout)
-        query = replace(hop, fanout=wide, labor="", details=len(fanout) > 1)
+        query = Query(wide, hop.view, weighted=hop.weighted, details=len(fanout) > 1)
         for start in range(0, len(frontier), _NODES_AT_ONCE):
             span = slice(start, start + _NODES_AT_ONCE)
             edges = client.sample(frontier[span], query)

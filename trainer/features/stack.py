@@ -22,7 +22,7 @@ from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import free_memory_on
 from graphshard.trainer.runtime.host_files import made_once
 from graphshard.trainer.runtime.placement import Placement
-from graphshard.trainer.sampling.seeds import NODE, Seeds
+from graphshard.trainer.sampling.seeds import EDGE, NODE, Seeds
 
 _SEEDS_CONSIDERED = 1 << 20
 
@@ -88,7 +88,7 @@ class FeatureStack:
 
         def rank_nodes(into: Path) -> None:
             rows = seeds.typical(_SEEDS_CONSIDERED)
-            hazards = reach_hazards(client, rows[:, NODE:].ravel(), batch_size / max(len(rows), 1), hops)
+            hazards = reach_hazards(client, rows[:, NODE:EDGE].ravel(), batch_size / max(len(rows), 1), hops)
             save_array(into / "nodes.npy", by_popularity(hazards))
 
         def popular() -> np.ndarray:

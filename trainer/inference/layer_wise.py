@@ -24,7 +24,7 @@ from graphshard.trainer.runtime.prefetch import run_ahead
 from graphshard.trainer.sampling.neighbourhood import Neighbourhood, add_hop, type_shares
 
 CHUNK_VALUES = 1 << 24  # edges times row width, in one chunk
-_REACH_EDGES = 1 << 21
+_REACH_EDGES, _ROWS_AT_ONCE = 1 << 21, 1 << 15
 Embed = Callable[[np.ndarray], Tensor]
 Plan = list[np.ndarray]  # for each hop from the inputs: the nodes whose outputs this rank computes
 
@@ -52,19 +52,20 @@ class Inference:
         """`queries` give each hop's edges, from the seeds outward."""
         self._assembler, self._scratch, self._encoder, self._embeddings = assembler, scratch, encoder, embeddings
         self._client, self._ranks, self._degrees = scratch.client, scratch.ranks, Degrees(scratch)
-        self._queries = [replace(query, details=self._assembler.wants_details) for query in queries]
+        self._queries = [replace(query, details=query.details or assembler.wants_details) for query in queries]
         self._hops, self._width = len(queries), embeddings.width
         self._dtype = torch.empty(0, dtype=assembler.needs.dtype).numpy().dtype
         # What a user's model needs beyond the batch. `_find_degree_reads` sets both before each pass.
         self._with_rim = False
         self._out_degrees: list[Table] = []
+        self._planned_hops = self._hops if encoder.has_hop_steps else 1
 
     def plan(self, wanted: np.ndarray) -> Plan:
         """For each hop, this rank's share of the nodes to compute so that every rank gets its `wanted` outputs."""
         marks = np.zeros(self._client.manifest.num_nodes, np.uint8)
         marks[wanted] = 1
         plan: Plan = []
-        for depth in range(self._hops if self._encoder.has_hop_steps else 1):
+        for depth in range(self._planned_hops):
             for nodes in self._scratch.in_windows(plan[0], _REACH_EDGES) if plan else ():
                 marks[self._client.sample(nodes, replace(self._queries[depth - 1], details=False)).src] = 1
             marks = np.unpackbits(self._ranks.union(np.packbits(marks)), count=len(marks))
@@ -103,6 +104,15 @@ class Inference:
         yield lambda nodes: torch.from_numpy(self._client.fetch(table, nodes))[:, :width].to(device)
         self._ranks.barrier()
         scratch.remove()
+
+    def rows_at(self, nodes: np.ndarray, times: np.ndarray | None, width: int) -> Iterator[tuple[slice, Tensor]]:
+        """The first `width` outputs for a matrix of nodes, some rows at a time. Each rank gives its own.
+
+        `times` has a time for each row, which only a timed model reads. Consume all of it.
+        """
+        with self.published(self.plan(nodes.ravel()), width) as embed:
+            for span in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(nodes), _ROWS_AT_ONCE)):
+                yield span, embed(nodes[span].ravel()).unflatten(0, nodes[span].shape)
 
     def _publish_inputs(self) -> tuple[list[ScratchTable], dict[int, Table]]:
         """The input table of each node type. Learned embeddings are written to scratch, to be fetched like features."""

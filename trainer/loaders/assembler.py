@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.store.manifest import UNKNOWN_MARK
-from graphshard.server.tables import Table, edge_features_table, features_table, labels_table
+from graphshard.partition.store.manifest import ALWAYS, UNKNOWN_MARK, Labels
+from graphshard.server.tables import Table, edge_features_table, edge_labels_table, features_table, labels_table
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.features.mover import Mover, map_tensors
 from graphshard.trainer.features.stack import FeatureStack
@@ -117,10 +117,27 @@ class Assembler:
         degrees = {table: self.mover.move(rows).to(self.needs.dtype) for table, rows in fetched.items()}
         none = torch.empty((0, 2), dtype=self.needs.dtype, device=self.mover.device)
         blocks = [self._block(hop, degrees[tables[i]] if tables else none, cost) for i, hop in enumerate(sample.hops)]
+        if (times := sample.times) is not None:
+            blocks = [
+                replace(block, age=self._ages(hop, times)) for block, hop in zip(blocks, sample.hops, strict=True)
+            ]
         rows_of_type = {
             kind: self.mover.move(np.arange(len(sample.nodes))[at]) for kind, _, at in self._by_type(sample.nodes)
         }
         return Subgraph(self._model, sample.nodes, blocks[::-1], rows_of_type, {})
+
+    def timed(self, subgraph: Subgraph, times: np.ndarray | None) -> Subgraph:
+        """The subgraph with its seeds' times, if they have some."""
+        return subgraph if times is None else replace(subgraph, seed_times=self.mover.move(self._in_units(times)))
+
+    def _in_units(self, ticks: np.ndarray) -> np.ndarray:
+        """Stored times as seconds, or in the user's own unit. What has no time is at minus infinity."""
+        assert self._manifest.clock
+        return np.where(ticks == ALWAYS, -np.inf, ticks / 10**self._manifest.clock.decimals)
+
+    def _ages(self, hop: Hop, times: np.ndarray) -> Tensor:
+        elapsed = np.repeat(times[: len(hop.indptr) - 1], np.diff(hop.indptr)) - hop.edge_time
+        return self.mover.move(np.where(hop.edge_time == ALWAYS, np.inf, self._in_units(elapsed))).to(self.needs.dtype)
 
     def _by_type(self, nodes: np.ndarray) -> list[tuple[str, int, np.ndarray | slice]]:
         """Each node type in the model's order: its name, its stored number, and its positions among `nodes`."""
@@ -159,7 +176,15 @@ class Assembler:
         labels = self._manifest.node_types[node_type].labels
         if labels is None:
             return self.mover.move(np.empty((len(ids), 0), np.float32))
-        values = self.mover.move(self._client.fetch(labels_table(self._manifest, node_type), ids))
+        return self._as_labels(labels, self._client.fetch(labels_table(self._manifest, node_type), ids))
+
+    def edge_labels(self, edge_set: int, ids: np.ndarray) -> Tensor:
+        labels = self._manifest.edge_sets[edge_set].labels
+        assert labels
+        return self._as_labels(labels, self._client.fetch(edge_labels_table(self._manifest, edge_set), ids))
+
+    def _as_labels(self, labels: Labels, stored: np.ndarray) -> Tensor:
+        values = self.mover.move(stored)
         if labels.kind == "multilabel":
             return values.to(self.needs.dtype).masked_fill_(values == UNKNOWN_MARK, torch.nan)
         return values.to(torch.int64 if labels.kind == "class" else self.needs.dtype)
@@ -175,12 +200,15 @@ class Assembler:
         indptr, src, types, ids, share = map(torch.as_tensor, columns)
         if self.needs.alignment and len(types):
             types = to_device(self.alignment.model_edge_type, types.device)[types]
-        edge_features = {}
+        edge_features, edge_rows = {}, {}
         if self._featured_sets:
             sets, on_host = self._model.set_of_type[types.cpu().numpy()], ids.cpu().numpy()
             edge_features = {i: self._edge_features(i, on_host[sets == i], cost) for i in self._featured_sets}
+            edge_rows = {i: move(np.flatnonzero(sets == i)) for i in self._featured_sets}
         runs = map_tensors(TypeRuns.of(indptr, types), move) if self.needs.edge_types else None
         with cost.timing("copy", self.mover.device):
             indptr, src, types, share = map(move, (indptr, src, types, share))
         share = share.to(self.needs.dtype)
-        return Block(indptr, src, hop.num_src, types, share, degree[: hop.num_src], edge_features, runs=runs)
+        return Block(
+            indptr, src, hop.num_src, types, share, degree[: hop.num_src], edge_features, runs=runs, edge_rows=edge_rows
+        )

@@ -52,6 +52,11 @@ class Batch:
             raise InputError("This graph's nodes have no features. Learn some with graphshard.Embeddings.")
         return next(iter(self.features.values()))
 
+    @property
+    def time(self) -> Tensor | None:
+        """Each seed's time as float64, if seeds have times: in seconds since 1970 UTC, or in your own numbers."""
+        return self._subgraph.seed_times
+
     def mean(self, losses: Tensor) -> Tensor:
         """Reduce per-seed losses to one, whose gradient under DDP is the mean over all ranks' seeds.
 
@@ -70,7 +75,7 @@ class Batch:
         return per_seed[: self._size].sum() * self._scale
 
     def dgl_blocks(self, *, homogeneous: bool = False) -> list[Any]:
-        """A DGL block for each hop, inputs first. Edge features are in `edata["x"]`.
+        """A DGL block for each hop, inputs first. Edge features are in `edata["x"]`, and ages in `edata["age"]`.
 
         Args:
             homogeneous: On a typed graph, give plain blocks with `edata[dgl.ETYPE]` instead of heterograph blocks.

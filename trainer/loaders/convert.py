@@ -13,7 +13,7 @@ from graphshard.errors import InputError
 from graphshard.trainer.config.schema import schema_of
 from graphshard.trainer.loaders.subgraph import Block, Subgraph
 
-TypedEdges = tuple[tuple[str, str, str], Tensor, Tensor, Tensor | None]
+TypedEdges = tuple[tuple[str, str, str], Tensor, Tensor, dict[str, Tensor]]
 
 
 def _is_typed(subgraph: Subgraph) -> bool:
@@ -25,7 +25,7 @@ def _edge_sets(subgraph: Subgraph, block: Block) -> Tensor:
 
 
 def typed_edges(subgraph: Subgraph, block: Block) -> Iterator[TypedEdges]:
-    """For every edge type, even an empty one: its ends, numbered within their node types, and its features."""
+    """For every edge type, even an empty one: its ends, numbered within their node types, and its data."""
     device = block.src.device
     rank = torch.empty(len(subgraph.nodes), dtype=torch.int64, device=device)
     for rows in subgraph.rows_of_type.values():
@@ -38,7 +38,9 @@ def typed_edges(subgraph: Subgraph, block: Block) -> Iterator[TypedEdges]:
     groups = types.argsort(stable=True).split(types.bincount(minlength=len(names)).tolist())
     for name, kind, edges in zip(names, subgraph.manifest.edge_types, groups, strict=True):
         table = block.edge_features.get(kind.edge_set)
-        values = None if table is None else table[feature_row[edges]]
+        values = {} if table is None else {"x": table[feature_row[edges]]}
+        if block.age is not None:
+            values["age"] = block.age[edges]
         yield name, rank[block.src[edges]], rank[block.dst[edges]], values
 
 
@@ -47,9 +49,8 @@ def _type_counts(subgraph: Subgraph, leading: int) -> dict[str, int]:
 
 
 def _with_typed_features(graph: Any, edges: list[TypedEdges]) -> Any:
-    for name, _, _, features in edges:
-        if features is not None:
-            graph.edges[name].data["x"] = features
+    for name, _, _, values in edges:
+        graph.edges[name].data.update(values)
     return graph
 
 
@@ -58,6 +59,8 @@ def _with_plain_features(dgl: Any, graph: Any, subgraph: Subgraph, block: Block)
         graph.edata[dgl.ETYPE] = block.edge_type
     if len(subgraph.manifest.edge_sets) == 1 and block.edge_features:
         graph.edata["x"] = block.edge_features[0]
+    if block.age is not None:
+        graph.edata["age"] = block.age
     return graph
 
 
@@ -115,13 +118,14 @@ def one_block(subgraph: Subgraph) -> Block:
     nothing = torch.empty(0, dtype=torch.int64, device=device)
     counts, src, types = [nothing], [nothing], [nothing]
     features: dict[int, list[Tensor]] = {}
-    done = 0
+    ages, done = [], 0
     outward = [*reversed(subgraph.blocks), *filter(None, [subgraph.rim])]
     for block in outward:
         first = int(block.indptr[done])
         counts.append(block.indptr[done:].diff())
         src.append(block.src[first:])
         types.append(block.edge_type[first:])
+        ages += [] if block.age is None else [block.age[first:]]
         for edge_set, rows in block.edge_features.items():
             features.setdefault(edge_set, []).append(
                 rows[int((_edge_sets(subgraph, block)[:first] == edge_set).sum()) :]
@@ -131,7 +135,17 @@ def one_block(subgraph: Subgraph) -> Block:
     indptr = torch.cat([nothing.new_zeros(1), *counts, nothing.new_zeros(size - done)]).cumsum(0)
     joined = {edge_set: torch.cat(rows) for edge_set, rows in features.items()}
     out_degree = outward[-1].out_degree if outward else None
-    return Block(indptr, torch.cat(src), size, torch.cat(types), nothing, nothing, joined, out_degree)
+    return Block(
+        indptr,
+        torch.cat(src),
+        size,
+        torch.cat(types),
+        nothing,
+        nothing,
+        joined,
+        out_degree,
+        age=torch.cat(ages) if ages else None,
+    )
 
 
 def dgl_graph(subgraph: Subgraph, homogeneous: bool) -> Any:
@@ -162,12 +176,18 @@ def pyg_data(subgraph: Subgraph) -> Any:
     block = one_block(subgraph)
     if not _is_typed(subgraph):
         x = next(iter(subgraph.features.values()), None)
-        return Data(x, torch.stack([block.src, block.dst]), block.edge_features.get(0), num_nodes=block.num_src)
+        return Data(
+            x,
+            torch.stack([block.src, block.dst]),
+            block.edge_features.get(0),
+            num_nodes=block.num_src,
+            edge_age=block.age,
+        )
     data = HeteroData()
     for name, rows in subgraph.rows_of_type.items():
         data[name].num_nodes = len(rows)
         data[name].x = subgraph.features.get(name)
-    for edge_name, src, dst, features in typed_edges(subgraph, block):
+    for edge_name, src, dst, values in typed_edges(subgraph, block):
         data[edge_name].edge_index = torch.stack([src, dst])
-        data[edge_name].edge_attr = features
+        data[edge_name].edge_attr, data[edge_name].edge_age = values.get("x"), values.get("age")
     return data

@@ -17,7 +17,7 @@ from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.sampling.device_sampler import DeviceSampler
 from graphshard.trainer.sampling.neighbourhood import Neighbourhood
-from graphshard.trainer.sampling.sampler import NeighbourSampler, Sampler
+from graphshard.trainer.sampling.sampler import NeighbourSampler, host_sampler
 from graphshard.trainer.sampling.seeds import Seeds
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 
@@ -51,8 +51,10 @@ class BatchMaker(ABC, Generic[B]):
 
     def __init__(self, assembler: Assembler, selection: Selection, seen: SeenGraph, details: bool = False) -> None:
         self.assembler, self.selection, self._client = assembler, selection, assembler.features.client
-        self._queries = [replace(q, details=details or assembler.wants_details) for q in seen.training_queries()]
-        self._sampler: Sampler = NeighbourSampler(self._client, self._queries)
+        self._queries = [
+            replace(q, details=details or q.details or assembler.wants_details) for q in seen.training_queries()
+        ]
+        self._sampler, self._is_timed = host_sampler(self._client, self._queries, seen.timed), seen.timed
         self.announces = self._folds = False
 
     def sample_on_device(self) -> None:
@@ -61,7 +63,7 @@ class BatchMaker(ABC, Generic[B]):
 
     def sample_by_labor(self, job: str) -> None:
         """`job` has published its codes."""
-        self._sampler = NeighbourSampler(self._client, [replace(query, labor=job) for query in self._queries])
+        self._sampler = host_sampler(self._client, [replace(q, labor=job) for q in self._queries], self._is_timed)
 
     def get_ready(self, seeds: Seeds, batch_size: int) -> None:
         """Called once, before the first batch."""

@@ -1,6 +1,6 @@
 """A sampled neighbourhood as tensors: what models compute on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -55,6 +55,8 @@ class Block:
     out_degree: Tensor | None = None
     runs: TypeRuns | None = None
     summed: Summed | None = None  # only in a built-in model's outermost block
+    age: Tensor | None = None  # if timed: how long before its seed's time each edge came; infinite if it has no time
+    edge_rows: dict[int, Tensor] = field(default_factory=dict)  # by edge set: the positions of its edges here
 
     @property
     def num_dst(self) -> int:
@@ -74,6 +76,7 @@ class Subgraph:
     rows_of_type: dict[str, Tensor]  # each type's positions among `nodes`, in order
     features: dict[str, Tensor]  # for each type that has some: a row for each of those positions
     rim: Block | None = None  # only in evaluation: the outermost nodes' in-edges, which give them their degrees
+    seed_times: Tensor | None = None
 
     @property
     def num_outputs(self) -> int:

@@ -2,11 +2,13 @@
 
 from torch import Tensor, nn
 
+from graphshard.partition.store.manifest import Manifest
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, subgraph_of
 from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models import layers
+from graphshard.trainer.models.edge_inputs import WithEdgeInputs
 from graphshard.trainer.models.layers import Layer
 from graphshard.trainer.models.ops import relu_dropout
 
@@ -38,8 +40,9 @@ class Encoder(nn.Module):
 
 
 class Stack(Encoder):
-    def __init__(self, config: TrainConfig, widths: dict[str, int], outputs: int, edge_types: int) -> None:
+    def __init__(self, config: TrainConfig, widths: dict[str, int], outputs: int, graph: Manifest, timed: bool) -> None:
         super().__init__()
+        edge_types = len(graph.edge_types)
         self.dropout = config.dropout
         # Node types differ in width and meaning, so each has its own linear map to the hidden width.
         self.entries = nn.ModuleList(nn.Linear(width, config.hidden) for width in widths.values() if len(widths) > 1)
@@ -55,12 +58,17 @@ class Stack(Encoder):
         self.layers: list[Layer] = [
             layer for i in range(depth) for layer in _layers(config, sizes[i], sizes[i + 1], edge_types, i == depth - 1)
         ]
+        if timed or config.edge_features:
+            self.layers = [
+                WithEdgeInputs(layer, width, graph, timed, config.edge_features)
+                for layer, width in zip(self.layers, sizes[1:], strict=True)
+            ]
         self.hops = nn.ModuleList(self.layers)
         first = self.layers[0]
         self.needs = Needs(
             degrees=first.reads_degrees,
             edge_types=first.reads_edge_types,
-            edge_features=False,
+            edge_features=config.edge_features,
             takes_sums=first.sums_inputs and not self.entries,
             source_scale=first.source_scale,
         )
@@ -76,10 +84,14 @@ class Stack(Encoder):
         return relu_dropout(h, self.dropout if self.training else 0)
 
     def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
-        h = self.enter(subgraph_of(batch), inputs)
-        for hop, (layer, block) in enumerate(zip(self.layers, subgraph_of(batch).blocks, strict=True)):
-            h = self.activate(hop, layer(block, h))
-        return h
+        return self.last_two(subgraph_of(batch), inputs)[1]
+
+    def last_two(self, subgraph: Subgraph, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The last hop's input and output."""
+        before = h = self.enter(subgraph, inputs)
+        for hop, (layer, block) in enumerate(zip(self.layers, subgraph.blocks, strict=True)):
+            before, h = h, self.activate(hop, layer(block, h))
+        return before, h
 
     def last_hidden(self, h: Tensor) -> Tensor:
         return h[:, : self.hidden_width]

@@ -40,7 +40,7 @@ def pyg_arguments(
         edges = list(convert.typed_edges(subgraph, block))
         x: Inputs | Tensor = inputs
         offered["edge_index_dict"] = lambda: {name: torch.stack([src, dst]) for name, src, dst, _ in edges}
-        offered["edge_attr_dict"] = lambda: {name: rows for name, _, _, rows in edges if rows is not None}
+        offered["edge_attr_dict"] = lambda: {name: values["x"] for name, _, _, values in edges if "x" in values}
     else:
         if len({rows.shape[1] for rows in inputs.values()}) > 1:
             raise InputError(f"The node types' inputs differ in width. Make {model} take `x_dict, edge_index_dict`.")
@@ -49,6 +49,8 @@ def pyg_arguments(
         offered["edge_type"] = lambda: block.edge_type if len(block.edge_type) else torch.zeros_like(block.src)
         if len(subgraph.manifest.edge_sets) == 1 and block.edge_features:
             offered["edge_attr"] = lambda: block.edge_features[0]
+        if block.age is not None:
+            offered["edge_age"] = lambda: block.age
     if isinstance(batch, GraphBatch):
         offered["batch"] = lambda: batch.graph_of_node
         offered["batch_dict"] = lambda: subgraph.by_type(batch.graph_of_node)

@@ -1,6 +1,6 @@
 """A sampled neighbourhood as arrays, and how a hop is added to one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -25,12 +25,14 @@ class Hop:
     edge_type: Column  # these three are empty unless the query asked for details
     edge_id: Column
     type_share: Column  # 1 over the number of edges that have this one's destination and type
+    edge_time: np.ndarray = field(default_factory=lambda: _NONE)  # in a timed sample
 
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    nodes: np.ndarray  # distinct IDs: the seeds, then the rest in the order reached
+    nodes: np.ndarray  # IDs, distinct unless timed: the seeds, then the rest in the order reached
     hops: list[Hop]  # from the seeds outward
+    times: np.ndarray | None = None  # in a timed sample: for each node, the time of the seed that it was reached for
 
 
 class Excluded:
@@ -77,5 +79,5 @@ def add_hop(nodes: np.ndarray, edges: Neighbours, num_nodes: int) -> tuple[np.nd
     nodes, src = relabel(nodes, edges.src, num_nodes)
     indptr = np.zeros(len(edges.counts) + 1, np.int64)
     np.cumsum(edges.counts, out=indptr[1:])
-    edge_type, edge_id = edges.columns[1:] or (_NONE, _NONE)
-    return nodes, Hop(indptr, src, len(nodes), edge_type, edge_id, type_shares(edges))
+    edge_type, edge_id = edges.columns[1:3] or (_NONE, _NONE)
+    return nodes, Hop(indptr, src, len(nodes), edge_type, edge_id, type_shares(edges), *edges.columns[3:])

@@ -17,7 +17,7 @@ from graphshard.trainer.runtime.placement import Placement
 from graphshard.trainer.sampling.schedule import NO_HOME, Run, share_out
 
 KEY, TYPE, NODE = 0, 1, 2  # the columns of a seed row
-SRC, DST = 2, 3
+SRC, DST, EDGE = 2, 3, 4
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from graphshard.common.hashing import Purpose, stream
 from graphshard.partition.store.manifest import Manifest, View
 from graphshard.server.kernels.sampling import ALL, Query
-from graphshard.trainer.config.choices import choose_fanouts, require_weights
+from graphshard.trainer.config.choices import choose_fanouts, require_weights, window_ticks
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,9 @@ class SeenGraph:
     training_view: View
     evaluation_view: View
     weighted: bool = False
+    timed: bool = False  # whether seeds have times, and see only what came before
+    window: int = 0
+    latest: bool = False
 
     @classmethod
     def for_nodes(
@@ -41,11 +44,22 @@ class SeenGraph:
         """One hop over whole graphs, which every layer reuses."""
         return cls(((ALL,),), View.ALL, View.ALL)
 
+    def in_time(self, manifest: Manifest, timed: bool, sampling: str, window: str | None) -> "SeenGraph":
+        """With timed seeds, held-out edges are history for the held-out seeds that come after them."""
+        ticks = window_ticks(manifest, timed, sampling, window)
+        if not timed:
+            return self
+        return replace(self, evaluation_view=View.ALL, timed=True, window=ticks, latest=sampling == "latest")
+
     def training_queries(self) -> list[Query]:
-        return [Query(counts, self.training_view, weighted=self.weighted) for counts in self.fanouts]
+        in_time = {"details": self.timed, "timed": self.timed, "window": self.window, "latest": self.latest}
+        whole = Query(view=self.training_view, weighted=self.weighted)
+        return [replace(whole, fanout=counts, **in_time) for counts in self.fanouts]  # type: ignore[arg-type]
 
     def evaluation_queries(self) -> list[Query]:
         """Each hop's query in evaluation: all edges that training could draw or, with weights, one fixed sample."""
+        if self.timed:  # sampled for each seed, as in training
+            return replace(self, training_view=self.evaluation_view).training_queries()
         state = stream(Purpose.EVALUATION, 0)
         queries = [Query(counts, self.evaluation_view, state, self.weighted) for counts in self.fanouts]
         return queries if self.weighted else list(map(every_edge, queries))

@@ -1,1 +1,1 @@
-"""What is learned: node labels, links or graph labels."""
+"""What is learned: node labels, links, edge labels or graph labels."""

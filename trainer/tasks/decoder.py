@@ -15,12 +15,11 @@ class Decoder(nn.Module):
         self.width = width
         self.relations = None if edge_types is None else nn.Parameter(torch.randn(edge_types, width) / width**0.5)
 
-    def queries(self, rows: Tensor, edge_types: Tensor) -> Tensor:
+    def queries(self, rows: Tensor, edge_types: Tensor, are_sources: bool = True) -> Tensor:
         """For each anchor node, the vector whose dot product with a candidate's embedding is the pair's score."""
         if self.relations is None:
             return rows
-        relations = self.relations.index_select(0, edge_types)
-        return rows * (relations if rows.dim() == 2 else relations[:, None])
+        return rows * self.relations.index_select(0, edge_types)
 
     def _scores(self, rows: Tensor, batch: LinkBatch) -> Tensor:
         """The scores of each edge and its negatives.
@@ -31,11 +30,25 @@ class Decoder(nn.Module):
         has_new_src = src != src[:, :1]
         kept = F.embedding(torch.stack([src[:, 0], dst[:, 0]], 1), rows)
         others = F.embedding(torch.where(has_new_src, src, dst), rows)
-        with_src, with_dst = (self.queries(kept, batch.y) @ others.transpose(1, 2)).unbind(1)
+        anchors = torch.stack([self.queries(kept[:, end], batch.y, not end) for end in (0, 1)], 1)
+        with_src, with_dst = (anchors @ others.transpose(1, 2)).unbind(1)
         return torch.where(has_new_src, with_dst, with_src)
 
     def forward(self, outputs: Tensor, batch: LinkBatch) -> Tensor:
         return -self._scores(outputs, batch).log_softmax(1)[:, 0]
+
+
+class DirectedDecoder(Decoder):
+    """As its base, after a learned linear map of the source. So a to b may score differently from b to a."""
+
+    def __init__(self, width: int, edge_types: int | None) -> None:
+        super().__init__(width, edge_types)
+        self.source = nn.Parameter(torch.eye(width) + torch.randn(width, width) / width)
+
+    def queries(self, rows: Tensor, edge_types: Tensor, are_sources: bool = True) -> Tensor:
+        if are_sources:
+            return super().queries(rows @ self.source, edge_types)
+        return super().queries(rows, edge_types) @ self.source.T
 
 
 class VariationalDecoder(Decoder):

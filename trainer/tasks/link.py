@@ -15,8 +15,8 @@ from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.sampling.seeds import SRC
 from graphshard.trainer.sampling.seen_graph import SeenGraph
-from graphshard.trainer.tasks.decoder import Decoder, VariationalDecoder
-from graphshard.trainer.tasks.ranking import Ranker
+from graphshard.trainer.tasks.decoder import Decoder, DirectedDecoder, VariationalDecoder
+from graphshard.trainer.tasks.ranking import TIMED_CANDIDATES, Ranker, rank_in_time, summarise
 from graphshard.trainer.tasks.task import Network, Rows, Task
 
 
@@ -25,16 +25,21 @@ class LinkTask(Task):
         config, trained_on = self.config, self.trained_on
         self._types = choose_edge_types(trained_on, config.target)
         seen = SeenGraph.for_links(self.client.manifest, config.fanout, config.weighted, trained_on)
-        relations = len(trained_on.edge_types) if config.decoder == "distmult" else None
+        is_directed = config.decoder == "directed"
+        relations = (
+            len(trained_on.edge_types)
+            if config.decoder == "distmult" or (is_directed and len(self._types) > 1)
+            else None
+        )
         if config.model == "vgae":
             latent = -(-config.hidden // 2)
             self.decoder: Decoder = VariationalDecoder(latent, relations, int(trained_on.key_starts[-1]))
             return Network(self._encoder(2 * latent), self.decoder), seen
-        self.decoder = Decoder(config.hidden, relations)
+        self.decoder = (DirectedDecoder if is_directed else Decoder)(config.hidden, relations)
         return Network(self._encoder(config.hidden), self.decoder), seen
 
     def selection(self, split: Split | None) -> Selection:
-        return Selection(self._types, split, edges=True)
+        return Selection(self._types, split, edges=True, with_edge_ids=self.is_timed)
 
     def _batches(self, assembler: Assembler, selection: Selection) -> LinkBatches:
         return LinkBatches(
@@ -54,11 +59,18 @@ class LinkTask(Task):
         return self._plan(Split.VAL)
 
     def evaluate(self, split: Split) -> Metrics:
+        if self.is_timed:
+            times = self._times(rows := self._own_seeds(split))
+            assert times is not None
+            count = min(self.config.candidates, TIMED_CANDIDATES)
+            return summarise(rank_in_time(self.client, self.inference, self.decoder, rows, times, count), self.ranks)
         rows, plan = self._validation_plan if split == Split.VAL else self._plan(split)
         with self.inference.published(plan, self.decoder.width) as embed:
             return self._ranker.measure(rows, embed, self.decoder)
 
     def ranked_against(self) -> str:
+        if self.is_timed:
+            return f"{min(self.config.candidates, TIMED_CANDIDATES)} random destinations"
         return self._ranker.description()
 
     def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:

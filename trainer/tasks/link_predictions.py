@@ -4,18 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 
-from graphshard.errors import InputError
 from graphshard.partition.store.manifest import View
-from graphshard.trainer.config.settings import QUERIES_FILE, PredictConfig
+from graphshard.trainer.config.settings import PredictConfig
 from graphshard.trainer.inference.layer_wise import Embed, Inference
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.tasks.decoder import Decoder
 from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
+from graphshard.trainer.tasks.pairs import Queries
 from graphshard.trainer.tasks.predictions import UserIds, vectors
 from graphshard.trainer.tasks.ranking import SCORES_AT_ONCE
 
@@ -30,13 +29,15 @@ class LinkPredictor:
         self._client, self._alignment = assembler.features.client, assembler.alignment
         self._manifest = self._client.manifest
         self._ids = [UserIds(self._client, index) for index in range(len(self._manifest.vertex_types))]
-        self._end_types = np.array(self._alignment.stored_node_type)[self._alignment.model.end_types]
+        self._assembler = assembler
 
     def rows(self, request: PredictConfig, exchange: RunStore) -> Iterator[pa.Table]:
         if request.queries is None:
             return self._embeddings()
-        queries = pq.read_table(pa.BufferReader(exchange.read(QUERIES_FILE))).combine_chunks()
-        return self._top_k(queries, request) if request.top_k else self._pairs(queries, request)
+        queries = Queries(exchange, request.queries, self._assembler, self._ranks)
+        if request.top_k:
+            return self._top_k(queries, request)
+        return queries.answer_pairs(self._inference, self._decoder.width, self._scores)
 
     def _embeddings(self) -> Iterator[pa.Table]:
         for out in self._inference.outputs(self._inference.plan(np.concatenate([ids.nodes() for ids in self._ids]))):
@@ -48,39 +49,16 @@ class LinkPredictor:
                     columns = {"type": pa.repeat(self._manifest.node_types[index].name, int(chosen.sum())), **columns}
                 yield pa.table(columns)
 
-    def _find(self, queries: pa.Table, end: str, origin: str | None) -> np.ndarray:
-        """Look up the stored node ID for one end of each query."""
-        types, nodes = self._end_types[queries["type"].to_numpy(), int(end == "dst")], np.empty(len(queries), np.int64)
-        for kind in np.unique(types):
-            nodes[types == kind] = self._ids[kind].find(
-                queries[end].combine_chunks().filter(types == kind), self._ranks
-            )
-        for row in np.flatnonzero(nodes < 0)[:1]:
-            raise InputError(
-                f"{origin}, row {queries['row'][row]}: the graph has no {self._manifest.node_types[types[row]].name} "
-                f"{queries[end][row].as_py()!r}. Drop the row, or predict on a graph that has it (--graph)."
-            )
-        return nodes
-
     def _query_vectors(self, rows: torch.Tensor, types: np.ndarray) -> torch.Tensor:
         return self._decoder.queries(rows, torch.tensor(types, device=rows.device))
 
-    def _pairs(self, queries: pa.Table, request: PredictConfig) -> Iterator[pa.Table]:
-        src, dst = (self._find(queries, end, request.queries) for end in ("src", "dst"))
-        mine, types = (
-            np.array_split(np.arange(len(src)), self._ranks.size)[self._ranks.rank],
-            queries["type"].to_numpy(),
-        )
-        with self._inference.published(self._inference.plan(np.concatenate([src, dst])), self._decoder.width) as embed:
-            for rows in (mine[start : start + _ROWS_AT_ONCE] for start in range(0, len(mine), _ROWS_AT_ONCE)):
-                scores = (self._query_vectors(embed(src[rows]), types[rows]) * embed(dst[rows])).sum(1)
-                answered = queries.take(rows).drop_columns(["type", "row"])
-                yield answered.append_column("score", pa.array(scores.float().cpu().numpy()))
+    def _scores(self, src: torch.Tensor, dst: torch.Tensor, types: np.ndarray) -> dict[str, pa.Array]:
+        return {"score": pa.array((self._query_vectors(src, types) * dst).sum(1).float().cpu().numpy())}
 
-    def _top_k(self, queries: pa.Table, request: PredictConfig) -> Iterator[pa.Table]:
+    def _top_k(self, queries: Queries, request: PredictConfig) -> Iterator[pa.Table]:
         """Each rank ranks its own host's nodes for every query, and the launcher keeps the best of all."""
-        src, types = self._find(queries, "src", request.queries), queries["type"].to_numpy()
-        placement, wanted = self._ranks.placement, self._end_types[types, 1]
+        src, types = queries.find("src"), queries.types
+        placement, wanted = self._ranks.placement, queries.end_types[:, 1]
         own = {i: self._ids[i].nodes()[placement.local_rank :: placement.trainers_per_host] for i in np.unique(wanted)}
         plan = self._inference.plan(np.concatenate([src, *own.values()]))
         with self._inference.published(plan, self._decoder.width) as embed:
@@ -89,7 +67,7 @@ class LinkPredictor:
                 scores, best = self._best(embed, src[rows], types[rows], own[index], request)
                 query, place = np.nonzero(np.isfinite(scores))
                 if len(query):
-                    found = queries.take(rows[query]).drop_columns(["type", "row"])
+                    found = queries.as_given(rows[query])
                     found = found.append_column("dst", self._ids[index].of(best[query, place]))
                     yield found.append_column("score", [scores[query, place]]).append_column("query", [rows[query]])
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from graphshard.partition.store.manifest import Labels
 from graphshard.trainer.run.events import Metrics
-from graphshard.trainer.run.metrics import mean_roc_auc
+from graphshard.trainer.run.metrics import average_precision, mean_roc_auc
 from graphshard.trainer.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Objective(nn.Module):
     mean: Tensor
     spread: Tensor
+    class_weights: Tensor | None
 
     def __init__(self, labels: Labels) -> None:
         super().__init__()
@@ -27,11 +28,16 @@ class Objective(nn.Module):
         # Regression targets are standardised, so that one --lr suits any scale.
         self.register_buffer("mean", torch.tensor(labels.mean), persistent=False)
         self.register_buffer("spread", torch.tensor(labels.spread), persistent=False)
+        self.register_buffer("class_weights", None, persistent=False)
+
+    def weigh_classes(self, weights: np.ndarray) -> None:
+        self.class_weights = torch.tensor(weights, dtype=self.mean.dtype, device=self.mean.device)
 
     def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each seed's loss. In a row of labels it is the mean over the cells that are not NaN."""
         if self.kind == "class":
-            return F.cross_entropy(outputs, y, reduction="none")
+            losses = F.cross_entropy(outputs, y, reduction="none")
+            return losses if self.class_weights is None else losses * self.class_weights[y]
         is_known, y = ~y.isnan(), y.nan_to_num()
         if self.kind == "multilabel":
             losses = F.binary_cross_entropy_with_logits(outputs, y, reduction="none")
@@ -64,6 +70,11 @@ class Objective(nn.Module):
         metrics = mean_roc_auc(ranks, np.concatenate(scores), np.concatenate(truths))
         if self.kind == "class":
             metrics = {"accuracy": sums[0, 0] / count, **metrics}
+            if "roc_auc" in metrics:  # of the second class
+                gathered = (
+                    ranks.concatenate(np.concatenate(each)[:, 0].astype(np.float64)) for each in (scores, truths)
+                )
+                metrics["average_precision"] = average_precision(*gathered) or 0
         elif self.kind == "multilabel":
             metrics["micro_f1"] = 2 * sums[0].sum() / max(sums[1].sum(), 1)
         else:

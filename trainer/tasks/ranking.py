@@ -9,7 +9,7 @@ from torch import Tensor
 from graphshard.common.hashing import Purpose, mix_each, shuffled_range, stream
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import id_table
-from graphshard.trainer.inference.layer_wise import Embed
+from graphshard.trainer.inference.layer_wise import Embed, Inference
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.metrics import average_precision, roc_auc
 from graphshard.trainer.runtime.ranks import Ranks
@@ -19,6 +19,7 @@ from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
 
 SCORES_AT_ONCE = 1 << 23
 SAMPLED_CANDIDATES = 1000
+TIMED_CANDIDATES = 10  # each needs a sample of its own
 _HITS = (1, 3, 10)
 _TRIES = 16  # to draw a negative that is not an existing edge
 _TIE = 1e-5  # scores that differ by less than this share are a tie: rounding can cause as much
@@ -49,20 +50,7 @@ class Ranker:
 
     def measure(self, rows: np.ndarray, embed: Embed, decoder: Decoder) -> Metrics:
         """The ranking metrics over all ranks. A collective; `rows` are this rank's share of the held-out edges."""
-        sums, pairs = np.zeros(2 + len(_HITS)), [np.empty((0, 2))]
-        for rank, pair in self._rank_all(rows, embed, decoder):
-            sums += len(rank), (1 / rank).sum(), *((rank <= k).sum() for k in _HITS)
-            pairs.append(pair)
-        count, reciprocal, *hits = self._ranks.sum(sums)
-        scores = self._ranks.concatenate(np.concatenate(pairs))
-        truth = np.tile([1, 0], len(scores))
-        metrics = {
-            "mrr": reciprocal / count,
-            **{f"hits@{k}": hit / count for k, hit in zip(_HITS, hits, strict=True)},
-            "roc_auc": roc_auc(scores.ravel(), truth),
-            "average_precision": average_precision(scores.ravel(), truth),
-        }
-        return {name: float(value) for name, value in metrics.items() if value is not None}
+        return summarise(self._rank_all(rows, embed, decoder), self._ranks)
 
     def _rank_all(self, rows: np.ndarray, embed: Embed, decoder: Decoder) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Ranks, and (true score, a negative's score) pairs, for both ends of every edge."""
@@ -76,7 +64,9 @@ class Ranker:
                     mask = known.mask(edges[kept], edges[TYPE], len(candidates))
                     if decoder.relations is None:  # a dot product always favours the node itself
                         mask |= edges[kept][:, None] == candidates
-                    queries = decoder.queries(embed(edges[kept]), torch.from_numpy(edges[TYPE]).to(table.device))
+                    queries = decoder.queries(
+                        embed(edges[kept]), torch.from_numpy(edges[TYPE]).to(table.device), kept == SRC
+                    )
                     true = (queries * embed(edges[replaced])).sum(1, keepdim=True)
                     yield _rank(queries @ table.T, true, mask, 2 * edges[KEY] + end)
 
@@ -86,6 +76,41 @@ class Ranker:
         slots = order[np.searchsorted(candidates[order[:-1]], src)]
         found = candidates[slots] == src
         return KnownEdges(tails[position[found]], types[found], slots[found])
+
+
+def rank_in_time(
+    client: GraphClient, inference: Inference, decoder: Decoder, rows: np.ndarray, times: np.ndarray, count: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Ranks each edge among `count` random destinations, all at the edge's time. A collective."""
+    manifest = client.manifest
+    kind = manifest.end_types[rows[:, TYPE], 1:]
+    bits = np.stack([mix_each(stream(Purpose.CANDIDATES, turn), rows[:, KEY].copy()) for turn in range(count)], 1)
+    keys = manifest.key_starts[kind] + bits % np.diff(manifest.key_starts)[kind]
+    nodes = np.concatenate(
+        [rows[:, SRC : DST + 1], client.fetch(id_table(manifest), keys.ravel()).reshape(keys.shape)], 1
+    )
+    for span, out in inference.rows_at(nodes, times, decoder.width):
+        queries = decoder.queries(out[:, 0], torch.tensor(rows[span, TYPE], device=out.device))
+        scores = (out[:, 1:] * queries[:, None]).sum(2)
+        yield _rank(scores[:, 1:], scores[:, :1], nodes[span, 2:] == nodes[span, 1:2], rows[span, KEY].copy())
+
+
+def summarise(results: Iterator[tuple[np.ndarray, np.ndarray]], ranks: Ranks) -> Metrics:
+    """The metrics of every trainer's ranks and score pairs. A collective."""
+    sums, pairs = np.zeros(2 + len(_HITS)), [np.empty((0, 2))]
+    for rank, pair in results:
+        sums += len(rank), (1 / rank).sum(), *((rank <= k).sum() for k in _HITS)
+        pairs.append(pair)
+    count, reciprocal, *hits = ranks.sum(sums)
+    scores = ranks.concatenate(np.concatenate(pairs))
+    truth = np.tile([1, 0], len(scores))
+    metrics = {
+        "mrr": reciprocal / count,
+        **{f"hits@{k}": hit / count for k, hit in zip(_HITS, hits, strict=True)},
+        "roc_auc": roc_auc(scores.ravel(), truth),
+        "average_precision": average_precision(scores.ravel(), truth),
+    }
+    return {name: float(value) for name, value in metrics.items() if value is not None}
 
 
 def _rank(scores: Tensor, true: Tensor, mask: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,9 @@ from graphshard.common.machine import require_memory
 from graphshard.partition.store.manifest import Manifest, Split
 from graphshard.server.host import Selection
 from graphshard.server.kernels.sampling import Query
+from graphshard.server.tables import edge_time_table
 from graphshard.trainer.config.alignment import align
+from graphshard.trainer.config.choices import has_timed_seeds
 from graphshard.trainer.config.schema import schema_of
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, PredictConfig, TrainConfig
 from graphshard.trainer.features.degrees import Degrees
@@ -21,6 +23,7 @@ from graphshard.trainer.features.embeddings import EmbeddingTable
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.inference.layer_wise import Inference
+from graphshard.trainer.inference.timed import TimedInference
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch, subgraph_of
 from graphshard.trainer.loaders.loader import Loader
@@ -32,8 +35,9 @@ from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import free_memory_on
 from graphshard.trainer.sampling.labor_codes import publish_labor_codes
-from graphshard.trainer.sampling.seeds import Seeds, Step
+from graphshard.trainer.sampling.seeds import EDGE, NODE, Seeds, Step
 from graphshard.trainer.sampling.seen_graph import SeenGraph
+from graphshard.trainer.tasks.objective import Objective
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -61,7 +65,9 @@ class Task(ABC):
         dtype = torch.float64 if config.precision == "float64" else torch.float32
         self.alignment = align(trained_on, self.client.manifest, config)
         torch.manual_seed(config.seed)
-        self.network, self.seen = self._build()
+        self.is_timed = has_timed_seeds(trained_on, config)
+        self.network, seen = self._build()
+        self.seen = seen.in_time(self.client.manifest, self.is_timed, config.sampling, config.window)
         self.encoder = self.network.to(features.device, dtype).encoder
         learns, bare = config.featureless != "degree", self.client.manifest.featureless_types
         self.needs = replace(
@@ -75,7 +81,10 @@ class Task(ABC):
         self.embeddings = EmbeddingTable(self.client, self.ranks, *settings)
         queries = self.seen.evaluation_queries()
         self.assembler = self._assembler(queries)
-        self.inference = Inference(self.assembler, scratch, self.encoder, self.embeddings, queries)
+        parts = self.assembler, scratch, self.encoder, self.embeddings, queries
+        self.inference = (
+            TimedInference(*parts, config.batch_size, config.task == "node") if self.is_timed else Inference(*parts)
+        )
 
     @abstractmethod
     def _build(self) -> tuple[Network, SeenGraph]:
@@ -100,7 +109,12 @@ class Task(ABC):
         return None
 
     def loader(self, on_step: Callable[[Step, BatchCost], None] | None = None) -> Loader[Any]:
-        """A loader of the training split."""
+        """A loader of the training split. A collective."""
+        if weights := self.config.class_weights:
+            (objective,) = (module for module in self.network.modules() if isinstance(module, Objective))
+            objective.weigh_classes(
+                self._balanced(len(objective.names)) if weights == "balanced" else np.array(weights)
+            )
         batches = self._batches(self._assembler(self.seen.training_queries()), self.selection(Split.TRAIN))
         if self.config.sample_on == "device":
             batches.sample_on_device()
@@ -114,6 +128,21 @@ class Task(ABC):
 
     def size(self, split: Split) -> int:
         return int(self.client.seed_counts(self.selection(split)).sum())
+
+    def _labels(self, rows: np.ndarray) -> Tensor:
+        """The labels of these seeds."""
+        return self.assembler.labels(self.selection(None).types[0], rows[:, NODE].copy())
+
+    def _balanced(self, classes: int) -> np.ndarray:
+        """Weights under which each class of the training split counts the same, and the mean seed counts 1."""
+        counts = self.ranks.sum(
+            np.bincount(self._labels(self._own_seeds(Split.TRAIN)).cpu().numpy(), minlength=classes)
+        )
+        return counts.sum() / np.count_nonzero(counts) / counts.clip(1)
+
+    def _times(self, rows: np.ndarray) -> np.ndarray | None:
+        """The times of these edge seeds, if they have some."""
+        return self.client.fetch(edge_time_table(self.client.manifest), rows[:, EDGE].copy()) if self.is_timed else None
 
     def _assembler(self, queries: list[Query]) -> Assembler:
         degrees = Degrees(self._scratch).in_and_out(queries) if self.needs.degree_tables else ()
@@ -129,7 +158,7 @@ class Task(ABC):
                 "Lower --hidden" + (" or --bases" if self.config.model == "rgcn" else ""),
                 free_memory_on(device),
             )
-            return Stack(self.config, widths, outputs, len(schema.edge_types))
+            return Stack(self.config, widths, outputs, self.trained_on, self.is_timed)
         custom = Custom(self.config, self.ranks.placement, schema, widths, outputs)
         custom.require_support(device)
         return custom
