@@ -1,7 +1,9 @@
 """What all loaders share: the epoch's steps, the threads that run ahead, and exact resume."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, Generic
@@ -20,6 +22,14 @@ from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
 from graphshard.trainer.sampling.seeds import KEY, Position, Seeds, Step
 
 _PLACEHOLDER_SEEDS = 2  # batch norm refuses one
+
+
+@dataclass(frozen=True)
+class _Window(Generic[B]):
+    step: Step
+    samples: list[Once[Drawn[B]]]  # its own, and then those that the cache is to know of by then
+    may_fetch: threading.Event  # the step before's `fetched`
+    fetched: threading.Event
 
 
 class Loader(Generic[B]):
@@ -95,9 +105,10 @@ class Loader(Generic[B]):
         TORCH_SEEDS.end_pass(id(self), self._features.device)
         self._position, self._pass = position, None
 
-    def _windows(self) -> Iterator[tuple[Step, list[Once[Drawn[B]]]]]:
-        """Each step that is left in the epoch, with its own sample and those that the cache is to know of by then."""
-        position, size = self._position, self._batch_size
+    def _windows(self) -> Iterator[_Window[B]]:
+        """One for each step that is left in the epoch."""
+        position, size, fetched = self._position, self._batch_size, threading.Event()
+        fetched.set()
         onward = self._seeds.steps_onward(position, size)
         window = deque(islice(onward, self._features.window.steps if self._maker.announces else 0))
         for step in self._seeds.steps(position, size):
@@ -105,15 +116,20 @@ class Loader(Generic[B]):
             known = self._coming
             self._coming = {s.after: known.get(s.after) or Once(partial(self._draw, s)) for s in window}
             del known
-            yield step, [self._coming.pop(window.popleft().after), *self._coming.values()]
+            samples = [self._coming.pop(window.popleft().after), *self._coming.values()]
+            yield _Window(step, samples, fetched, fetched := threading.Event())
 
-    def _prepare(self, window: tuple[Step, list[Once[Drawn[B]]]]) -> tuple[Step, BatchCost, InFlight[B]]:
-        step, samples = window
-        for later in reversed(samples[1:]):  # other threads are already at the nearer ones
-            later.result()
-        drawn = samples[0].result()
-        samples.clear()
-        return step, drawn.share.cost, self._maker.fetch(drawn)
+    def _prepare(self, window: _Window[B]) -> tuple[Step, BatchCost, InFlight[B]]:
+        try:
+            for later in reversed(window.samples[1:]):  # other threads are already at the nearer ones
+                later.result()
+            drawn = window.samples[0].result()
+            window.samples.clear()
+            if self._features.device.type == "cpu":  # a later step must not take the buffer that this one needs
+                window.may_fetch.wait(self._placement.patience)
+            return window.step, drawn.share.cost, self._maker.fetch(drawn)
+        finally:
+            window.fetched.set()
 
     def _draw(self, step: Step) -> Drawn[B]:
         rank, epoch, cost = self._placement.rank, step.after.epoch, BatchCost()
