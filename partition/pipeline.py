@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -29,14 +28,17 @@ from graphshard.partition.graph.like import Like
 from graphshard.partition.graph.links import LinkReader
 from graphshard.partition.graph.mirrors import mirror_remarks
 from graphshard.partition.graph.nodes import NodeReader, NodeSet
-from graphshard.partition.graph.time_splits import TimeSplit, split_by_time
+from graphshard.partition.graph.split_tables import (
+    Readers,
+    split_edges_by_source,
+    split_edges_by_time,
+    split_nodes_by_time,
+)
 from graphshard.partition.store.manifest import Clock, Manifest, Split
 from graphshard.partition.work import Watcher, Work
 from graphshard.partition.write.edge_times import Timeline
 from graphshard.partition.write.output import new_output
 from graphshard.partition.write.writer import PartWriter
-
-Readers = list[EdgeReader | LinkReader]
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def _run(description: Description, folder: Path, options: AllOptions, work: Work
         features.columns = description.columns.get(features.origin, features.columns)
     _check_options(options, nodes, readers, spec.has_graphs)
     if clock and options.split_by == "time" and options.split:
-        _split_nodes_by_time(nodes, options.split, clock, work)
+        split_nodes_by_time(nodes, options.split, clock, work)
     _require_disk(nodes, readers, clock, folder, options, work)
     owner = read_assignment(options.assignment, nodes, options.parts) if options.assignment else None
 
@@ -85,7 +87,11 @@ def _run(description: Description, folder: Path, options: AllOptions, work: Work
         reader.spill(nodes, clock, options, work, work.scratch / f"edges-{i}") for i, reader in enumerate(readers)
     ]
     if clock and options.split_by == "time" and options.edge_split:
-        tables = _split_edges_by_time(readers, tables, options.edge_split, clock, work)
+        tables = split_edges_by_time(readers, tables, options.edge_split, clock, work)
+    if options.split_by == "source-time" and options.edge_split:
+        tables = split_edges_by_source(readers, tables, options.edge_split, work)
+        has_times = any(each is not None for each in [*(t.time for t in tables), *(kind.time for kind in nodes)])
+        clock = clock if has_times else None
     tables = _encode_edges(readers, tables, folder, options, work)
     numbering = number_edge_types(tables)
     work.remarks += mirror_remarks(tables, numbering)
@@ -141,10 +147,10 @@ def _check_columns(options: AllOptions, node_readers: list[NodeReader], readers:
         )
     if has_graphs and any(times):
         raise InputError("Small graphs are read whole, so they take no times. Drop --time and `time`.")
-    if options.split_by == "time" and options.edge_split and not any(r.time and not r.has_own_split for r in readers):
+    if options.split_by != "random" and options.edge_split and not any(r.time and not r.has_own_split for r in readers):
         raise InputError(
-            "--split-by time with --edge-split needs an edge table that has times and no split yet. Give --time, or "
-            "`time` in graph.yaml."
+            f"--split-by {options.split_by} with --edge-split needs an edge table that has times and no split yet. "
+            "Give --time, or `time` in graph.yaml."
         )
 
 
@@ -168,37 +174,6 @@ def _read_nodes(
         nodes.append(reader.read(mentions, untyped, clock, options, work, work.scratch / f"nodes-{index}.npy"))
     work.require_memory(sum(map(len, nodes)), sum(node_set.extra_bytes for node_set in nodes))
     return nodes
-
-
-def _split_nodes_by_time(nodes: list[NodeSet], shares: list[float], clock: Clock, work: Work) -> None:
-    labelled = [(kind, kind.time, kind.labels.known) for kind in nodes if kind.labels and kind.time is not None]
-    split = split_by_time([(time, known) for _, time, known in labelled], shares, clock, "labelled nodes")
-    for kind, time, known in labelled:
-        kind.split = split.of(time) * known
-    work.remarks.append(split.remark)
-
-
-def _split_edges_by_time(
-    readers: Readers, tables: list[EdgeRows], shares: list[float], clock: Clock, work: Work
-) -> list[EdgeRows]:
-    """All tables are cut at the same times, or one would show another's future. Labelled edges set them, if any."""
-    is_open = [not reader.has_own_split for reader in readers]
-    timed = [(t.time, t.labels) for t, chosen in zip(tables, is_open, strict=True) if chosen and t.time is not None]
-    labelled = [(time, labels.known) for time, labels in timed if labels]
-    what = "labelled edges" if labelled else "edges"
-    every = [(time, None) for time, _ in timed]
-    split = split_by_time(labelled if labelled else every, shares, clock, what)
-    work.remarks.append(split.remark)
-    return [
-        table.with_split(partial(_split_of_rows, table, split), work.scratch / f"time-split-{i}.npy")
-        if chosen
-        else table
-        for i, (table, chosen) in enumerate(zip(tables, is_open, strict=True))
-    ]
-
-
-def _split_of_rows(table: EdgeRows, split: TimeSplit, rows: slice) -> np.ndarray:
-    return np.zeros_like(table.split[rows]) if table.time is None else split.of(table.time[rows])
 
 
 def _encode_edges(

@@ -86,6 +86,33 @@ class GraphClient:
         pieces = [(at, self.local.sample_part(part, ids, query, times(at))) for part, (at, ids) in local.items()]
         return merge(len(nodes), pieces + [(at, call.result()) for at, call in calls], query)
 
+    def degrees(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> np.ndarray:
+        """How many in-edges of each node the query could draw, without self loops. `before` is as for `sample`."""
+        degrees, step = np.empty(len(nodes), np.int64), max(1, self._message_bytes // 16)
+
+        def count(peer: Peer | None, at: np.ndarray) -> None:
+            times = before[at] if query.timed else UNTIMED
+            if peer is None:
+                degrees[at] = self.local.degrees(nodes[at], query, times)
+                return
+            request = _sample_request(query)
+            request.nodes.CopyFrom(wire.pack_ids(nodes[at], self.manifest.id_dtype))
+            if query.timed:
+                request.before.CopyFrom(wire.pack_ids(times, np.dtype(np.int64)))
+            (degrees[at],) = _call(peer, "Degrees", request)
+
+        by_part = route_sorted(nodes, self.manifest.part_starts)
+        local = [by_part.pop(part) for part in self.readable() if part in by_part]
+        calls = [
+            self._calls.submit(count, peer, at[start : start + step])
+            for peer, at, _ in self._by_peer(by_part)
+            for start in range(0, len(at), step)
+        ]
+        for at, _ in local:
+            count(None, at)
+        _finish(calls)
+        return degrees
+
     def fetch(self, table: Table, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The rows of `ids`, written into `out` if that is given."""
         out = np.empty((len(ids), *table.row_shape), table.dtype) if out is None else out
@@ -149,18 +176,8 @@ class GraphClient:
         return [(peer, at, ids) for peer, (at, ids) in joined.items()]
 
     def _sample_remote(self, peer: Peer, nodes: np.ndarray, query: Query, before: np.ndarray) -> Neighbours:
-        request = graph_pb2.SampleRequest(
-            view=query.view,
-            fanout=query.fanout,
-            state=query.state,
-            weighted=query.weighted,
-            details=query.details,
-            members=query.members,
-            labor_job=query.labor,
-            window=query.window,
-            latest=query.latest,
-            max_edges=max(1, self._message_bytes // (16 if query.details else 4)),
-        )
+        request = _sample_request(query)
+        request.max_edges = max(1, self._message_bytes // (16 if query.details else 4))
         counts: list[np.ndarray] = []
         pages: list[list[np.ndarray]] = []
         while len(nodes):
@@ -206,6 +223,20 @@ class GraphClient:
         )
         total, rows = _call(self._owner_of[part], "Seeds", request)
         return int(total[0]), rows
+
+
+def _sample_request(query: Query) -> graph_pb2.SampleRequest:
+    return graph_pb2.SampleRequest(
+        view=query.view,
+        fanout=query.fanout,
+        state=query.state,
+        weighted=query.weighted,
+        details=query.details,
+        members=query.members,
+        labor_job=query.labor,
+        window=query.window,
+        latest=query.latest,
+    )
 
 
 def _finish(calls: list[Future[None]]) -> None:

@@ -1,7 +1,7 @@
 """Reads the parts on one host. Both its server and its trainers use this class."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from graphshard.common.arrays import map_array
-from graphshard.partition.store.manifest import SPLIT_SHIFT, Manifest, Split, View
+from graphshard.partition.store.manifest import SPLIT_SHIFT, Manifest, Split
 from graphshard.partition.store.part import Part
 from graphshard.server.kernels.bits import bits_where, count_members, members_at
+from graphshard.server.kernels.degrees import are_counted, count_part
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route
 from graphshard.server.kernels.sampling import ALL_VISIBLE, NO_CODES, UNTIMED, Neighbours, Query, merge, sample_part
 from graphshard.server.tables import STORED, BadRequest, TableName, labor_table
 
-_SETS_PER_PART = 10  # of seeds, or of a view's edges
+_SETS_PER_PART = 12  # of seeds, or of a view's edges
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class HostParts:
         self.scratch = scratch
         self._lock = threading.Lock()
         self._published: dict[Path, np.ndarray] = {}
-        self._sets: dict[tuple[int, Selection | View], np.ndarray] = {}
+        self._sets: dict[tuple[int, Hashable], np.ndarray] = {}
 
     def require_not_overwritten(self) -> None:
         for part in self.parts.values():
@@ -49,16 +50,7 @@ class HostParts:
 
     def sample(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> Neighbours:
         """`before` has each node's time, for a timed query."""
-        if query.timed and not (self.manifest.clock and query.details and len(before) == len(nodes)):
-            raise BadRequest("a timed sample needs a graph with times, details, and a time for each node")
-        if (query.window or query.latest) and not query.timed:
-            raise BadRequest("only a timed sample has a window or latest edges")
-        if query.weighted and not any(edge_set.weighted for edge_set in self.manifest.edge_sets):
-            raise BadRequest("this graph has no edge weights")
-        if query.members and (query.details or self.manifest.graph_type is None):
-            raise BadRequest("members have no details, and only a set of small graphs has members")
-        if query.labor and query.weighted:
-            raise BadRequest("LABOR sampling takes no weights")
+        self._check(nodes, query, before)
         pieces = [
             (at, self.sample_part(part.index, nodes[at], query, before[at] if query.timed else UNTIMED))
             for part, at in self._route(nodes)
@@ -73,6 +65,28 @@ class HostParts:
             visible = self._set(index, query.view, len(flags), lambda span: flags[span] & int(query.view) != 0)
         codes = self.array(index, labor_table(query.labor)) if query.labor else NO_CODES
         return sample_part(part, nodes, query, visible, codes, before)
+
+    def degrees(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> np.ndarray:
+        """How many in-edges of each node the query could draw, without self loops."""
+        self._check(nodes, query, before)
+        degrees = np.empty(len(nodes), np.int64)
+        for part, at in self._route(nodes):
+            name = query.view, query.weighted
+            counted = self._set(part.index, name, len(part["src"]), partial(are_counted, part, query))
+            degrees[at] = count_part(part, nodes[at], query, counted, before[at] if query.timed else UNTIMED)
+        return degrees
+
+    def _check(self, nodes: np.ndarray, query: Query, before: np.ndarray) -> None:
+        if query.timed and not (self.manifest.clock and query.details and len(before) == len(nodes)):
+            raise BadRequest("a timed sample needs a graph with times, details, and a time for each node")
+        if (query.window or query.latest) and not query.timed:
+            raise BadRequest("only a timed sample has a window or latest edges")
+        if query.weighted and not any(edge_set.weighted for edge_set in self.manifest.edge_sets):
+            raise BadRequest("this graph has no edge weights")
+        if query.members and (query.details or self.manifest.graph_type is None):
+            raise BadRequest("members have no details, and only a set of small graphs has members")
+        if query.labor and query.weighted:
+            raise BadRequest("LABOR sampling takes no weights")
 
     def stored_degrees(self, nodes: np.ndarray, members: bool = False) -> np.ndarray:
         """Each node's number of stored in-edges, self loops included.
@@ -156,7 +170,7 @@ class HostParts:
             columns = [part["node_key"][at], self.manifest.types_of(nodes), nodes]
         return total, np.stack(columns, axis=1, dtype=np.int64)
 
-    def _set(self, index: int, name: Selection | View, size: int, chosen: Callable[[slice], np.ndarray]) -> np.ndarray:
+    def _set(self, index: int, name: Hashable, size: int, chosen: Callable[[slice], np.ndarray]) -> np.ndarray:
         with self._lock:
             if (index, name) not in self._sets:
                 if len(self._sets) >= _SETS_PER_PART * len(self.parts):

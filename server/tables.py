@@ -67,11 +67,11 @@ def edge_features_table(manifest: Manifest, edge_set: int) -> Table:
 
 
 def labels_table(manifest: Manifest, node_type: int) -> Table:
-    return _labels_table(TableName("labels", node_type), manifest.node_types[node_type].labels)
+    return table_of_labels(TableName("labels", node_type), manifest.node_types[node_type].labels)
 
 
 def edge_labels_table(manifest: Manifest, edge_set: int) -> Table:
-    return _labels_table(TableName("edge_labels", edge_set), manifest.edge_sets[edge_set].labels)
+    return table_of_labels(TableName("edge_labels", edge_set), manifest.edge_sets[edge_set].labels)
 
 
 def node_time_table() -> Table:
@@ -84,7 +84,7 @@ def edge_time_table(manifest: Manifest) -> Table:
     return Table(TableName(name), np.dtype(np.int64), ())
 
 
-def _labels_table(name: TableName, labels: Labels | None) -> Table:
+def table_of_labels(name: TableName, labels: Labels | None) -> Table:
     assert labels
     dtype = {"class": np.int32, "multilabel": np.uint8, "regression": np.float32}[labels.kind]
     shape = () if labels.kind == "class" else (len(labels.names),)

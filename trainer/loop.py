@@ -25,6 +25,7 @@ from graphshard.trainer.run.timing import BatchCost, StepClock
 from graphshard.trainer.runtime.torch_seeds import set_seed
 from graphshard.trainer.sampling.seeds import Step
 from graphshard.trainer.tasks.registry import TASKS
+from graphshard.trainer.tasks.task import Task
 
 
 @dataclass
@@ -36,11 +37,20 @@ class Best:
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
+def _task_for(own: Components, config: TrainConfig) -> Task:
+    if not config.labels:
+        return TASKS[config.task](own.features, own.scratch, config, own.manifest)
+    from graphshard.trainer.run.run_labels import RunLabels  # these load pyarrow, which other training does without
+    from graphshard.trainer.tasks.listed_labels import ListedLabelsTask
+
+    return ListedLabelsTask(own.features, own.scratch, config, RunLabels.read(own.supervisor.run))
+
+
 class Training:
     def __init__(self, own: Components, config: TrainConfig) -> None:
         self._config, self._ranks, self._supervisor = config, own.ranks, own.supervisor
         self._client, self._device, self._checkpoints = own.client, own.features.device, own.checkpoints
-        self._task = task = TASKS[config.task](own.features, own.scratch, config, own.manifest)
+        self._task = task = _task_for(own, config)
         self._sizes = {split: task.size(split) for split in (Split.TRAIN, Split.VAL, Split.TEST)}
         if not self._sizes[Split.TRAIN]:
             raise InputError("Nothing of the target's type is in the train split. Check the split and --target.")
@@ -133,7 +143,7 @@ class Training:
             "step": self._loader.state_dict()["step"],
             "best_epoch": self._best.epoch,
             "config": self._config.model_dump(),
-            "trained_on": {**self._client.manifest.model_dump(exclude={"parts"}), "parts": []},
+            "trained_on": {**self._task.trained_on.model_dump(exclude={"parts"}), "parts": []},
         }
         self._checkpoints.save({**self._objects(), "best": vars(self._best)}, notes)
         if self._logs.stop_requested:

@@ -44,7 +44,9 @@ def predict(
     ] = None,
     embeddings: Annotated[bool, typer.Option(help="Add each node's embedding.")] = False,
     pairs: Annotated[Path | None, typer.Option(help="link, edge: score this table's `src`, `dst` pairs.")] = None,
-    nodes: Annotated[Path | None, typer.Option(help="link: find partners for this table's `id` column.")] = None,
+    nodes: Annotated[
+        Path | None, typer.Option(help="A table with `id`: the nodes to label, or to find partners for.")
+    ] = None,
     top_k: Annotated[int | None, typer.Option(help="link: how many partners. Default: 10.")] = None,
     known: Annotated[
         Literal["train", "all"] | None, typer.Option(help="link: the edges whose partners to leave out. Default: all.")
@@ -80,8 +82,8 @@ def predict(
             raise InputError(f"{parts.folder} is no longer the graph that was trained on. To use it, add --graph.")
         alignment = align(trained_on, parts.manifest, config)
         request = _request(config, embeddings, pairs, nodes, top_k, known)
-        rows = sum(kind.count for kind in parts.manifest.vertex_types) if embeddings else 0
-        if config.task in ("node", "graph"):
+        rows = sum(kind.count for kind in parts.manifest.vertex_types) if embeddings and not nodes else 0
+        if config.task in ("node", "graph") and not nodes:
             rows = parts.manifest.node_types[alignment.stored_node_type[labelled_type(trained_on, config)]].count
         prediction_files.check_target(out, force, rows)
 
@@ -99,7 +101,7 @@ def predict(
         clear = lambda: shutil.rmtree(exchange / "rows", ignore_errors=True)  # noqa: E731
         run_job(parts, cluster, Program(order, model_file, pinned, False, exchange, clear))
         rows = prediction_files.merge(sorted(exchange.glob("rows/[0-9]*")), out, request.top_k, _warn)
-    if nodes:
+    if request.top_k:
         print(_LEFT_OUT[request.known])
     print(f"Wrote {rows:,} rows to {out}")
 
@@ -129,18 +131,20 @@ def _trained_parts(run: Path) -> Path:
 def _request(
     config: TrainConfig, embeddings: bool, pairs: Path | None, nodes: Path | None, top_k: int | None, known: str | None
 ) -> PredictConfig:
-    if known and not nodes:
+    if known and not (nodes and config.task == "link"):
         raise InputError("--known says which partners --nodes leaves out. Give both, for a link model.")
     if config.task == "edge":
         if not pairs or nodes or embeddings or top_k is not None:
             raise InputError("For an edge model give --pairs FILE, and none of --nodes, --top-k and --embeddings.")
     elif config.task != "link":
-        if pairs or nodes or top_k is not None:
-            raise InputError(f"--pairs, --nodes and --top-k are for link models, and this is a {config.task} model.")
+        if pairs or top_k is not None:
+            raise InputError(f"--pairs and --top-k are for link models, and this is a {config.task} model.")
+        if nodes and config.task == "graph":
+            raise InputError("--nodes is for node and link models, and this is a graph model.")
     elif sum(map(bool, (embeddings, pairs, nodes))) != 1 or (top_k is not None and not nodes):
         raise InputError("For a link model give one of: --pairs FILE; --nodes FILE with --top-k K; --embeddings.")
     queries = str(pairs or nodes) if pairs or nodes else None
-    top_k = 10 if nodes and top_k is None else top_k
+    top_k = 10 if nodes and config.task == "link" and top_k is None else top_k
     return validate(
         PredictConfig, {"embeddings": embeddings, "top_k": top_k, "queries": queries, "known": known or "all"}
     )

@@ -5,7 +5,7 @@ import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,17 +14,22 @@ from graphshard.common.settings import flag, format_value, only
 from graphshard.errors import InputError
 from graphshard.launcher.backends.config import ClusterConfig
 from graphshard.launcher.cli.flags import settings_from, with_flags
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.store.manifest import Manifest
 from graphshard.trainer.config.choices import cautions, resolve, unused_settings
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, CHANGEABLE_ON_RESUME, TrainConfig, saved_config
 from graphshard.trainer.run import checkpoint_index
 from graphshard.trainer.run.store import REPORT_FILE, RUN_FILE, FolderStore
 
+if TYPE_CHECKING:
+    from graphshard.trainer.run.run_labels import RunLabels
 
-class _Flags(TrainConfig, ClusterConfig):
+
+class _Flags(TrainConfig, TextOptions, ClusterConfig):
     pass
 
 
-@with_flags(training=TrainConfig, cluster=ClusterConfig)
+@with_flags(training=TrainConfig, input=TextOptions, cluster=ClusterConfig)
 def train(
     parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
     out: Annotated[
@@ -41,16 +46,23 @@ def train(
     from graphshard.launcher.report.run_page import write_report
     from graphshard.launcher.report.tensorboard_log import TensorBoardLog
 
-    settings_from(_Flags, flags, config)  # a mistake in the flags is named before any in the files
+    typed = settings_from(_Flags, flags, config)  # a mistake in the flags is named before any in the files
     graph = Graph.at(parts)
     before = _settings_of_run(out, graph.manifest.fingerprint)
     kept = before.model_dump(exclude=set(unused_settings(before.task or "", before.model or ""))) if before else None
     settings = settings_from(_Flags, flags, config, kept)
     cluster, given = only(ClusterConfig, settings), only(TrainConfig, settings)
     _require_same_run(out, before, given, given.model_fields_set)
-    training, model_file = locate_model(resolve(given, graph.manifest))
+    text, manifest = only(TextOptions, typed), graph.manifest
+    if text.model_fields_set and not typed.labels:
+        raise InputError(f"{flag(min(text.model_fields_set))} describes the file of --labels, and none is given.")
+    labels = _labels(out, manifest, given, text, before, bool(typed.labels)) if given.labels else None
+    if labels:
+        manifest = labels.applied_to(manifest)
+        given = given.model_copy(update={"target": [manifest.node_types[labels.node_type].name]})
+    training, model_file = locate_model(resolve(given, manifest))
     _require_same_run(out, before, training, set(TrainConfig.model_fields))
-    for caution in cautions(training, graph.manifest):
+    for caution in cautions(training, manifest):
         print(caution, file=sys.stderr)
     with claimed_run(out) as run, ExitStack() as stack:
         about = {
@@ -59,12 +71,35 @@ def train(
             "cluster": cluster.model_dump(mode="json", exclude={"env"}),
         }
         write_atomically(run / RUN_FILE, json.dumps(about, indent=1))
+        if labels and not before:
+            labels.write(FolderStore(run))
         program = Program(RunTraining(config=training), model_file, run)
         if training.tensorboard:
             program = replace(program, on_message=stack.enter_context(closing(TensorBoardLog(run))).hear)
         stack.callback(write_report, run)
         run_job(graph, cluster, program)
     print(f"Wrote {out / REPORT_FILE}")
+
+
+def _labels(
+    out: Path, manifest: Manifest, config: TrainConfig, text: TextOptions, before: TrainConfig | None, is_named: bool
+) -> "RunLabels":
+    """A resumed run needs no file, since it has a copy. One that is named again must equal that."""
+    from graphshard.launcher.job.label_file import read_labels
+    from graphshard.trainer.run.run_labels import RunLabels
+
+    kept = RunLabels.read(FolderStore(out)) if before and before.labels else None
+    if kept and not is_named:
+        return kept
+    labels, remarks = read_labels(manifest, config, text)
+    if before and labels != kept:
+        raise InputError(
+            f"{out} holds a run on other labels than those in {config.labels}. Leave --labels out to resume it, or "
+            "choose another --out."
+        )
+    for remark in remarks:
+        print(remark, file=sys.stderr)
+    return labels
 
 
 def locate_model(config: TrainConfig) -> tuple[TrainConfig, Path | None]:

@@ -1,5 +1,6 @@
 """Reads the pairs or nodes that `predict` is asked about, into a file for the trainers."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,14 @@ from graphshard.common.columns import first_true
 from graphshard.common.files import needing_room
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.store.manifest import ALWAYS, Clock, Manifest
+from graphshard.partition.store.manifest import ALWAYS, Clock, Manifest, NodeType
 from graphshard.partition.tables import ids
-from graphshard.partition.tables.table import Table
-from graphshard.partition.values.times import read_ticks
-from graphshard.trainer.config.choices import choose_edge_types, has_timed_seeds
+from graphshard.partition.tables.table import Chunk, Table
+from graphshard.partition.values.times import TIME_COLUMNS, read_ticks
+from graphshard.trainer.config.choices import choose_edge_types, has_timed_seeds, labelled_type
 from graphshard.trainer.config.settings import TrainConfig
 
 _RELATION_COLUMNS = ("relation", "rel")
-_TIME_COLUMNS = ("time", "date", "timestamp")
 
 
 def write_queries(
@@ -35,20 +35,49 @@ def write_queries(
 
     Returns remarks on what reading `source` skipped or assumed.
     """
-    ends = {"src": "src", "dst": "dst"} if are_pairs else {"src": "id"}
-    table = Table(Path(), str(source), list(ends.values()), None, text)
-    types = np.array(choose_edge_types(manifest, config.target))
-    names = pa.array([manifest.edge_types[index].name for index in types], pa.large_string())
-    relation = next((name for name in _RELATION_COLUMNS if table.has(name)), None)
-    if relation is None and len(types) > 1:
-        raise InputError(f"The model predicts {len(types)} edge types, so {source} needs a `relation` column.")
+    is_node_model = config.task == "node"
     clock = (clock or manifest.clock) if has_timed_seeds(manifest, config) else None
-    time = next((name for name in _TIME_COLUMNS if clock and table.has(name)), None)
-    if time and not are_pairs:
+    if is_node_model:
+        table, column = _open_node_list(source, manifest.node_types[labelled_type(manifest, config)], text)
+        ends = {"id": column}
+    else:
+        ends = {"src": "src", "dst": "dst"} if are_pairs else {"src": "id"}
+        table = Table(Path(), str(source), list(ends.values()), None, text)
+    relation = None if is_node_model else next((name for name in _RELATION_COLUMNS if table.has(name)), None)
+    time = next((name for name in TIME_COLUMNS if clock and table.has(name)), None)
+    if time and not (are_pairs or is_node_model):
         raise InputError(f"--nodes finds partners after the graph's last time. Drop column {time!r} from {source}.")
     chunks = list(table.chunks([*ends.values(), *filter(None, [relation, time])]))
     if not chunks:
         raise InputError(f"{source} has no rows.")
+    columns = {end: ids.concatenate([ids.id_column(chunk, name) for chunk in chunks]) for end, name in ends.items()}
+    if not is_node_model:
+        columns |= _relations(chunks, relation, manifest, config)
+    if clock and time:
+        ticks = np.concatenate([read_ticks(chunk, time, clock) for chunk in chunks])
+        columns["time"] = pa.concat_arrays([chunk.columns[time] for chunk in chunks])
+        columns["ticks"] = pa.array(np.where(ticks == ALWAYS, clock.latest + 1, ticks))
+    with needing_room(target):
+        pq.write_table(pa.table({**columns, "row": np.concatenate([chunk.rows for chunk in chunks])}), target)
+    return table.remarks()
+
+
+def _open_node_list(source: Path, kind: NodeType, text: TextOptions | None) -> tuple[Table, str]:
+    """The table and its column of IDs, which is `id` or has the node table's name for them."""
+    if kind.id_column:
+        with suppress(InputError):  # a fault of the file comes again below
+            return Table(Path(), str(source), [kind.id_column], None, text), kind.id_column
+    return Table(Path(), str(source), ["id"], None, text), "id"
+
+
+def _relations(
+    chunks: list[Chunk], relation: str | None, manifest: Manifest, config: TrainConfig
+) -> dict[str, pa.Array]:
+    """Each row's edge `type`, and its `relation` by name if the file has that column."""
+    types = np.array(choose_edge_types(manifest, config.target))
+    names = pa.array([manifest.edge_types[index].name for index in types], pa.large_string())
+    if relation is None and len(types) > 1:
+        raise InputError(f"The model predicts {len(types)} edge types, so {chunks[0].path} needs a `relation` column.")
     found = []
     for chunk in chunks:
         given = chunk.columns[relation].cast(pa.large_string()) if relation else pa.repeat(names[0], len(chunk))
@@ -58,14 +87,4 @@ def write_queries(
                 f"{chunk.place(row)}: the model was not trained to predict relation {given[row].as_py()!r}."
             )
     codes = pa.concat_arrays(found)
-    columns = {end: ids.concatenate([ids.id_column(chunk, name) for chunk in chunks]) for end, name in ends.items()}
-    if relation:
-        columns["relation"] = names.take(codes)
-    if clock and time:
-        ticks = np.concatenate([read_ticks(chunk, time, clock) for chunk in chunks])
-        columns["time"] = pa.concat_arrays([chunk.columns[time] for chunk in chunks])
-        columns["ticks"] = pa.array(np.where(ticks == ALWAYS, clock.latest + 1, ticks))
-    rows = np.concatenate([chunk.rows for chunk in chunks])
-    with needing_room(target):
-        pq.write_table(pa.table({**columns, "type": types[codes.to_numpy()], "row": rows}), target)
-    return table.remarks()
+    return {**({"relation": names.take(codes)} if relation else {}), "type": pa.array(types[codes.to_numpy()])}

@@ -37,7 +37,9 @@ class PartitionOptions(Settings):
     parts: int = Field(ge=1, le=MAX_PARTS, description="How many parts to cut. A host can hold several.")
     split: Shares | None = Field(None, description="Draw train, val and test nodes in these shares: 0.6,0.2,0.2.")
     edge_split: Shares | None = Field(None, description="Draw train, val and test edges in these shares.")
-    split_by: Literal["random", "time"] = Field("random", description="time trains on the earliest rows.")
+    split_by: Literal["random", "time", "source-time"] = Field(
+        "random", description="time trains on the earliest rows, and source-time on each source's earliest edges."
+    )
     method: Literal["auto", "metis", "random"] = Field("auto", description="auto coarsens a large graph for METIS.")
     assignment: Path | None = Field(None, description="A cut made elsewhere: each node's part, one a line.")
     memory: Size | None = Field(None, description="The memory budget, such as 4G. By default, what is free.")
@@ -52,6 +54,10 @@ class PartitionOptions(Settings):
             raise ValueError("Give --assignment or --method, not both")
         if self.split_by == "time" and not (self.split or self.edge_split):
             raise ValueError("--split-by time needs the shares: give --split or --edge-split, such as 0.7,0.15,0.15")
+        if self.split_by == "source-time" and (self.split or not self.edge_split):
+            raise ValueError(
+                "--split-by source-time splits edges: give --edge-split, such as 0.8,0.1,0.1, and no --split"
+            )
         return self
 
 

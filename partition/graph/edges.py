@@ -92,12 +92,18 @@ class EdgeReader:
         # A list column is wider than it counts for here.
         self.least_width = self._matrix.width if self._matrix else len(feature_columns(spec.features))
         self.time = flags.time if flags.time and self._has(flags.time) else spec.time
+        self._spent_time: str | None = None
         label = flags.edge_label if flags.edge_label and self._has(flags.edge_label) else spec.label
         self.label = LabelColumn(label) if label else None
         self._refuse_leak()
 
     def _has(self, name: str) -> bool:
         return any(table.has(name) for _, table in self._tables)
+
+    def forget_time(self) -> None:
+        """The time column has served for the split, and is neither stored nor encoded."""
+        self._spent_time, self.time = self.time, None
+        self._refuse_leak()
 
     def _refuse_leak(self) -> None:
         """With times, the labels of earlier edges are history. Without, an edge's own label would be an input."""
@@ -205,7 +211,16 @@ class EdgeReader:
     def with_encoded(self, rows: EdgeRows, work: Work) -> EdgeRows:
         """The spilled `rows`, with the features of the columns that are to be encoded."""
         spec, tables = self.spec, [table for _, table in self._tables]
-        roles = [*self._keys, spec.relation, spec.weight, spec.split, "split", "label", "id", self.time]
+        roles = [
+            *self._keys,
+            spec.relation,
+            spec.weight,
+            spec.split,
+            "split",
+            "label",
+            "id",
+            self.time or self._spent_time,
+        ]
         label = [self.label.name] if self.label else []
         reserved = [*filter(None, roles), *label, *feature_columns(spec.features)]
         encoding = TableEncoding(

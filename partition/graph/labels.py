@@ -18,6 +18,7 @@ from graphshard.partition.tables.numbers import NUMBER
 _MISSING_NUMBERS = pa.array(MISSING_NUMBERS, pa.large_string())
 NO_LABEL_NUMBERS = (-1, -100)
 _NO_LABEL_WORDS = ("nan", "n/a", "#n/a", "null", "\\n", "-1")
+_LABEL_SETTING = {"node": "--labels", "edge": "--edge-label", "row": "the name `label`"}
 Place = Callable[[int], str]
 Chunks = Iterator[tuple[int, np.ndarray]]  # rows, with the number of the first
 
@@ -75,7 +76,7 @@ def reviewed(labels: LabelRows, is_in_split: np.ndarray, kind: LabelKind | None,
     if len(names) > 4 and len(names) >= 0.7 * (labelled := np.count_nonzero(codes >= 0)):
         remarks.append(
             f"nearly every {row} is its own class: {len(names):,} classes for {labelled:,} {row}s. If these are names, "
-            f"choose another column with {'--labels' if row == 'node' else '--edge-label'}; if they are quantities, "
+            f"choose another column with {_LABEL_SETTING[row]}; if they are quantities, "
             "set --label-kind regression."
         )
     return replace(labels, names=names, values=codes, known=codes >= 0, remarks=remarks)

@@ -40,6 +40,7 @@ class NodeSet:
     labels: LabelRows | None = None
     graph_ids: pa.Array | None = None
     time: np.ndarray | None = None  # in the ticks of the graph's clock
+    id_column: str = ""  # if it is not `id`
 
     def __len__(self) -> int:
         return len(self.split)
@@ -172,6 +173,7 @@ class NodeReader:
             own = whole
             work.remarks.append(ids.FLOAT_IDS.format(self.name))
         nodes = NodeSet(self.name, table.name, IdIndex(own), np.concatenate(split_chunks))
+        nodes.id_column = "" if self._id == "id" else self._id
         nodes.graph_ids = ids.concatenate(graph_chunks) if spec.graph else None
         nodes.time = np.concatenate(time_chunks) if self.time else None
         if repeat := nodes.index.first_repeat():

@@ -1,4 +1,4 @@
-"""`--split-by time`: the earliest rows train and the latest test. Equal times stay together."""
+"""Splits by time: the earliest rows train and the latest test. Equal times stay together."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -66,3 +66,20 @@ def _at_rank(pieces: Pieces, rank: int, clock: Clock) -> tuple[int, int]:
         chosen = int(np.searchsorted(np.cumsum(counts), rank - earlier, side="right"))
         low, span, earlier = low + chosen * width, width, earlier + int(counts[:chosen].sum())
     return low, earlier
+
+
+def split_by_source(sources: np.ndarray, times: np.ndarray, shares: list[float]) -> np.ndarray:
+    """Each edge's split, if every source's edges are split by their own times. What has no time gets none.
+
+    Edges of one source and time go to the split of the first of them, so every source has an edge to train on.
+    """
+    rows = np.flatnonzero(times != ALWAYS)
+    rows = rows[np.lexsort((times[rows], sources[rows]))]
+    source, time, position = sources[rows], times[rows], np.arange(len(rows))
+    first, last = np.searchsorted(source, source), np.searchsorted(source, source, side="right")
+    is_new = (position == first) | (time != np.roll(time, 1))
+    earlier = np.maximum.accumulate(position * is_new) - first
+    passed = sum(earlier >= np.round(end * (last - first)).clip(1) for end in np.cumsum(shares))
+    split = np.zeros(len(times), np.uint8)
+    split[rows] = np.array([*_SPLITS, Split.NONE], np.uint8)[passed]
+    return split

@@ -74,6 +74,8 @@ class Labels(_Record):
     names: list[int] | list[str]  # the user's name for each class or target column
     mean: list[float] = []  # regression only: of each target, over the training nodes or edges
     spread: list[float] = []
+    timed: bool = False  # only for a run's own labels (`train --labels`): each has a time
+    later_fields = ("timed",)
 
 
 class Clock(_Record):
@@ -100,7 +102,8 @@ class NodeType(_Record):
     features: Features | None = None
     labels: Labels | None = None
     timed: bool = False
-    later_fields = ("timed",)
+    id_column: str = ""  # the node table's name for its IDs, if that is not `id`
+    later_fields = ("timed", "id_column")
 
 
 class EdgeSet(_Record):

@@ -14,6 +14,7 @@ from graphshard.partition.values.cells import as_text, mask, number_text
 from graphshard.partition.values.dates import ANY_DATE, COMPACT_DATE, is_temporal, read_dates
 
 MOST_DECIMALS = 18
+TIME_COLUMNS = ("time", "date", "timestamp")  # the names that a file of labels or queries may use
 _MIXED = "A graph's times must be all dates or all numbers: write them alike."
 
 

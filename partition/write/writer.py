@@ -140,6 +140,7 @@ class PartWriter:
             features=self._describe_features(nodes.features),
             labels=nodes.labels.describe(nodes.split == Split.TRAIN) if nodes.labels else None,
             timed=nodes.time is not None,
+            id_column=nodes.id_column,
         )
 
     def _deal_rows(self, writers: list[ArrayWriter], chunks: Iterator[tuple[int, np.ndarray]], first_key: int) -> None:

@@ -21,7 +21,7 @@ _AHEAD = 16
 # Placeholders for arrays that a query does not read. Read-only like stored arrays, so numba compiles one kernel.
 _NO_WEIGHTS, _NO_BYTES = np.frombuffer(b"", np.float32), np.frombuffer(b"", np.uint8)
 NO_CODES, ALL_VISIBLE = np.frombuffer(b"", np.uint32), np.frombuffer(b"", np.int64).reshape(0, 2)
-_NO_TIMES, UNTIMED = np.frombuffer(b"", np.int64), np.empty(0, np.int64)
+NO_TIMES, UNTIMED = np.frombuffer(b"", np.int64), np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def sample_part(
         np.resize(np.array(query.fanout, np.int64), max(types, 1)),
         ALL if most is None else most,
         query.state,
-        (part["edge_time"] if query.timed else _NO_TIMES, before, query.window, query.latest),
+        (part["edge_time"] if query.timed else NO_TIMES, before, query.window, query.latest),
     )
     columns = [_take(part["src"], positions)]
     if query.details:
@@ -161,14 +161,14 @@ def _sample(
             kind, high = 0, end
             if len(fanout) > 1:
                 kind = edge_type[low]
-                high = _end_of_type(edge_type, low, end)
+                high = end_of_type(edge_type, low, end)
             # The node sees low:high, but for a gap: the edges that have a time, and are older than the window.
             following, gap, after_gap = high, low, low
             if len(before):
-                timed_from = _first_from(edge_time, low, high, ALWAYS + 1)
-                high = _first_from(edge_time, timed_from, high, before[i])
+                timed_from = first_from(edge_time, low, high, ALWAYS + 1)
+                high = first_from(edge_time, timed_from, high, before[i])
                 if window:
-                    gap, after_gap = timed_from, _first_from(edge_time, timed_from, high, before[i] - window)
+                    gap, after_gap = timed_from, first_from(edge_time, timed_from, high, before[i] - window)
             choices, first, until_gap, skipped = high - low - (after_gap - gap), 0, gap - low, after_gap - gap
             if is_listed and fanout[kind]:
                 seen, choices = choices, 0
@@ -212,7 +212,7 @@ def _sample(
 
 
 @kernel
-def _first_from(times: np.ndarray, low: int, high: int, time: int) -> int:
+def first_from(times: np.ndarray, low: int, high: int, time: int) -> int:
     """The first position in `low:high` whose time is at least `time`, or `high`."""
     while low < high and times[low] < time:
         middle = (low + high) >> 1
@@ -224,7 +224,7 @@ def _first_from(times: np.ndarray, low: int, high: int, time: int) -> int:
 
 
 @inlined_kernel
-def _end_of_type(edge_type: np.ndarray, low: int, high: int) -> int:
+def end_of_type(edge_type: np.ndarray, low: int, high: int) -> int:
     kind = edge_type[low]
     while high - low > 1:
         middle = (low + high) >> 1

@@ -34,15 +34,13 @@ class GraphService:
         reply.bulk_port = self._bulk_port
         return reply.SerializeToString()
 
-    def sample(self, request: graph_pb2.SampleRequest) -> bytes:
+    def _query(self, request: graph_pb2.SampleRequest) -> Query:
         types = len(self._manifest.edge_types)
         if len(request.fanout) not in (1, max(types, 1)) or min(request.fanout) < ALL:
             raise BadRequest(f"give one fan-out, or {types}, each -1 or more")
         if request.view >= len(View) or request.state >= 2**63 or request.window > MAX_TICKS:
             raise BadRequest("the view, the state or the window is out of range")
-        if not 0 < request.max_edges <= MAX_SAMPLED_EDGES:
-            raise BadRequest(f"max_edges must be in 1..{MAX_SAMPLED_EDGES}")
-        query = Query(
+        return Query(
             tuple(request.fanout),
             View(request.view),
             request.state,
@@ -54,8 +52,16 @@ class GraphService:
             request.window,
             request.latest,
         )
-        nodes = wire.unpack_ids(request.nodes)
-        most = query.most_edges(types)
+
+    def degrees(self, request: graph_pb2.SampleRequest) -> bytes:
+        query, nodes = self._query(request), wire.unpack_ids(request.nodes)
+        return wire.pack_arrays([self._host.degrees(nodes, query, wire.unpack_ids(request.before))])
+
+    def sample(self, request: graph_pb2.SampleRequest) -> bytes:
+        query, nodes = self._query(request), wire.unpack_ids(request.nodes)
+        if not 0 < request.max_edges <= MAX_SAMPLED_EDGES:
+            raise BadRequest(f"max_edges must be in 1..{MAX_SAMPLED_EDGES}")
+        most = query.most_edges(len(self._manifest.edge_types))
         if most is None or most * len(nodes) > request.max_edges:
             bounds = np.cumsum(np.minimum(self._host.stored_degrees(nodes, query.members), most or 2**62))
             nodes = nodes[: max(1, np.searchsorted(bounds, request.max_edges, side="right"))]
@@ -87,6 +93,7 @@ class GraphService:
         methods = {
             "Describe": self._method(self.describe, graph_pb2.DescribeRequest),
             "Sample": self._method(self.sample, graph_pb2.SampleRequest),
+            "Degrees": self._method(self.degrees, graph_pb2.SampleRequest),
             "Fetch": self._method(self.fetch, graph_pb2.FetchRequest),
             "Seeds": self._method(self.seeds, graph_pb2.SeedsRequest),
         }

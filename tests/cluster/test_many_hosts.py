@@ -20,12 +20,12 @@ def shared_among(ranks):
 
 @pytest.mark.parametrize(("hosts", "trainers"), [(16, 1), (2, 4)])
 def test_the_losses_are_those_of_one_host(plain, tmp_path, hosts, trainers):
+    with gs.connect(plain.parts(1, edge_split="0.8,0.1,0.1")) as job:  # first, or every host would compile the kernels
+        trainings.run(job, tmp_path / "one", shared_among(1))
     with namespaces(hosts) as spaces:
         flags = [*cluster_flags(spaces, tmp_path), "--trainers-per-host", trainers, "--cache", "90%", "--timeout", 300]
         script = [SCRIPTS / "trainings.py", tmp_path / "many", json.dumps(shared_among(hosts * trainers))]
         cli("launch", plain.parts(16, edge_split="0.8,0.1,0.1"), flags, "--", script)
-    with gs.connect(plain.parts(1, edge_split="0.8,0.1,0.1")) as job:
-        trainings.run(job, tmp_path / "one", shared_among(1))
     for name in RUNS:
         many, one = (losses(tmp_path / shape / name) for shape in ("many", "one"))
         assert len(many) >= 4 and many == pytest.approx(one, abs=1e-9, rel=0)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import get_args
 
 from graphshard.common.dgl_import import dgl_for
 from graphshard.errors import InputError
@@ -11,7 +12,7 @@ from graphshard.server.host import Selection
 from graphshard.trainer.api.job import Job, components_of
 from graphshard.trainer.components import Components
 from graphshard.trainer.config import choices
-from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, Sampling, Shuffle
+from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, NegativeSource, Sampling, Shuffle
 from graphshard.trainer.loaders.assembler import Assembler, Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
 from graphshard.trainer.loaders.kinds import GraphBatches, LinkBatches, NodeBatches
@@ -101,7 +102,8 @@ class LinkLoader(Loader[LinkBatch]):
         split: "train", "val", "test" or "all".
         fanout: As for `NodeLoader`, counted from both ends of each edge.
         edge_types: The types to predict. By default all that are not reverses.
-        negatives: For each edge. A negative replaces one end by a uniformly drawn node of the same type.
+        negatives: For each edge. A negative replaces one end by another node of the same type.
+        negatives_from: How that node is drawn: "uniform", "degree", or "batch" for an end of another of its edges.
         exclude_targets: "batch" keeps the batch's own edges out of its sample, and "none" does not.
         weighted: Draw edges in proportion to their stored weight.
         sampling: "labor" makes the seeds' samples overlap, so a batch has fewer nodes. Every rank must then make it.
@@ -132,7 +134,10 @@ class LinkLoader(Loader[LinkBatch]):
         weighted: bool = False,
         sampling: Sampling = "uniform",
         window: str | float | None = None,
+        negatives_from: NegativeSource = "uniform",
     ) -> None:
+        if negatives_from not in get_args(NegativeSource):
+            raise InputError(f"negatives_from must be 'uniform', 'degree' or 'batch', not {negatives_from!r}.")
         if exclude_targets not in ("batch", "none"):
             raise InputError(f"exclude_targets must be 'batch' or 'none', not {exclude_targets!r}.")
         own, negatives = components_of(job), choices.require_count("negatives", negatives, 0, MAX_NEGATIVES)
@@ -141,7 +146,7 @@ class LinkLoader(Loader[LinkBatch]):
         )
         seen = SeenGraph.for_links(own.manifest, fanout, weighted)
         seen = _in_time(seen, own, selection, sampling, window)
-        batches = LinkBatches(_assembler(own), selection, seen, negatives, exclude_targets == "batch")
+        batches = LinkBatches(_assembler(own), selection, seen, negatives, exclude_targets == "batch", negatives_from)
         super().__init__(_sampling_by(batches, own, sampling, weighted), batch_size, shuffle, seed)
 
 

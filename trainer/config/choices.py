@@ -1,5 +1,6 @@
 """Checks the user's settings against the graph's manifest, before any process is started."""
 
+import re
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, get_args
@@ -11,9 +12,9 @@ from graphshard.partition.store.window import parse_window
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, MAX_DEVICE_FANOUT, Sampling, TrainConfig, parse_fanout
 
 LINK_METRICS = ("mrr", "roc_auc", "average_precision", "hits@1", "hits@3", "hits@10")
+_RECOMMENDATION_METRIC = re.compile(r"(?:recall|ndcg)@([1-9][0-9]{0,3})")
 _MODEL_OF_SETTING = {"heads": "gat", "order": "cheb", "bases": "rgcn", "blocks": "rgcn"}
-_READ_DEGREES = ("gcn", "gin", "cheb", "vgae")
-_LINK_SETTINGS = ("decoder", "negatives", "exclude_targets", "candidates")
+_LINK_SETTINGS = ("decoder", "negatives", "negatives_from", "exclude_targets", "candidates")
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -125,7 +126,22 @@ def labelled_edge_set(manifest: Manifest, config: TrainConfig) -> int:
 def has_timed_seeds(manifest: Manifest, config: TrainConfig) -> bool:
     if config.task in ("link", "edge"):
         return are_timed(manifest, choose_edge_types(manifest, config.target), edges=True)
-    return are_timed(manifest, [labelled_type(manifest, config)], edges=False)
+    return has_timed_labels(manifest, config) or are_timed(manifest, [labelled_type(manifest, config)], edges=False)
+
+
+def has_timed_labels(manifest: Manifest, config: TrainConfig) -> bool:
+    """Whether a node's labels have times of their own, from --labels."""
+    labels = manifest.node_types[labelled_type(manifest, config)].labels
+    return bool(labels and labels.timed)
+
+
+def recommendation_cutoffs(manifest: Manifest, config: TrainConfig) -> list[int]:
+    """Each k of recall@k and ndcg@k: that of --metric, and 10 if the one type to predict joins two node types."""
+    types = [manifest.edge_types[index] for index in choose_edge_types(manifest, config.target)]
+    cutoffs = {10} if len(types) == 1 and types[0].src != types[0].dst else set()
+    if asked := _RECOMMENDATION_METRIC.fullmatch(config.metric or ""):
+        cutoffs.add(int(asked[1]))
+    return sorted(cutoffs)
 
 
 def label_metrics(labels: Labels) -> tuple[str, ...]:
@@ -148,7 +164,11 @@ def resolve(config: TrainConfig, manifest: Manifest) -> TrainConfig:
     has_graph_labels = manifest.graph_type is not None and manifest.node_types[manifest.graph_type].labels
     has_only_edge_labels = any(s.labels for s in manifest.edge_sets) and not any(t.labels for t in manifest.node_types)
     by_labels = "graph" if has_graph_labels else "edge" if has_only_edge_labels else "node"
-    task = config.task or ("link" if config.model == "vgae" else by_labels)
+    task = config.task or ("link" if config.model == "vgae" else "node" if config.labels else by_labels)
+    if config.labels and (task != "node" or config.inductive):
+        raise InputError("--labels is for --task node, without --inductive, which follows the split in the parts.")
+    if config.label_kind and not config.labels:
+        raise InputError("--label-kind describes the file of --labels. For the parts' labels, give it to `partition`.")
     model = config.model or ("rgcn" if len(manifest.edge_types) > 1 else "sage")
     given = config.model_fields_set
     config = config.model_copy(update={"task": task, "model": model})
@@ -177,17 +197,10 @@ def _with_time(config: TrainConfig, manifest: Manifest, given: set[str]) -> Trai
     timed, is_built_in = has_timed_seeds(manifest, config), config.model in BUILT_IN_MODELS
     has_edge_features = any(edge_set.features for edge_set in manifest.edge_sets)
     window_ticks(manifest, timed, config.sampling, config.window)
-    if config.edge_features and not (is_built_in and has_edge_features and config.model != "cheb"):
-        raise InputError(
-            "--edge-features needs a graph whose edges have features, and a built-in model other than cheb."
-        )
+    if config.edge_features and not (is_built_in and has_edge_features):
+        raise InputError("--edge-features needs a graph whose edges have features, and a built-in model.")
     if not timed:
         return config
-    if config.model in _READ_DEGREES or config.featureless == "degree":
-        raise InputError(
-            "These seeds have times, and stored degrees count later edges too. Use --model sage, gat, rgcn or your "
-            "own, and not --featureless degree."
-        )
     if config.sample_on == "device":
         raise InputError("--sample-on device does not support times. Use --sample-on host.")
     reads_edges = config.edge_features if "edge_features" in given else is_built_in and has_edge_features
@@ -247,7 +260,8 @@ def _check_metric(config: TrainConfig, metrics: Sequence[str]) -> None:
 def _link_defaults(config: TrainConfig, manifest: Manifest) -> dict[str, Any]:
     if config.inductive:
         raise InputError("--inductive is for node labels. Link training never sees held-out edges anyway.")
-    _check_metric(config, LINK_METRICS)
+    if not _RECOMMENDATION_METRIC.fullmatch(config.metric or ""):
+        _check_metric(config, (*LINK_METRICS, "recall@10", "ndcg@10"))
     if config.class_weights:
         raise InputError("--class-weights is for labels that are classes, not for --task link.")
     if config.model == "vgae" and config.decoder == "directed":
@@ -271,12 +285,14 @@ def _label_defaults(config: TrainConfig, manifest: Manifest, given: set[str]) ->
         edge_set = manifest.edge_sets[labelled_edge_set(manifest, config)]
         return {**_check_labels(config, edge_set.labels), "target": [edge_set.name]}
     if not any(node_type.labels for node_type in manifest.node_types):
-        raise InputError("The graph has no labels. Partition it with a `label` column, or use --task link.")
+        raise InputError(
+            "The graph has no labels. Partition it with a `label` column, give --labels, or use --task link."
+        )
     index = labelled_type(manifest, config)
     name = manifest.node_types[index].name
     if not manifest.node_types[index].labels:
         raise InputError(f"Type {name!r} has no labels. Choose another --task or --target.")
-    if not manifest.split_size(index, Split.TRAIN):
+    if not config.labels and not manifest.split_size(index, Split.TRAIN):
         raise InputError(
             f"No {name} is in the train split. Partition with a `split` column, or with --split 0.6,0.2,0.2."
         )

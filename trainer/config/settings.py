@@ -16,6 +16,7 @@ QUERIES_FILE = "queries.parquet"
 Shuffle = Literal["local", "global"]
 Sampling = Literal["uniform", "labor", "latest"]
 Exclusion = Literal["batch", "none"]
+NegativeSource = Literal["uniform", "degree", "batch"]
 
 
 def _count(value: Any) -> int:
@@ -59,6 +60,12 @@ class TrainConfig(Settings):
         None, description=f"{', '.join(BUILT_IN_MODELS)}, or FILE.py:Class. By default sage; rgcn on typed graphs."
     )
     target: Names | None = Field(None, description="The node type to label, or the edge types to predict.")
+    labels: str | None = Field(
+        None, description="A table of `id`, `label`, `split` and optionally `time`, in place of the parts' node labels."
+    )
+    label_kind: Literal["class", "multilabel", "regression"] | None = Field(
+        None, description="Of --labels. By default, what they look like."
+    )
     fanout: Fanout = Field(
         [15, 10], description="Neighbours to sample at each hop, from the seeds outward; `all` takes all."
     )
@@ -104,6 +111,9 @@ class TrainConfig(Settings):
         description="link: by default distmult for several edge types, else dot. directed tells a to b from b to a.",
     )
     negatives: int = Field(5, ge=1, le=MAX_NEGATIVES, description="link: negatives for each training edge.")
+    negatives_from: NegativeSource = Field(
+        "uniform", description="link: draw them uniformly, by degree, or from the ends of the batch's other edges."
+    )
     exclude_targets: Exclusion | None = Field(
         None, description="link: keep a batch's edges out of its sample. By default batch; none for vgae."
     )
@@ -123,6 +133,7 @@ CHANGEABLE_ON_RESUME = (
     "eval_every",
     "tensorboard",
     "sample_on",
+    "labels",  # the path; the content is compared
 )
 
 

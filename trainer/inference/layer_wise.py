@@ -35,6 +35,13 @@ class Outputs:
     rows: Tensor
     hidden: Tensor | None  # the last hidden layer, if the model shows it
 
+    def columns(self, width: int, with_hidden: bool) -> Tensor:
+        """The first `width` outputs, and after them the last hidden layer if that is asked for."""
+        if not with_hidden:
+            return self.rows[:, :width]
+        assert self.hidden is not None
+        return torch.cat([self.rows[:, :width], self.hidden], 1)
+
 
 @dataclass(frozen=True)
 class _Chunk:
@@ -95,22 +102,24 @@ class Inference:
             table.remove()
 
     @contextmanager
-    def published(self, plan: Plan, width: int) -> Iterator[Embed]:
-        """Compute the outputs, and yield a function that fetches their first `width` columns for any planned nodes."""
+    def published(self, plan: Plan, width: int, with_hidden: bool = False) -> Iterator[Embed]:
+        """Compute the outputs, and yield a function that fetches `Outputs.columns` for any planned nodes."""
         scratch = self._scratch.new_table("output", self._dtype, len(plan[-1]))
         for result in self.outputs(plan):
-            scratch.write(result.nodes, result.rows.cpu().numpy())
+            scratch.write(result.nodes, result.columns(width, with_hidden).contiguous().cpu().numpy())
         table, device = scratch.publish(), self._assembler.mover.device
-        yield lambda nodes: torch.from_numpy(self._client.fetch(table, nodes))[:, :width].to(device)
+        yield lambda nodes: torch.from_numpy(self._client.fetch(table, nodes)).to(device)
         self._ranks.barrier()
         scratch.remove()
 
-    def rows_at(self, nodes: np.ndarray, times: np.ndarray | None, width: int) -> Iterator[tuple[slice, Tensor]]:
-        """The first `width` outputs for a matrix of nodes, some rows at a time. Each rank gives its own.
+    def rows_at(
+        self, nodes: np.ndarray, times: np.ndarray | None, width: int, with_hidden: bool = False
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """`Outputs.columns` for a matrix of nodes, some rows at a time. Each rank gives its own.
 
         `times` has a time for each row, which only a timed model reads. Consume all of it.
         """
-        with self.published(self.plan(nodes.ravel()), width) as embed:
+        with self.published(self.plan(nodes.ravel()), width, with_hidden) as embed:
             for span in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(nodes), _ROWS_AT_ONCE)):
                 yield span, embed(nodes[span].ravel()).unflatten(0, nodes[span].shape)
 

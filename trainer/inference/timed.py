@@ -1,5 +1,6 @@
 """Inference with times. A layer's output depends on the seed's time, so each seed gets a sample of its own."""
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -37,26 +38,36 @@ class TimedInference(Inference):
         batch_size: int,
         at_own_times: bool,
     ) -> None:
-        """`outputs` takes each node at its own time if `at_own_times`, and else just after the graph's last event."""
+        """A node without a given time is taken at its own if `at_own_times`, and else after the graph's last event."""
         super().__init__(assembler, scratch, encoder, embeddings, queries)
         assert self._client.manifest.clock
         self._now, self._sampler = self._client.manifest.clock.latest + 1, TimedSampler(self._client, self._queries)
         self._planned_hops, self._batch_size, self._at_own_times = 1, batch_size, at_own_times
 
+    def at(self, time: int) -> "TimedInference":
+        """A copy for which `time` takes the place of the graph's end."""
+        other = copy.copy(self)
+        other._now = time  # noqa: SLF001
+        return other
+
     def outputs(self, plan: Plan) -> Iterator[Outputs]:
-        (nodes,) = plan
-        times = self._client.fetch(node_time_table(), nodes) if self._at_own_times else None
-        for span, rows, hidden in self._forward_at(nodes[:, None], times):
-            yield Outputs(nodes[span], rows, hidden)
+        return (outputs for _, outputs in self._forward_at(plan[0][:, None], None))
 
-    def rows_at(self, nodes: np.ndarray, times: np.ndarray | None, width: int) -> Iterator[tuple[slice, Tensor]]:
-        for span, rows, _ in self._forward_at(nodes, times):
-            yield span, rows[:, :width].unflatten(0, nodes[span].shape)
+    def rows_at(
+        self, nodes: np.ndarray, times: np.ndarray | None, width: int, with_hidden: bool = False
+    ) -> Iterator[tuple[slice, Tensor]]:
+        for span, outputs in self._forward_at(nodes, times):
+            yield span, outputs.columns(width, with_hidden).unflatten(0, nodes[span].shape)
 
-    def _forward_at(self, nodes: np.ndarray, given: np.ndarray | None) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
-        """Each span of rows, with an output and a last hidden row for each of its nodes."""
+    def _default_times(self, nodes: np.ndarray) -> np.ndarray:
+        if self._at_own_times:
+            return self._client.fetch(node_time_table(), nodes[:, 0].copy())
+        return np.full(len(nodes), self._now)
+
+    def _forward_at(self, nodes: np.ndarray, given: np.ndarray | None) -> Iterator[tuple[slice, Outputs]]:
+        """Each span of rows, with the outputs of its nodes."""
         assembler, encoder, size = self._assembler, self._encoder, -(-self._batch_size // nodes.shape[1])
-        times = np.full(len(nodes), self._now) if given is None else given
+        times = self._default_times(nodes) if given is None else given
         # Looking up learned embeddings is a collective, so every rank takes as many steps.
         spans = [slice(step * size, (step + 1) * size) for step in range(self._ranks.largest(-(-len(nodes) // size)))]
 
@@ -77,7 +88,8 @@ class TimedInference(Inference):
                 continue
             if isinstance(encoder, Stack):
                 hidden, rows = encoder.last_two(subgraph, inputs)
-                yield span, rows[positions], encoder.last_hidden(hidden[positions])
+                yield span, Outputs(nodes[span].ravel(), rows[positions], encoder.last_hidden(hidden[positions]))
             else:
                 blank = torch.zeros(seeds, dtype=torch.int64, device=positions.device)
-                yield span, encoder(Batch(blank, blank, subgraph, seeds, 1 / seeds), inputs)[positions], None
+                rows = encoder(Batch(blank, blank, subgraph, seeds, 1 / seeds), inputs)
+                yield span, Outputs(nodes[span].ravel(), rows[positions], None)

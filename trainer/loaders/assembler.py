@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphshard.partition.store.manifest import ALWAYS, UNKNOWN_MARK, Labels
+from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import Table, edge_features_table, edge_labels_table, features_table, labels_table
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.features.mover import Mover, map_tensors
@@ -43,8 +44,8 @@ class Needs:
 class Assembler:
     """Turns samples into subgraphs on the device. Safe in several threads, each inside `mover.side_stream()`."""
 
-    def __init__(self, features: FeatureStack, needs: Needs, degrees: Sequence[Table] = ()) -> None:
-        """`degrees` has a table for each hop from the seeds, if `needs` asks for them."""
+    def __init__(self, features: FeatureStack, needs: Needs, degrees: Sequence[Table | Query] = ()) -> None:
+        """If `needs` asks for degrees: for each hop from the seeds, their table or, with times, the query to count."""
         self.features, self._client, self.needs, self._degrees = features, features.client, needs, degrees
         self._manifest = manifest = features.client.manifest
         self.alignment = needs.alignment or Alignment.identity(manifest)
@@ -79,7 +80,7 @@ class Assembler:
         weights = torch.empty(0, dtype=self.needs.dtype)
         with cost.timing("fetch"):
             if scale := self.needs.source_scale:
-                degrees = self._client.fetch(self._degrees[-1], folded.src)
+                degrees = self._degree_rows(self._degrees[-1], folded.src, None)
                 weights = scale(torch.from_numpy(degrees).to(weights.dtype)[:, 1]).contiguous()
             rows = fetch_sums(self._client, self.stored_features[0], folded, weights)
         cost.rows["remote"] += len(rows)
@@ -107,13 +108,13 @@ class Assembler:
             if stored in tables:
                 subgraph.features[kind] = self.rows(tables[stored], sample.nodes[at], cost, step)
             elif self.needs.degree_inputs:
-                subgraph.features[kind] = self._degree_code(sample.nodes[at])
+                subgraph.features[kind] = self._degree_code(sample, at)
         return subgraph
 
     def without_inputs(self, sample: Neighbourhood, cost: BatchCost, first_hop: int) -> Subgraph:
         tables = self._degrees[first_hop : first_hop + len(sample.hops)] if self.needs.degrees else ()
         with cost.timing("fetch"):
-            fetched = {table: self._client.fetch(table, sample.nodes) for table in set(tables)}
+            fetched = {table: self._degree_rows(table, sample.nodes, sample.times) for table in set(tables)}
         degrees = {table: self.mover.move(rows).to(self.needs.dtype) for table, rows in fetched.items()}
         none = torch.empty((0, 2), dtype=self.needs.dtype, device=self.mover.device)
         blocks = [self._block(hop, degrees[tables[i]] if tables else none, cost) for i, hop in enumerate(sample.hops)]
@@ -147,12 +148,20 @@ class Assembler:
         types = self._manifest.types_of(nodes)
         return [(kind.name, stored, np.flatnonzero(types == stored)) for kind, stored in kinds]
 
-    def _degree_code(self, ids: np.ndarray) -> Tensor:
+    def _degree_rows(self, source: Table | Query, nodes: np.ndarray, times: np.ndarray | None) -> np.ndarray:
+        """Rows of (in-degree, out-degree). Out-edges are not stored by time, so with times the in-degree is both."""
+        if isinstance(source, Table):
+            return self._client.fetch(source, nodes)
+        assert times is not None
+        return np.repeat(self._client.degrees(nodes, source, times)[:, None], 2, axis=1)
+
+    def _degree_code(self, sample: Neighbourhood, at: np.ndarray | slice) -> Tensor:
         """Encode in-degrees as rows whose entry j is 1 if the degree is at least j.
 
         Unseen degrees then resemble seen ones.
         """
-        degree = self.mover.move(self._client.fetch(self._degrees[-1], ids))[:, :1]
+        times = None if sample.times is None else sample.times[at]
+        degree = self.mover.move(self._degree_rows(self._degrees[-1], sample.nodes[at], times))[:, :1]
         return (degree >= torch.arange(self.needs.degree_inputs, device=degree.device)).to(self.needs.dtype)
 
     def rows(self, table: Table, ids: np.ndarray, cost: BatchCost, step: int = -1) -> Tensor:
@@ -176,14 +185,14 @@ class Assembler:
         labels = self._manifest.node_types[node_type].labels
         if labels is None:
             return self.mover.move(np.empty((len(ids), 0), np.float32))
-        return self._as_labels(labels, self._client.fetch(labels_table(self._manifest, node_type), ids))
+        return self.as_labels(labels, self._client.fetch(labels_table(self._manifest, node_type), ids))
 
     def edge_labels(self, edge_set: int, ids: np.ndarray) -> Tensor:
         labels = self._manifest.edge_sets[edge_set].labels
         assert labels
-        return self._as_labels(labels, self._client.fetch(edge_labels_table(self._manifest, edge_set), ids))
+        return self.as_labels(labels, self._client.fetch(edge_labels_table(self._manifest, edge_set), ids))
 
-    def _as_labels(self, labels: Labels, stored: np.ndarray) -> Tensor:
+    def as_labels(self, labels: Labels, stored: np.ndarray) -> Tensor:
         values = self.mover.move(stored)
         if labels.kind == "multilabel":
             return values.to(self.needs.dtype).masked_fill_(values == UNKNOWN_MARK, torch.nan)

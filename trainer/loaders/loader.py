@@ -151,4 +151,5 @@ class Loader(Generic[B]):
 def rehearse(loader: Loader[Any]) -> None:
     """Make the next batch and drop it, so that compiling its kernels, here and on the servers, is not timed."""
     for window in islice(loader._windows(), 1):  # noqa: SLF001
+        window.samples[0].result()  # before the later steps' samples, which are kept with their costs
         loader._prepare(window)  # noqa: SLF001

@@ -60,7 +60,7 @@ class Custom(Encoder):
             isinstance(layer, nn.BatchNorm1d | nn.SyncBatchNorm | nn.LazyBatchNorm1d) for layer in self.model.modules()
         ):
             self.needs = Needs(least_seeds=2)
-        self._outputs = outputs
+        self._outputs, self._hops = outputs, len(config.fanout)
         self._pools = config.task == "graph"
         self._arguments = inspect.signature(self.model.forward).parameters
         if not self._arguments:
@@ -72,6 +72,9 @@ class Custom(Encoder):
             takes_edge_index(self._arguments) or takes_data(self._arguments) or next(iter(self._arguments)) == "batch"
         ):
             dgl_for(device)
+
+    def shows_hidden(self, timed: bool) -> bool:
+        return self.has_hop_steps and self._hops > 1 and not timed
 
     def own_module(self) -> nn.Module:
         return self.model

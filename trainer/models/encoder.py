@@ -34,6 +34,10 @@ class Encoder(nn.Module):
         """The rows that `predict --embeddings` writes, given the input to the last hop."""
         return h
 
+    def shows_hidden(self, timed: bool) -> bool:
+        """Whether inference has such rows."""
+        return True
+
     def own_module(self) -> nn.Module:
         """The module to save in model.pt: the user's own, or else this one."""
         return self
@@ -58,18 +62,16 @@ class Stack(Encoder):
         self.layers: list[Layer] = [
             layer for i in range(depth) for layer in _layers(config, sizes[i], sizes[i + 1], edge_types, i == depth - 1)
         ]
-        if timed or config.edge_features:
-            self.layers = [
-                WithEdgeInputs(layer, width, graph, timed, config.edge_features)
-                for layer, width in zip(self.layers, sizes[1:], strict=True)
-            ]
+        if reads_edges := timed or config.edge_features:
+            for hop, width in zip(range(hops_per_layer - 1, len(self.layers), hops_per_layer), sizes[1:], strict=True):
+                self.layers[hop] = WithEdgeInputs(self.layers[hop], width, graph, timed, config.edge_features)
         self.hops = nn.ModuleList(self.layers)
         first = self.layers[0]
         self.needs = Needs(
             degrees=first.reads_degrees,
             edge_types=first.reads_edge_types,
             edge_features=config.edge_features,
-            takes_sums=first.sums_inputs and not self.entries,
+            takes_sums=first.sums_inputs and not self.entries and not reads_edges,
             source_scale=first.source_scale,
         )
 

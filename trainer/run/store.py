@@ -14,7 +14,8 @@ from graphshard.errors import InputError
 
 STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE = "log.jsonl", "epochs.jsonl", "metrics.json", "model.pt"
 REPORT_FILE, RUN_FILE, JOB_FILE, LOG_FOLDER = "report.html", "run.json", "job.json", "logs"
-RUN_NAMES = (STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE, JOB_FILE, LOG_FOLDER, REPORT_FILE, RUN_FILE)
+LABELS_FILE = "run-labels.parquet"
+RUN_NAMES = (STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE, JOB_FILE, LOG_FOLDER, REPORT_FILE, RUN_FILE, LABELS_FILE)
 
 
 class RunStore(Protocol):

@@ -1,7 +1,7 @@
 """The seeds of a loader: their order in each epoch, and each rank's share of a step."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,22 @@ class Step:
         return sum(run.stop - run.start for share in shares for run in share)
 
 
+@dataclass(frozen=True)
+class ListedSeeds(Selection):
+    """Seeds that every trainer has in memory, in place of those that the parts mark."""
+
+    by_part: tuple[np.ndarray, ...] = field(
+        default=(), compare=False, repr=False
+    )  # their rows, in the order of their keys
+
+
+def seed_counts(client: GraphClient, selection: Selection) -> np.ndarray:
+    """How many seeds each part has."""
+    if isinstance(selection, ListedSeeds):
+        return np.array(list(map(len, selection.by_part)))
+    return client.seed_counts(selection)
+
+
 class Seeds:
     """Orders the seeds and plans the steps. Local shuffling has a pool for each part, and global shuffling one pool."""
 
@@ -47,10 +63,10 @@ class Seeds:
     ) -> None:
         self._client, self._selection, self._seed = client, selection, seed
         self._rank_hosts = [rank // placement.trainers_per_host for rank in range(placement.world_size)]
-        self.part_sizes: list[int] = client.seed_counts(selection).tolist()
+        self.part_sizes: list[int] = seed_counts(client, selection).tolist()
         self.is_global = shuffle == "global"
         if self.is_global:
-            name = f"seeds-{fingerprint_of(asdict(selection))[:16]}"
+            name = f"seeds-{fingerprint_of({'of': repr(selection)})[:16]}"
             folder = made_once(placement.scratch / placement.job / name, self._list_by_key, placement.patience)
             self._by_key = map_array(folder / "rows.npy")
             self.sizes, self._homes = [len(self._by_key)], [NO_HOME]
@@ -86,9 +102,7 @@ class Seeds:
         pieces = [np.empty((0, self._selection.row_width), np.int64)]
         for pool, start, stop in runs:
             indices = shuffled_range(stream(Purpose.SHUFFLE, self._seed, epoch, pool), self.sizes[pool], start, stop)
-            pieces.append(
-                self._by_key[indices] if self.is_global else self._client.seeds(pool, self._selection, indices)
-            )
+            pieces.append(self._by_key[indices] if self.is_global else self._of_part(pool, indices))
         return np.concatenate(pieces)
 
     def leading(self, epoch: int, count: int) -> np.ndarray:
@@ -109,4 +123,9 @@ class Seeds:
         save_array(folder / "rows.npy", rows[np.argsort(rows[:, KEY])])
 
     def _listed(self, part: int, stride: int) -> np.ndarray:
-        return self._client.seeds(part, self._selection, np.arange(0, self.part_sizes[part], stride))
+        return self._of_part(part, np.arange(0, self.part_sizes[part], stride))
+
+    def _of_part(self, part: int, indices: np.ndarray) -> np.ndarray:
+        if isinstance(self._selection, ListedSeeds):
+            return self._selection.by_part[part][indices]
+        return self._client.seeds(part, self._selection, indices)

@@ -51,17 +51,17 @@ class EdgeTask(Task):
     def _batches(self, assembler: Assembler, selection: Selection) -> EdgeBatches:
         return EdgeBatches(assembler, selection, self.seen)
 
-    def _labels(self, rows: np.ndarray) -> Tensor:
+    def labels_of(self, rows: np.ndarray) -> Tensor:
         return self.assembler.edge_labels(self._set, rows[:, EDGE].copy())
 
     def evaluate(self, split: Split) -> Metrics:
         rows = self._own_seeds(split)
-        ends = self.inference.rows_at(rows[:, SRC:EDGE], self._times(rows), self.config.hidden)
-        results = ((self._head.outputs(out[:, 0], out[:, 1]), self._labels(rows[span])) for span, out in ends)
+        ends = self.inference.rows_at(rows[:, SRC:EDGE], self.times_of(rows), self.config.hidden)
+        results = ((self._head.outputs(out[:, 0], out[:, 1]), self.labels_of(rows[span])) for span, out in ends)
         return self._head.objective.measure(results, self.ranks)
 
     def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
-        from graphshard.trainer.tasks.pairs import Queries
+        from graphshard.trainer.tasks.queries import Queries
 
         head, queries = self._head, Queries(exchange, request.queries, self.assembler, self.ranks)
         return queries.answer_pairs(

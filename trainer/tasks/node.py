@@ -1,6 +1,7 @@
 """Predicts a label for each node of one type."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from graphshard.trainer.inference.layer_wise import Plan
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch
 from graphshard.trainer.loaders.kinds import NodeBatches
+from graphshard.trainer.loaders.maker import BatchMaker
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.sampling.seeds import NODE
@@ -20,8 +22,11 @@ from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
 from graphshard.trainer.tasks.task import Network, Rows, Task
 
+if TYPE_CHECKING:
+    import pyarrow as pa
 
-class _Head(nn.Module):
+
+class NodeHead(nn.Module):
     def __init__(self, objective: Objective) -> None:
         super().__init__()
         self.objective = objective
@@ -39,12 +44,15 @@ class NodeTask(Task):
         seen = SeenGraph.for_nodes(
             self.client.manifest, config.fanout, config.inductive, config.weighted, self.trained_on
         )
-        return Network(self._encoder(len(labels.names)), _Head(self._objective)), seen
+        return Network(self._encoder(len(labels.names)), self._head(self._objective)), seen
+
+    def _head(self, objective: Objective) -> nn.Module:
+        return NodeHead(objective)
 
     def selection(self, split: Split | None) -> Selection:
         return Selection((self._type,), split)
 
-    def _batches(self, assembler: Assembler, selection: Selection) -> NodeBatches:
+    def _batches(self, assembler: Assembler, selection: Selection) -> BatchMaker[Batch]:
         return NodeBatches(assembler, selection, self.seen)
 
     def _plan(self, split: Split | None) -> Plan:
@@ -60,15 +68,33 @@ class NodeTask(Task):
         return self._objective.measure(results, self.ranks)
 
     def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
+        if request.embeddings and not self.encoder.shows_hidden(self.is_timed):
+            raise InputError(
+                "--embeddings needs a model with a hidden layer and a `layer_step` method; with times, a built-in one."
+            )
+        return self._for_queries(request, exchange) if request.queries else self._for_all(request)
+
+    def _columns(self, outputs: Tensor, hidden: Tensor | None) -> dict[str, "pa.Array"]:
+        from graphshard.trainer.tasks.predictions import vectors
+
+        columns = self._objective.columns(outputs)
+        return columns if hidden is None else {**columns, "embedding": vectors(hidden.cpu().numpy())}
+
+    def _for_all(self, request: PredictConfig) -> Rows:
         import pyarrow as pa
 
-        from graphshard.trainer.tasks.predictions import UserIds, vectors
+        from graphshard.trainer.tasks.predictions import UserIds
 
         ids = UserIds(self.client, self._type)
         for out in self.inference.outputs(self.inference.plan(ids.nodes())):
-            columns = {"id": ids.of(out.nodes), **self._objective.columns(out.rows)}
-            if request.embeddings:
-                if out.hidden is None:
-                    raise InputError("--embeddings needs a model with a hidden layer and a `layer_step` method.")
-                columns["embedding"] = vectors(out.hidden.cpu().numpy())
-            yield pa.table(columns)
+            hidden = out.hidden if request.embeddings else None
+            yield pa.table({"id": ids.of(out.nodes), **self._columns(out.rows, hidden)})
+
+    def _for_queries(self, request: PredictConfig, exchange: RunStore) -> Rows:
+        from graphshard.trainer.tasks.queries import Queries
+
+        queries, width = Queries(exchange, request.queries, self.assembler, self.ranks), len(self._objective.names)
+        nodes = queries.find("id", self._type)[:, None]
+        for share, out in queries.outputs(self.inference, nodes, width, request.embeddings):
+            hidden = out[:, 0, width:] if request.embeddings else None
+            yield queries.answered(share, self._columns(out[:, 0, :width], hidden))

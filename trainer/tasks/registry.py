@@ -2,7 +2,7 @@
 
 from graphshard.trainer.tasks.edge import EdgeTask
 from graphshard.trainer.tasks.graph import GraphTask
-from graphshard.trainer.tasks.link import LinkTask
+from graphshard.trainer.tasks.links.task import LinkTask
 from graphshard.trainer.tasks.node import NodeTask
 from graphshard.trainer.tasks.task import Task
 

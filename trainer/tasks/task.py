@@ -15,7 +15,7 @@ from graphshard.server.host import Selection
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import edge_time_table
 from graphshard.trainer.config.alignment import align
-from graphshard.trainer.config.choices import has_timed_seeds
+from graphshard.trainer.config.choices import has_timed_labels, has_timed_seeds
 from graphshard.trainer.config.schema import schema_of
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, PredictConfig, TrainConfig
 from graphshard.trainer.features.degrees import Degrees
@@ -35,7 +35,7 @@ from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import free_memory_on
 from graphshard.trainer.sampling.labor_codes import publish_labor_codes
-from graphshard.trainer.sampling.seeds import EDGE, NODE, Seeds, Step
+from graphshard.trainer.sampling.seeds import EDGE, NODE, Seeds, Step, seed_counts
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
 
@@ -82,9 +82,8 @@ class Task(ABC):
         queries = self.seen.evaluation_queries()
         self.assembler = self._assembler(queries)
         parts = self.assembler, scratch, self.encoder, self.embeddings, queries
-        self.inference = (
-            TimedInference(*parts, config.batch_size, config.task == "node") if self.is_timed else Inference(*parts)
-        )
+        at_own_times = config.task == "node" and not has_timed_labels(trained_on, config)
+        self.inference = TimedInference(*parts, config.batch_size, at_own_times) if self.is_timed else Inference(*parts)
 
     @abstractmethod
     def _build(self) -> tuple[Network, SeenGraph]:
@@ -127,24 +126,26 @@ class Task(ABC):
         return {**batch.features, **self.embeddings.look_up(subgraph_of(batch).nodes)}
 
     def size(self, split: Split) -> int:
-        return int(self.client.seed_counts(self.selection(split)).sum())
+        return int(seed_counts(self.client, self.selection(split)).sum())
 
-    def _labels(self, rows: np.ndarray) -> Tensor:
+    def labels_of(self, rows: np.ndarray) -> Tensor:
         """The labels of these seeds."""
         return self.assembler.labels(self.selection(None).types[0], rows[:, NODE].copy())
 
     def _balanced(self, classes: int) -> np.ndarray:
         """Weights under which each class of the training split counts the same, and the mean seed counts 1."""
         counts = self.ranks.sum(
-            np.bincount(self._labels(self._own_seeds(Split.TRAIN)).cpu().numpy(), minlength=classes)
+            np.bincount(self.labels_of(self._own_seeds(Split.TRAIN)).cpu().numpy(), minlength=classes)
         )
         return counts.sum() / np.count_nonzero(counts) / counts.clip(1)
 
-    def _times(self, rows: np.ndarray) -> np.ndarray | None:
+    def times_of(self, rows: np.ndarray) -> np.ndarray | None:
         """The times of these edge seeds, if they have some."""
         return self.client.fetch(edge_time_table(self.client.manifest), rows[:, EDGE].copy()) if self.is_timed else None
 
     def _assembler(self, queries: list[Query]) -> Assembler:
+        if self.is_timed:
+            return Assembler(self.features, self.needs, queries)
         degrees = Degrees(self._scratch).in_and_out(queries) if self.needs.degree_tables else ()
         return Assembler(self.features, self.needs, degrees)
 

@@ -135,7 +135,6 @@ def test_pairs_are_scored_at_their_times_whatever_their_batch(events, tmp_path):
 @pytest.mark.parametrize(
     ("has_times", "settings", "message"),
     [
-        (True, {"model": "gcn"}, "stored degrees count later edges"),
         (True, {"sample_on": "device"}, "does not support times"),
         (True, {"window": "3m"}, "3m"),
         (False, {"window": "30d"}, "A window needs seeds that have times"),

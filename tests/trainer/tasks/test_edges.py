@@ -63,7 +63,7 @@ def test_class_weights_weigh_each_seeds_loss(tmp_path, weights):
         ({"task": "edge"}, "Partition with --edge-label"),
         ({"class_weights": "1,2"}, "needs 3 numbers"),
         ({"task": "link", "class_weights": "balanced"}, "not for --task link"),
-        ({"model": "cheb", "edge_features": True}, "other than cheb"),
+        ({"model": "my.py:Net", "edge_features": True}, "and a built-in model"),
     ],
 )
 def test_mistakes_are_named(plain, tmp_path, settings, message):

@@ -1,6 +1,7 @@
 """Ranks each held-out edge among the edges that replace one of its ends, leaving out those that exist."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,16 +14,17 @@ from graphshard.trainer.inference.layer_wise import Embed, Inference
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.metrics import average_precision, roc_auc
 from graphshard.trainer.runtime.ranks import Ranks
+from graphshard.trainer.sampling.negatives import existing, uniformly
 from graphshard.trainer.sampling.seeds import DST, KEY, SRC, TYPE
-from graphshard.trainer.tasks.decoder import Decoder
-from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
+from graphshard.trainer.tasks.links.decoder import Decoder
+from graphshard.trainer.tasks.links.known_edges import KnownEdges, in_edges
 
 SCORES_AT_ONCE = 1 << 23
 SAMPLED_CANDIDATES = 1000
 TIMED_CANDIDATES = 10  # each needs a sample of its own
 _HITS = (1, 3, 10)
 _TRIES = 16  # to draw a negative that is not an existing edge
-_TIE = 1e-5  # scores that differ by less than this share are a tie: rounding can cause as much
+TIE = 1e-5  # scores that differ by less than this share are a tie: rounding can cause as much
 
 
 class Ranker:
@@ -38,7 +40,7 @@ class Ranker:
                 shuffled_range(stream(Purpose.CANDIDATES, node_type), count, 0, size) + manifest.key_starts[node_type]
             )
             self.candidates[node_type] = client.fetch(id_table(manifest), keys).astype(np.int64)
-        self._known_tails = {
+        self.known_tails = {
             node_type: KnownEdges(*in_edges(client, nodes, self._targets))
             for node_type, nodes in self.candidates.items()
         }
@@ -60,7 +62,7 @@ class Ranker:
                 chosen = rows[self._end_types[rows[:, TYPE], end] == node_type]
                 for start in range(0, len(chosen), step):
                     edges = np.ascontiguousarray(chosen[start : start + step].T)
-                    known = self._known_tails[node_type] if replaced == DST else self._known_heads(edges, candidates)
+                    known = self.known_tails[node_type] if replaced == DST else self._known_heads(edges, candidates)
                     mask = known.mask(edges[kept], edges[TYPE], len(candidates))
                     if decoder.relations is None:  # a dot product always favours the node itself
                         mask |= edges[kept][:, None] == candidates
@@ -82,13 +84,9 @@ def rank_in_time(
     client: GraphClient, inference: Inference, decoder: Decoder, rows: np.ndarray, times: np.ndarray, count: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Ranks each edge among `count` random destinations, all at the edge's time. A collective."""
-    manifest = client.manifest
-    kind = manifest.end_types[rows[:, TYPE], 1:]
     bits = np.stack([mix_each(stream(Purpose.CANDIDATES, turn), rows[:, KEY].copy()) for turn in range(count)], 1)
-    keys = manifest.key_starts[kind] + bits % np.diff(manifest.key_starts)[kind]
-    nodes = np.concatenate(
-        [rows[:, SRC : DST + 1], client.fetch(id_table(manifest), keys.ravel()).reshape(keys.shape)], 1
-    )
+    others = existing(client, partial(uniformly, client), rows, np.ones_like(bits), bits, times)
+    nodes = np.concatenate([rows[:, SRC : DST + 1], others], 1)
     for span, out in inference.rows_at(nodes, times, decoder.width):
         queries = decoder.queries(out[:, 0], torch.tensor(rows[span, TYPE], device=out.device))
         scores = (out[:, 1:] * queries[:, None]).sum(2)
@@ -115,7 +113,7 @@ def summarise(results: Iterator[tuple[np.ndarray, np.ndarray]], ranks: Ranks) ->
 
 def _rank(scores: Tensor, true: Tensor, mask: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scores.masked_fill_(torch.from_numpy(mask).to(scores.device), -torch.inf)
-    margin = _TIE * true.abs()
+    margin = TIE * true.abs()
     # A tie counts half, or a model that scores everything alike would rank first.
     rank = 1 + ((scores > true + margin).sum(1) + (scores >= true - margin).sum(1)).cpu().numpy() / 2
     tries = np.stack([mix_each(stream(Purpose.NEGATIVES, turn), keys) for turn in range(_TRIES)], 1) % mask.shape[1]

@@ -7,13 +7,18 @@ from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import ALL, Query, concatenated_ranges
 
 
-def in_edges(
-    client: GraphClient, nodes: np.ndarray, types: np.ndarray, view: View = View.ALL
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each edge of these types that ends at one of `nodes`: its source, its type, and that node's position."""
+def of_types(client: GraphClient, types: np.ndarray, view: View, timed: bool) -> Query:
+    """The query for every in-edge of these types."""
     fanout = np.zeros(max(len(client.manifest.edge_types), 1), np.int64)
     fanout[types] = ALL
-    edges = client.sample(nodes, Query(tuple(fanout.tolist()), view, details=True))
+    return Query(tuple(fanout.tolist()), view, details=True, timed=timed)
+
+
+def in_edges(
+    client: GraphClient, nodes: np.ndarray, types: np.ndarray, view: View = View.ALL, before: int | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each edge of these types that ends at one of `nodes`: its source, its type, and that node's position."""
+    edges = client.sample(nodes, of_types(client, types, view, before is not None), np.full(len(nodes), before or 0))
     return edges.src, edges.columns[1], np.repeat(np.arange(len(nodes)), edges.counts)
 
 

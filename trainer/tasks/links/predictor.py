@@ -12,11 +12,11 @@ from graphshard.trainer.inference.layer_wise import Embed, Inference
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.runtime.ranks import Ranks
-from graphshard.trainer.tasks.decoder import Decoder
-from graphshard.trainer.tasks.known_edges import KnownEdges, in_edges
-from graphshard.trainer.tasks.pairs import Queries
+from graphshard.trainer.tasks.links.decoder import Decoder
+from graphshard.trainer.tasks.links.known_edges import KnownEdges, in_edges
+from graphshard.trainer.tasks.links.ranking import SCORES_AT_ONCE
 from graphshard.trainer.tasks.predictions import UserIds, vectors
-from graphshard.trainer.tasks.ranking import SCORES_AT_ONCE
+from graphshard.trainer.tasks.queries import Queries
 
 _ROWS_AT_ONCE = 1 << 15
 
@@ -58,7 +58,7 @@ class LinkPredictor:
     def _top_k(self, queries: Queries, request: PredictConfig) -> Iterator[pa.Table]:
         """Each rank ranks its own host's nodes for every query, and the launcher keeps the best of all."""
         src, types = queries.find("src"), queries.types
-        placement, wanted = self._ranks.placement, queries.end_types[:, 1]
+        placement, wanted = self._ranks.placement, queries.end_types("dst")
         own = {i: self._ids[i].nodes()[placement.local_rank :: placement.trainers_per_host] for i in np.unique(wanted)}
         plan = self._inference.plan(np.concatenate([src, *own.values()]))
         with self._inference.published(plan, self._decoder.width) as embed:
@@ -67,9 +67,8 @@ class LinkPredictor:
                 scores, best = self._best(embed, src[rows], types[rows], own[index], request)
                 query, place = np.nonzero(np.isfinite(scores))
                 if len(query):
-                    found = queries.as_given(rows[query])
-                    found = found.append_column("dst", self._ids[index].of(best[query, place]))
-                    yield found.append_column("score", [scores[query, place]]).append_column("query", [rows[query]])
+                    found = {"dst": self._ids[index].of(best[query, place]), "score": pa.array(scores[query, place])}
+                    yield queries.answered(rows[query], {**found, "query": pa.array(rows[query])})
 
     def _best(
         self, embed: Embed, src: np.ndarray, types: np.ndarray, candidates: np.ndarray, request: PredictConfig

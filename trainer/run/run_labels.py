@@ -1,0 +1,49 @@
+"""A run's copy of its `--labels` file, checked and in the stored form."""
+
+import json
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from graphshard.errors import InputError
+from graphshard.partition.store.manifest import Labels, Manifest
+from graphshard.trainer.run.store import LABELS_FILE, RunStore
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunLabels:
+    """Two are equal if they give the same training, wherever their files were and however they were saved."""
+
+    node_type: int
+    labels: Labels
+    columns: pa.Table  # `id`, `split`, `y` as the bytes of a stored label, and `ticks` if the labels have times
+    rows: pa.Array = field(compare=False)  # each one's number in the user's file, and that file, for messages
+    origin: str = field(compare=False)
+
+    def applied_to(self, manifest: Manifest) -> Manifest:
+        """The graph as the model knows it: with these labels in place of the node type's own."""
+        kinds = list(manifest.node_types)
+        kinds[self.node_type] = kinds[self.node_type].model_copy(update={"labels": self.labels})
+        return manifest.model_copy(update={"node_types": kinds})
+
+    def write(self, run: RunStore) -> None:
+        about = {"node_type": self.node_type, "labels": self.labels.model_dump(), "origin": self.origin}
+        metadata = {"graphshard": json.dumps({"format_version": _FORMAT_VERSION, **about})}
+        table, sink = self.columns.append_column("row", self.rows), pa.BufferOutputStream()
+        pq.write_table(table.replace_schema_metadata(metadata), sink, write_page_checksum=True)
+        run.write(LABELS_FILE, sink.getvalue().to_pybytes())
+
+    @classmethod
+    def read(cls, run: RunStore) -> "RunLabels":
+        try:
+            table = pq.read_table(pa.BufferReader(run.read(LABELS_FILE)), page_checksum_verification=True)
+            about = json.loads(table.schema.metadata[b"graphshard"])
+            if about["format_version"] > _FORMAT_VERSION:
+                raise InputError(f"The run's {LABELS_FILE} is from a later graphshard. Upgrade graphshard.")
+            columns, rows = table.drop_columns("row").combine_chunks(), table["row"].combine_chunks()
+            return cls(about["node_type"], Labels(**about["labels"]), columns, rows, about["origin"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"The run's {LABELS_FILE} is damaged. Restore it, or train into another --out.") from None
