@@ -16,11 +16,13 @@ import pandas as pd
 import yaml
 
 from benchmarks import references
-from benchmarks.common import DATA, GRAPHSHARD, WORK, check, print_table, run
+from benchmarks.common import DATA, GRAPHSHARD, HERE, WORK, check, print_table, run
 
 FOLDER = WORK / "accuracy"
 CITATION = "--hidden 16 --lr 0.01 --weight-decay 5e-4 --epochs 200 --normalize-features"
 PHOTO = "--model sage --fanout 10,10 --hidden 64 --batch-size 256 --epochs 15"
+EXAMPLES = HERE.parent / "examples"
+BY_TIME = ("--edge-split", "0.7,0.15,0.15", "--split-by", "time")
 GIN = "--model gin --fanout all,all,all --hidden 32 --dropout 0 --batch-size 16 --lr 0.003 --metric loss"
 LINK = "--task link --model rgcn --lr 0.01"
 
@@ -70,16 +72,30 @@ def movielens() -> list[object]:
     )
 
 
+def example(name: str, *flags: str) -> list[object]:
+    """One of examples/, beside a link to the data as its first lines ask."""
+    (FOLDER / "data").unlink(missing_ok=True)
+    (FOLDER / "data").symlink_to(DATA)
+    return [shutil.copy(EXAMPLES / f"{name}.yaml", FOLDER / f"example-{name}.yaml"), *flags]
+
+
+def settings(name: str) -> list[object]:
+    return ["--config", EXAMPLES / f"{name}.yaml"]
+
+
 @dataclass(frozen=True)
 class Case:
     graph: Callable[[], list[object]]  # the arguments of `partition`
-    flags: str  # of `train`
+    flags: str | list[object]  # of `train`
     seeds: int
     metric: str = "accuracy"
     reference: Callable[[Path, int], dict[str, float]] | None = None  # from the parts and a seed
     at_least: float | None = None
     within: float | None = None  # how far below the reference it may be
     draws_splits: bool = False  # anew for each seed, where one test set is too small to judge by
+    parts: int = 4
+    at_most: float | None = None
+    times_popularity: float | None = None  # the least ratio to the popularity baseline
 
 
 CASES = {
@@ -150,6 +166,32 @@ CASES = {
         1,
         "mrr",
     ),
+    "formula1-dnf": Case(partial(example, "formula1"), settings("formula1_dnf"), 3, "roc_auc", at_least=0.72, parts=2),
+    "formula1-dnf-defaults": Case(
+        partial(example, "formula1"), "--labels data/formula1/labels_dnf.csv.gz", 3, "roc_auc", at_least=0.68, parts=2
+    ),
+    "formula1-position": Case(
+        partial(example, "formula1"), settings("formula1_position"), 3, "mae", at_most=4.2, parts=2
+    ),
+    "college-msg": Case(
+        partial(example, "college_msg", *BY_TIME),
+        settings("college_msg_link"),
+        3,
+        "average_precision",
+        at_least=0.92,
+        parts=2,
+    ),
+    "bitcoin-otc": Case(
+        partial(example, "bitcoin_otc", *BY_TIME), settings("bitcoin_otc_edge"), 3, "roc_auc", at_least=0.80, parts=2
+    ),
+    "movielens-recommend": Case(
+        partial(example, "movielens", "--edge-split", "0.8,0.1,0.1", "--split-by", "source-time"),
+        settings("movielens_recommend"),
+        3,
+        "recall@10",
+        parts=2,
+        times_popularity=1.3,
+    ),
 }
 
 
@@ -157,16 +199,19 @@ def measure(name: str, case: Case) -> dict[str, list[float]]:
     folder = FOLDER / name
     shutil.rmtree(folder, ignore_errors=True)
     ours, theirs, seconds = [], [], 0.0
+    flags = case.flags.split() if isinstance(case.flags, str) else case.flags
     for seed in range(case.seeds):
         parts, out = folder / f"parts-{seed * case.draws_splits}", folder / f"seed-{seed}"
         if not parts.exists():
-            run(*GRAPHSHARD, "partition", *case.graph(), "--parts", 4, "--seed", seed, "--out", parts)
+            run(*GRAPHSHARD, "partition", *case.graph(), "--parts", case.parts, "--seed", seed, "--out", parts)
         theirs += [case.reference(parts, seed)[case.metric]] if case.reference else []
         started = time.perf_counter()
-        run(*GRAPHSHARD, "train", parts, "--out", out, "--local-hosts", 2, "--seed", seed, *case.flags.split())
+        run(*GRAPHSHARD, "train", parts, "--out", out, "--local-hosts", 2, "--seed", seed, *flags, cwd=FOLDER)
         seconds += (time.perf_counter() - started) / case.seeds
-        ours.append(json.loads((out / "metrics.json").read_text())["test"][case.metric])
-    return {"ours": ours, "dgl": theirs, "seconds": [seconds]}
+        test = json.loads((out / "metrics.json").read_text())["test"]
+        ours.append(test[case.metric])
+        theirs += [test[f"popularity_{case.metric}"]] if case.times_popularity else []
+    return {"ours": ours, "reference": theirs, "seconds": [seconds]}
 
 
 def shown(values: list[float]) -> str:
@@ -187,16 +232,20 @@ def main() -> None:
     for name in names:
         case, found = CASES[name], measure(name, CASES[name])
         rows.append(
-            [name, case.metric, case.seeds, *map(shown, (found["ours"], found["dgl"])), round(*found["seconds"])]
+            [name, case.metric, case.seeds, *map(shown, (found["ours"], found["reference"])), round(*found["seconds"])]
         )
-        goal = mean(found["dgl"]) - case.within if case.within else case.at_least
+        goal = mean(found["reference"]) - case.within if case.within else case.at_least
         print(*rows[-1], sep=" | ", flush=True)
         scores[name] = mean(found["ours"])
         if name == "photo-sage-labor" and "photo-sage" in scores:
             goal = scores["photo-sage"] - 0.01
+        if case.times_popularity:
+            goal = case.times_popularity * mean(found["reference"])
+        if case.at_most:
+            met &= check(f"{name}: {shown(found['ours'])}; goal {case.at_most}", scores[name] <= case.at_most)
         if goal:
             met &= check(f"{name}: {shown(found['ours'])}; goal {goal:.3f}", mean(found["ours"]) >= goal)
-    print_table(["Case", "Test metric", "Seeds", "graphshard", "One-process DGL", "Seconds a run"], rows)
+    print_table(["Case", "Test metric", "Seeds", "graphshard", "One-process DGL, or popularity", "Seconds a run"], rows)
     sys.exit(0 if met else 1)
 
 

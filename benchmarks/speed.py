@@ -39,6 +39,7 @@ class Trial:
     folder: Path
     loader_epochs: int
     train_epochs: int
+    parts: Path | None  # in place of the medium graph's
 
     @property
     def environment(self) -> dict[str, str]:
@@ -57,7 +58,7 @@ def peer_parts(sampler: str) -> Path:
 
 
 def run_graphshard(trial: Trial, system: str) -> None:
-    parts = our_parts("float16" if system == HALF else "float32")
+    parts = trial.parts or our_parts("float16" if system == HALF else "float32")
     flags = [*cluster_flags(trial.hosts, trial.folder), "--cache", "0" if system == UNCACHED else "15%"]
     epochs = [0, 0, trial.train_epochs] if system == BUILT_IN else [trial.loader_epochs, trial.train_epochs, 0]
     script = [HERE / "speed_trainer.py", "labor" if system == LABOR else "uniform", *epochs]
@@ -100,9 +101,11 @@ def run_distdgl(trial: Trial, sampler: str) -> None:
             sys.exit("DistDGL failed:\n" + (trial.folder / "log").read_text()[-4000:])
 
 
-def measure(system: str, link: str, loader_epochs: int, train_epochs: int, figures: Figures) -> None:
+def measure(
+    system: str, link: str, loader_epochs: int, train_epochs: int, figures: Figures, parts: Path | None = None
+) -> None:
     with namespaces(2, LINKS[link]) as hosts, tempfile.TemporaryDirectory(dir=WORK) as folder:
-        trial, started = Trial(hosts, Path(folder), loader_epochs, train_epochs), time.time()
+        trial, started = Trial(hosts, Path(folder), loader_epochs, train_epochs, parts), time.time()
         with MemoryMeter([host.processes for host in hosts], every=1, with_mapped=True) as memory:
             run_distdgl(trial, PEERS[system]) if system in PEERS else run_graphshard(trial, system)
         records = [json.loads(line) for line in (trial.folder / "results.jsonl").read_text().splitlines()]

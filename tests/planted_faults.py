@@ -48,7 +48,18 @@ FAULTS = {
     ),
     "Batch.mean": ("per_seed[: self._size].sum()", "per_seed.sum()", "test_shares_of_no_graph"),
     "Excluded.remove_from": ("self.codes[:-1], codes)] != codes", "self.codes[:-1], codes)] != -codes", "test_links"),
-    "_draw_negatives": ("bits = mix(mix(state, rows[i, KEY]), j)", "bits = mix(mix(0, rows[i, KEY]), j)", "test_links"),
+    "negatives._random_bits": ("mix(mix(state, keys[i]), j)", "mix(mix(0, keys[i]), j)", "test_links"),
+    **{
+        f"time: {test}": (
+            "high = first_from(edge_time, timed_from, high, before[i])",
+            "high = first_from(edge_time, timed_from, high, before[i] + 1000)",
+            test,
+        )
+        for test in ("test_no_batch_holds", "test_changing_later_rows", "test_a_label_can_be_read")
+    },
+    "time: ties": ("timed_from, high, before[i])", "timed_from, high, before[i] + 1)", "test_no_batch_holds"),
+    "time: negatives": ("nodes[late]) >= times[edge[late]]", "nodes[late]) > 2**62", "test_no_batch_holds"),
+    "time: degrees": ("gap, high, before[i])", "gap, high, before[i] + 1)", "test_degrees"),
     "Decoder._scores": (
         "torch.where(has_new_src, with_dst, with_src)",
         "torch.where(has_new_src, with_src, with_dst)",

@@ -145,12 +145,11 @@ def keys_of(job, batch):
 
 def train_here(parts, out, **settings):
     """`graphshard train` in this process alone. Returns the finished `Training`."""
-    from graphshard.trainer.config.choices import resolve
-    from graphshard.trainer.config.settings import TrainConfig
     from graphshard.trainer.loop import Training
+    from tests.scripts.trainings import resolved
 
     with gs.connect(parts, out=out) as job:
-        training = Training(job._components, resolve(TrainConfig(**settings), job._components.manifest))
+        training = Training(job._components, resolved(job._components, settings))
         training.run()
     return training
 

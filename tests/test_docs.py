@@ -18,10 +18,10 @@ from graphshard.launcher.cli.main import build_app
 from graphshard.partition.config.spec import GraphSpec
 from tests.support import DATA, ROOT, cut, needs_data, table
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples/README.md"])
 TUTORIAL = ROOT / "docs/tutorial.md"
 OTHER_PROGRAMS = {"--gpus-per-node", "--gpus-per-task", "--gpus-per-socket", "--ntasks-per-gpu", "--gres", "--gpu-bind"}
-OTHER_PROGRAMS |= {"--hint", "--signal", "--workspace", "--only", "--rounds", "--ours-only"}
+OTHER_PROGRAMS |= {"--hint", "--signal", "--workspace", "--only", "--rounds"}
 
 
 def blocks(page, *languages):

@@ -1,6 +1,7 @@
 """The committed project, installed outside the checkout with nothing but its declared dependencies."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -51,7 +52,7 @@ def test_an_install_works(tmp_path, source):
     here = install_and_try(tmp_path, sys.executable, source)
     example = shutil.copy(ROOT / "examples/dgl_sage.py", tmp_path)
     printed = here("graphshard launch demo/parts --local-hosts 2 --out run --device cpu --", [example])
-    assert float(printed.split()[-1]) > 0.8
+    assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.8
 
 
 def floors():

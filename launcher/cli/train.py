@@ -58,8 +58,7 @@ def train(
         raise InputError(f"{flag(min(text.model_fields_set))} describes the file of --labels, and none is given.")
     labels = _labels(out, manifest, given, text, before, bool(typed.labels)) if given.labels else None
     if labels:
-        manifest = labels.applied_to(manifest)
-        given = given.model_copy(update={"target": [manifest.node_types[labels.node_type].name]})
+        given, manifest = labels.as_target(given, manifest)
     training, model_file = locate_model(resolve(given, manifest))
     _require_same_run(out, before, training, set(TrainConfig.model_fields))
     for caution in cautions(training, manifest):

@@ -28,7 +28,8 @@ def find_files(base: Path, pattern: str, remarks: list[str]) -> list[Path]:
         )
     paths = [found for found in paths if found not in hidden]
     if not paths:
-        raise InputError(f"No file matches {path}. Paths in graph.yaml are relative to it.")
+        remedy = "Check the path." if base == Path() else "Paths in graph.yaml are relative to it."
+        raise InputError(f"No file matches {path}. {remedy}")
     for found in paths:
         if not found.is_file():
             raise InputError(f"{found} is not a plain file. Name the table's files, with a glob if need be.")

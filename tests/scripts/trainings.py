@@ -42,6 +42,18 @@ def recording(loader, client, path):
     loader.__class__ = Recording
 
 
+def resolved(own, settings):
+    """The settings as the launcher hands them on, with --labels read into the run."""
+    from graphshard.launcher.job.label_file import read_labels
+
+    config, manifest = TrainConfig(**settings), own.manifest
+    if config.labels:
+        labels, _ = read_labels(manifest, config, None)
+        labels.write(own.supervisor.run)
+        config, manifest = labels.as_target(config, manifest)
+    return resolve(config, manifest)
+
+
 def run(job, out, runs):
     own = job._components
     for name, given in runs.items():
@@ -52,7 +64,7 @@ def run(job, out, runs):
         own.checkpoints = Checkpoints(own.ranks, own.supervisor, own.client.local)
         keeps_cache, predicts = settings.pop("cache", True), settings.pop("predict", False)
         dies_at, records, cache = settings.pop("die_at", None), settings.pop("records", True), own.features.cache
-        training = Training(job._components, resolve(TrainConfig(**settings), own.manifest))
+        training = Training(job._components, resolved(own, settings))
         if not keeps_cache:
             own.features.cache = {}
         if records:

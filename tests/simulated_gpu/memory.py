@@ -1,6 +1,5 @@
 """Where a tensor is. Its data stays in host memory, and its storage carries a tag."""
 
-import weakref
 from dataclasses import dataclass, field
 
 import torch
@@ -66,21 +65,21 @@ class Upload:
     """A copy from pinned memory. Once the buffer is freed it is safe: torch holds it back until the copy ends."""
 
     def __init__(self, source, mark):
-        self._storage, self._mark = weakref.ref(source.untyped_storage()), mark
+        # Not a weak reference: torch 2.4 lets one revive a storage that another thread is freeing.
+        self._storage, self._mark = source.untyped_storage(), mark
         self._before = self._content().clone()
 
     def is_pending(self):
-        return self._storage() is not None and not is_finished(self._mark)
+        return torch._C._storage_Use_Count(self._storage._cdata) > 1 and not is_finished(self._mark)
 
     def require_unchanged(self):
-        if (content := self._content()) is not None and not torch.equal(content, self._before):
+        if not torch.equal(self._content(), self._before):
             gpu.uploads.remove(self)
             raise Misuse("a pinned buffer was reused before the event of the copy from it")
 
     def _content(self):
         with torch._C.DisableTorchFunction():
-            storage = self._storage()
-            return None if storage is None else torch.empty(0, dtype=torch.uint8).set_(storage)
+            return torch.empty(0, dtype=torch.uint8).set_(self._storage)
 
 
 def copy(source, device, non_blocking):

@@ -12,7 +12,7 @@ import pytest
 import graphshard as gs
 from tests import graphs
 from tests.scripts import trainings
-from tests.support import SCRIPTS, assert_same_weights, cli, cut_files, losses, read_lines, result_of
+from tests.support import SCRIPTS, assert_same_weights, cli, cut_files, losses, read_lines, result_of, table
 
 SAME = {"shuffle": "global", "dropout": 0, "hidden": 8, "fanout": [3, 2], "lr": 0.01, "predict": True}
 EXACT = {**SAME, "precision": "float64"}
@@ -208,9 +208,17 @@ def test_four_ranks_with_three_seeds_and_with_4097(tmp_path):
 def test_timed_tasks_agree_on_any_shape_and_resume(tmp_path):
     timed = {**EXACT, "predict": False, "epochs": 2, "batch_size": 40}
     noisy = {"task": "edge", "hidden": 8, "fanout": [2], "batch_size": 20, "epochs": 2}
+    (labels := tmp_path / "labels.csv").write_text(
+        table(
+            "id,time,label,split", np.arange(90) % 25, np.arange(90), np.arange(90) % 2, ["train", "val", "test"] * 30
+        )
+    )
     runs = {
+        "listed": {**timed, "batch_size": 4, "labels": str(labels), "model": "gcn", "predict": True},
         "node": {**timed, "batch_size": 3, "predict": True, "window": "40"},
-        "link": {**timed, "task": "link", "sampling": "latest", "predict": True},
+        "link": {**timed, "task": "link", "sampling": "latest", "predict": True, "metric": "ndcg@5"},
+        "batch": {**timed, "task": "link", "negatives_from": "batch", "epochs": 1},
+        "degree": {**timed, "task": "link", "negatives_from": "degree", "epochs": 1},
         "edge": {**timed, "task": "edge", "class_weights": "balanced"},
         "unbroken": noisy,
         "broken": {**noisy, "checkpoint_every": 3, "die_at": 7},
@@ -219,6 +227,8 @@ def test_timed_tasks_agree_on_any_shape_and_resume(tmp_path):
     shapes = both_ways(graphs.timed(tmp_path), tmp_path, runs, ranks=2, edge_split="0.7,0.15,0.15")
     assert_alike(shapes, "node")
     assert_alike(shapes, "link")
-    assert losses(shapes.many / "edge") == pytest.approx(losses(shapes.one / "edge"), abs=1e-9, rel=0)
-    assert result_of(shapes.many / "edge")["test"] == pytest.approx(result_of(shapes.one / "edge")["test"], abs=1e-7)
+    assert_alike(shapes, "listed")
+    for name in ("edge", "batch", "degree"):
+        assert losses(shapes.many / name) == pytest.approx(losses(shapes.one / name), abs=1e-9, rel=0)
+        assert result_of(shapes.many / name)["test"] == pytest.approx(result_of(shapes.one / name)["test"], abs=1e-7)
     assert_same_weights(shapes.many / "broken", shapes.many / "unbroken")

@@ -102,7 +102,7 @@ class LinkLoader(Loader[LinkBatch]):
         split: "train", "val", "test" or "all".
         fanout: As for `NodeLoader`, counted from both ends of each edge.
         edge_types: The types to predict. By default all that are not reverses.
-        negatives: For each edge. A negative replaces one end by another node of the same type.
+        negatives: For each edge. A negative replaces one end by another node of its type; with times, the destination.
         negatives_from: How that node is drawn: "uniform", "degree", or "batch" for an end of another of its edges.
         exclude_targets: "batch" keeps the batch's own edges out of its sample, and "none" does not.
         weighted: Draw edges in proportion to their stored weight.

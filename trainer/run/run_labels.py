@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Labels, Manifest
+from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.run.store import LABELS_FILE, RunStore
 
 _FORMAT_VERSION = 1
@@ -28,6 +29,10 @@ class RunLabels:
         kinds = list(manifest.node_types)
         kinds[self.node_type] = kinds[self.node_type].model_copy(update={"labels": self.labels})
         return manifest.model_copy(update={"node_types": kinds})
+
+    def as_target(self, config: TrainConfig, manifest: Manifest) -> tuple[TrainConfig, Manifest]:
+        target = [manifest.node_types[self.node_type].name]
+        return config.model_copy(update={"target": target}), self.applied_to(manifest)
 
     def write(self, run: RunStore) -> None:
         about = {"node_type": self.node_type, "labels": self.labels.model_dump(), "origin": self.origin}

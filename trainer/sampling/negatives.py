@@ -9,7 +9,7 @@ import numpy as np
 from graphshard.common.arrays import map_array, save_array
 from graphshard.common.hashing import mix, mix_each
 from graphshard.common.kernel import kernel
-from graphshard.partition.store.manifest import View
+from graphshard.partition.store.manifest import ALWAYS, View
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import degree_table, id_table, node_time_table
 from graphshard.trainer.config.settings import NegativeSource
@@ -36,10 +36,11 @@ class Negatives:
         bits, draw = _random_bits(state, rows[:, KEY].copy(), self.count), partial(uniformly, self._client)
         if self._source != "uniform":
             draw = partial(self._by_degree) if self._source == "degree" else partial(self._from_batch, batch())
-        drawn = existing(self._client, draw, rows, bits & 1, bits >> 1, times)
+        ends = bits & 1 if times is None else np.ones_like(bits)  # with times, the question is whom the source picks
+        drawn = existing(self._client, draw, rows, ends, bits >> 1, times)
         pairs = np.repeat(rows[:, [SRC, DST]].T[:, :, None], 1 + self.count, axis=2)
         for end in (0, 1):
-            np.copyto(pairs[end, :, 1:], drawn, where=bits & 1 == end)
+            np.copyto(pairs[end, :, 1:], drawn, where=ends == end)
         return pairs
 
     def _by_degree(self, rows: np.ndarray, ends: np.ndarray, bits: np.ndarray) -> np.ndarray:
@@ -85,7 +86,7 @@ def existing(
     edge = np.repeat(np.arange(len(rows)), shape[1])
     nodes = draw(rows[edge], ends, bits).astype(np.int64)
     if times is not None and any(kind.timed for kind in client.manifest.node_types):
-        late = np.arange(len(nodes))
+        late, times = np.arange(len(nodes)), np.maximum(times, ALWAYS + 1)
         for turn in range(_TRIES):
             late = late[client.fetch(node_time_table(), nodes[late]) >= times[edge[late]]]
             if not len(late):

@@ -132,7 +132,7 @@ def test_bad_requests_are_refused_and_the_server_goes_on(cluster):
     assert raw_call(cluster, "Fetch", good) == grpc.StatusCode.OK
 
 
-@given(st.sampled_from(["Describe", "Sample", "Fetch", "Seeds"]), st.binary(max_size=40))
+@given(st.sampled_from(["Describe", "Sample", "Degrees", "Fetch", "Seeds"]), st.binary(max_size=40))
 def test_any_bytes_get_an_answer_or_a_refusal(cluster, method, payload):
     assert raw_call(cluster, method, payload) in (grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT)
 

@@ -52,6 +52,34 @@ def test_a_sample_is_drawn_from_the_edges_before_each_time(hosts, seeds, fanout,
         assert set(drawn) <= set(allowed) and (not latest or drawn.tolist() == allowed[len(allowed) - len(drawn) :])
 
 
+@given(
+    st.lists(st.tuples(st.integers(0, 59), st.integers(-5, 105)), min_size=1, max_size=20),
+    st.sampled_from([0, 1, 30]),
+    st.sampled_from([View.ALL, View.TRAIN]),
+)
+def test_degrees_count_the_edges_that_could_be_drawn(hosts, seeds, window, view):
+    nodes, times = np.array(seeds).T.copy()
+    query = Query(view=view, details=True, timed=True, window=window)
+    edges = hosts.client.sample(nodes, query, times)
+    owner = np.repeat(np.arange(len(nodes)), edges.counts)
+    expected = np.bincount(owner[edges.src != nodes[owner]], minlength=len(nodes))
+    assert np.array_equal(hosts.client.degrees(nodes, query, times), expected)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model": "gcn"}, {"model": "gin"}, {"model": "cheb"}, {"model": "gat", "featureless": "degree"}]
+)
+def test_later_rows_change_no_earlier_prediction(events, tmp_path, settings):
+    parts, run, nodes = events.parts(3, **SPLIT), tmp_path / "run", tmp_path / "nodes.csv"
+    train_here(parts, run, **settings, fanout=[2, 2], hidden=8, epochs=1, edge_features=False, lr=1e-4)
+    nodes.write_text(table("id,time", [*range(25)] * 2, [50] * 25 + [90] * 25))
+    same, changed = (
+        np.array([row["score"] for row in predict_here(graph, run, nodes)])
+        for graph in (parts, graphs.timed(tmp_path, changed_from=50).parts(2, **SPLIT))
+    )
+    assert np.allclose(same[:25], changed[:25], rtol=1e-5) and not np.allclose(same[25:], changed[25:], rtol=1e-5)
+
+
 def traced(job, batch):
     """For each block: its edges' input rows, their sources' keys, and the time of the seed that each serves."""
     subgraph, keys = batch._subgraph, keys_of(job, batch)
@@ -74,8 +102,13 @@ def test_no_batch_holds_anything_from_its_seeds_time_or_later(events, loader, sa
         for batch in loader(job, "all", fanout=[3, 3], batch_size=50, sampling=sampling):
             own = events.node_time if loader is gs.NodeLoader else events.edge_time
             assert np.array_equal(batch.time, own[batch.index])
+            if loader is gs.LinkLoader:
+                ends = batch._dst
+                is_negative, born = (ends != ends[:, :1]).numpy(), events.node_time[keys_of(job, batch)[ends]]
+                assert is_negative.any() and (born < batch.time.clamp(-1).numpy()[:, None])[is_negative].all()
             for rows, sources, times, ages in traced(job, batch):
                 followed_from = np.maximum(events.edge_time[rows], events.node_time[sources])
+                times = np.maximum(times, -1)  # a seed without a time sees only what has none either
                 assert (followed_from < times).all() and np.array_equal(ages, times - followed_from)
                 edges += len(rows)
         assert edges > 100

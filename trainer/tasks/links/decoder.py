@@ -8,7 +8,10 @@ from graphshard.trainer.loaders.batch import LinkBatch, pairs_of
 
 
 class Decoder(nn.Module):
-    """DistMult, or without `edge_types` the dot product. The loss is a softmax over the negatives."""
+    """DistMult, or without `edge_types` the dot product. The loss is a softmax over the negatives.
+
+    With times it is logistic, because a softmax leaves the scores of different times on different scales.
+    """
 
     def __init__(self, width: int, edge_types: int | None) -> None:
         super().__init__()
@@ -35,7 +38,13 @@ class Decoder(nn.Module):
         return torch.where(has_new_src, with_dst, with_src)
 
     def forward(self, outputs: Tensor, batch: LinkBatch) -> Tensor:
-        return -self._scores(outputs, batch).log_softmax(1)[:, 0]
+        scores = self._scores(outputs, batch)
+        return -scores.log_softmax(1)[:, 0] if batch.time is None else _logistic(scores)
+
+
+def _logistic(scores: Tensor) -> Tensor:
+    """Each edge weighs as much as all its negatives together."""
+    return (F.softplus(-scores[:, 0]) + F.softplus(scores[:, 1:]).mean(1)) / 2
 
 
 class DirectedDecoder(Decoder):
@@ -61,7 +70,6 @@ class VariationalDecoder(Decoder):
     def forward(self, outputs: Tensor, batch: LinkBatch) -> Tensor:
         mean, log_deviation = outputs[:, : self.width], outputs[:, self.width :].clamp(max=10)
         scores = self._scores(mean + torch.randn_like(mean) * log_deviation.exp(), batch)
-        reconstruction = (F.softplus(-scores[:, 0]) + F.softplus(scores[:, 1:]).mean(1)) / 2
         divergence = (mean.square() + (2 * log_deviation).exp() - 1 - 2 * log_deviation).sum(1, keepdim=True) / 2
         # The paper averages over all N x N pairs, so each node's divergence weighs 1 / N.
-        return reconstruction + sum(batch.endpoints(divergence)).mean((1, 2)) / (2 * self._nodes)  # type: ignore[union-attr]
+        return _logistic(scores) + sum(batch.endpoints(divergence)).mean((1, 2)) / (2 * self._nodes)  # type: ignore[union-attr]
