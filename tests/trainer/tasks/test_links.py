@@ -284,7 +284,7 @@ def test_a_perfect_model_ranks_first_and_one_that_scores_all_alike_in_the_middle
         keys = job._components.client.fetch(key_table(job._components.manifest), np.arange(30))
         vectors = np.ones((30, 30)) if is_blind else np.eye(30)[keys]
         flip = np.roll(np.eye(30), 15, 1)
-        task.decoder.queries = lambda rows, types: rows @ torch.from_numpy(flip).to(rows.device)
+        task.decoder.queries = lambda rows, *_: rows @ torch.from_numpy(flip).to(rows.device)
         embed = lambda nodes: torch.from_numpy(vectors[nodes]).to(job.device)  # noqa: E731
         found = task._ranker.measure(task._own_seeds(Split.TEST), embed, task.decoder)
     assert (found["mrr"], found["roc_auc"]) == pytest.approx((mrr, roc_auc))
