@@ -11,8 +11,11 @@ from graphshard.kernel_cache import ensure_kernel_cache
 
 if TYPE_CHECKING:
     from graphshard.common.dgl_import import import_dgl
+    from graphshard.launcher.api.commands import Run, predict, train
+    from graphshard.launcher.api.connection import connect
+    from graphshard.launcher.api.model import Model, load
     from graphshard.partition.api import partition_graph
-    from graphshard.trainer.api.job import Embeddings, Job, connect
+    from graphshard.trainer.api.job import Embeddings, Job
     from graphshard.trainer.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.trainer.config.schema import Schema
     from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
@@ -29,11 +32,16 @@ __all__ = [
     "Job",
     "LinkBatch",
     "LinkLoader",
+    "Model",
     "NodeLoader",
+    "Run",
     "Schema",
     "connect",
     "import_dgl",
+    "load",
     "partition_graph",
+    "predict",
+    "train",
 ]
 
 ensure_kernel_cache()
@@ -42,7 +50,10 @@ ensure_kernel_cache()
 _NAMES_IN = {
     "common.dgl_import": ["import_dgl"],
     "partition.api": ["partition_graph"],
-    "trainer.api.job": ["Embeddings", "Job", "connect"],
+    "trainer.api.job": ["Embeddings", "Job"],
+    "launcher.api.commands": ["Run", "predict", "train"],
+    "launcher.api.connection": ["connect"],
+    "launcher.api.model": ["Model", "load"],
     "trainer.api.loaders": ["GraphLoader", "LinkLoader", "NodeLoader"],
     "trainer.config.schema": ["Schema"],
     "trainer.loaders.batch": ["Batch", "GraphBatch", "LinkBatch"],

@@ -1,9 +1,10 @@
 """The whole graph as a trainer sees it: this host's parts by memory map, all others from their servers."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from google.protobuf.message import Message
@@ -18,6 +19,9 @@ from graphshard.server.rpc.bulk import Sums, pack_request
 from graphshard.server.rpc.peer import Peer
 from graphshard.server.sources import FeatureSource, LocalParts, RowCounts, Wanted
 from graphshard.server.tables import Table
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 MESSAGE_BYTES = 4 << 20  # larger ones leave the CPU's cache while gRPC copies them several times
 _MESSAGES_PER_FETCH = 8  # a bulk answer is streamed, and is split only to use several cores
@@ -157,6 +161,28 @@ class GraphClient:
         _finish(calls)
         return out
 
+    def user_ids(self, node_type: int, nodes: np.ndarray) -> "pa.Array":
+        """The user's ID of each of `nodes`, which all have this type."""
+        import pyarrow as pa
+
+        def ask(peer: Peer, ids: np.ndarray) -> "pa.Array":
+            request = graph_pb2.UserIdsRequest(node_type=node_type, nodes=wire.pack_ids(ids, self.manifest.id_dtype))
+            return _call(peer, "UserIds", request, wire.unpack_user_ids)
+
+        by_part, step = route_sorted(nodes, self.manifest.part_starts), max(1, self._message_bytes // 1024)
+        local = [by_part.pop(part) for part in self.readable() if part in by_part]
+        calls = [
+            (at[start : start + step], self._calls.submit(ask, peer, ids[start : start + step]))
+            for peer, at, ids in self._by_peer(by_part)
+            for start in range(0, len(at), step)
+        ]
+        found = [(at, self.local.user_ids(node_type, ids)) for at, ids in local]
+        found += [(at, call.result()) for at, call in calls]
+        if not found:
+            return pa.array([], pa.int64())
+        places, pieces = zip(*found, strict=True)
+        return pa.concat_arrays(pieces).take(np.argsort(np.concatenate(places)))
+
     def seed_counts(self, selection: Selection) -> np.ndarray:
         """How many seeds each part has."""
         parts = range(len(self.manifest.parts))
@@ -244,9 +270,9 @@ def _finish(calls: list[Future[None]]) -> None:
         call.result()
 
 
-def _call(peer: Peer, method: str, request: Message) -> list[np.ndarray]:
+def _call(peer: Peer, method: str, request: Message, read: Callable[[list[np.ndarray]], Any] = list) -> Any:
     reply = peer.call(method, request)
     try:
-        return wire.unpack_arrays(reply)
+        return read(wire.unpack_arrays(reply))
     except ValueError as error:
         raise ClusterError(f"The server on {peer.endpoint} sent a malformed reply: {error}.") from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from graphshard.server.kernels.degrees import are_counted, count_part
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows, route
 from graphshard.server.kernels.sampling import ALL_VISIBLE, NO_CODES, UNTIMED, Neighbours, Query, merge, sample_part
 from graphshard.server.tables import STORED, BadRequest, TableName, labor_table
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _SETS_PER_PART = 12  # of seeds, or of a view's edges
 
@@ -99,6 +103,19 @@ class HostParts:
             indptr = part["member_indptr" if members and part.has("members") else "indptr"]
             degrees[at] = indptr[rows + 1] - indptr[rows]
         return degrees
+
+    def user_ids(self, node_type: int, nodes: np.ndarray) -> "pa.Array":
+        """The user's ID of each of `nodes`, which must be some, and all of this type."""
+        import pyarrow as pa
+
+        groups = self._route(nodes)
+        if not groups or (self.manifest.types_of(nodes) != node_type).any():
+            raise BadRequest(f"give one or more nodes, all of type {node_type}")
+        pieces = [
+            part.user_ids(node_type).take(nodes[at] - self.manifest.node_range(part.index, node_type).start)
+            for part, at in groups
+        ]
+        return pa.concat_arrays(pieces).take(np.argsort(np.concatenate([at for _, at in groups])))
 
     def gather(self, table: TableName, ids: np.ndarray, out: np.ndarray) -> None:
         for part, at in self._route(ids, table.is_by_edge):

@@ -96,8 +96,8 @@ FAULTS = {
         '            name == "optimizer" or load_state(name, item, held[name])',
         "test_training or test_loaders",
     ),
-    "UserIds.of": (".take(np.argsort(np.concatenate(list(groups.values()))))", "", "test_links or test_training"),
-    "_best_rows": ('("score", "descending")', '("score", "ascending")', "test_links"),
+    "GraphClient.user_ids": (".take(np.argsort(np.concatenate(places)))", "", "test_links or test_training"),
+    "best_rows": ('("score", "descending")', '("score", "ascending")', "test_links"),
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
 DATA = Path(os.environ.get("GRAPHSHARD_TEST_DATA", ROOT.parent / "shared" / "data"))
 GRAPHSHARD = [sys.executable, "-m", "graphshard"]
+TORCHRUN = [str(Path(sys.executable).with_name("torchrun"))]
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"no public graphs in {DATA}; set GRAPHSHARD_TEST_DATA")
 
 
@@ -146,9 +148,12 @@ def keys_of(job, batch):
 def train_here(parts, out, **settings):
     """`graphshard train` in this process alone. Returns the finished `Training`."""
     from graphshard.trainer.loop import Training
+    from graphshard.trainer.run.store import FolderStore
     from tests.scripts.trainings import resolved
 
     with gs.connect(parts, out=out) as job:
+        if "init_from" in settings:
+            job._components.supervisor.source = FolderStore(Path(settings["init_from"]))
         training = Training(job._components, resolved(job._components, settings))
         training.run()
     return training
@@ -202,10 +207,10 @@ def cli(*arguments, status=0, prefix=(), **options):
 
 
 @contextmanager
-def running(*arguments, prefix=(), **options):
+def running(*arguments, prefix=(), program=GRAPHSHARD, **options):
     """A command in the background. `finish()` waits for it and returns its status and all that it printed."""
     with tempfile.TemporaryFile("w+") as output:
-        command = [*prefix, *GRAPHSHARD, *words(*arguments)]
+        command = [*prefix, *program, *words(*arguments)]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
 
         def printed():
@@ -227,6 +232,11 @@ def running(*arguments, prefix=(), **options):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
             process.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        return holder.getsockname()[1]
 
 
 def wait_for(condition, seconds=240):

@@ -26,3 +26,5 @@ class Components:
         self.scratch = Scratch(self.client, ranks)
         self.features = FeatureStack(self.client, placement, device)
         self.checkpoints = Checkpoints(ranks, supervisor, self.client.local)
+        if supervisor.shared:
+            self.checkpoints.require_shared()

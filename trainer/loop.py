@@ -16,16 +16,18 @@ from graphshard.trainer.components import Components
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.loaders.loader import rehearse
 from graphshard.trainer.models.wrapping import wrap
-from graphshard.trainer.run.checkpoint import write_tensors
-from graphshard.trainer.run.events import Metrics, Result, Resumed
+from graphshard.trainer.run.checkpoint import Checkpoints, write_tensors
+from graphshard.trainer.run.events import Metrics, Notice, Result, Resumed
 from graphshard.trainer.run.logs import EpochWork, Logs
+from graphshard.trainer.run.lr_schedule import lr_scale
 from graphshard.trainer.run.metrics import merit
-from graphshard.trainer.run.store import METRICS_FILE, MODEL_FILE, as_json
+from graphshard.trainer.run.store import BREAKDOWN_FILE, METRICS_FILE, MODEL_FILE, RESULT_FILES, as_json
 from graphshard.trainer.run.timing import BatchCost, StepClock
 from graphshard.trainer.runtime.torch_seeds import set_seed
 from graphshard.trainer.sampling.seeds import Step
 from graphshard.trainer.tasks.registry import TASKS
 from graphshard.trainer.tasks.task import Task
+from graphshard.trainer.tasks.trained import describe_embeddings, load_best
 
 
 @dataclass
@@ -43,7 +45,7 @@ def _task_for(own: Components, config: TrainConfig) -> Task:
     from graphshard.trainer.run.run_labels import RunLabels  # these load pyarrow, which other training does without
     from graphshard.trainer.tasks.listed_labels import ListedLabelsTask
 
-    return ListedLabelsTask(own.features, own.scratch, config, RunLabels.read(own.supervisor.run))
+    return ListedLabelsTask(own.features, own.scratch, config, RunLabels.read(own.supervisor.checkpoints))
 
 
 class Training:
@@ -87,8 +89,11 @@ class Training:
         return bool(config.patience and was_validated and epoch - self._best.epoch >= config.patience)
 
     def _before_step(self, step: Step, cost: BatchCost) -> None:
-        """Seeds torch, so that dropout depends on the step alone and a checkpoint needs no generator state."""
-        self._step = step
+        """Sets the learning rate and torch's seed from the step alone, so that a checkpoint needs neither."""
+        self._step, after = step, step.after
+        done = after.epoch + (sum(after.taken) - step.size()) / self._sizes[Split.TRAIN]
+        self._lr_scale = lr_scale(self._config, after.step, done)
+        self._optimizer.param_groups[0]["lr"] = self._config.lr * self._lr_scale
         self._clock.cost.add(cost)
         set_seed(stream(Purpose.TORCH, self._config.seed, step.after.step, self._ranks.rank), self._device)
 
@@ -104,7 +109,7 @@ class Training:
             self._optimizer.zero_grad()
             loss.backward()
             clock.end_backward()
-            self._task.embeddings.step()
+            self._task.embeddings.step(self._lr_scale)
             clock.end("sync")
             self._optimizer.step()
             clock.end("compute")
@@ -154,11 +159,23 @@ class Training:
             self._best = Best(**values["best"])
         else:
             self._logs.load_state_dict({})
+            if self._config.init_from:
+                self._start_from_source()
         if self._ranks.rank == 0:
-            for stale in (METRICS_FILE, MODEL_FILE):
+            for stale in RESULT_FILES:
                 self._supervisor.run.remove(stale)
             if values:
                 self._supervisor.report(Resumed(step=self._loader.state_dict()["step"]))
+
+    def _start_from_source(self) -> None:
+        supervisor = self._supervisor
+        source = Checkpoints(self._ranks, supervisor, self._client.local, supervisor.source)
+        if not (supervisor.source and (saved := source.choose(for_prediction=True))):
+            raise InputError("The run's checkpoints are gone. Give --init-from again, with another --out.")
+        counts = load_best(self._task, source, saved, supervisor.exchange)
+        if self._ranks.rank == 0:
+            text = f" Learned embeddings of {describe_embeddings(counts)}." if counts else ""
+            supervisor.report(Notice(text=f"Starting from the best weights of {self._config.init_from}.{text}"))
 
     def _finish(self) -> None:
         task, best = self._task, self._best
@@ -166,6 +183,7 @@ class Training:
             task.network.load_state_dict(best.weights)
             task.embeddings.use_best()
         test = self._evaluate(Split.TEST)
+        breakdown = self._breakdown(Split.TEST if test else Split.VAL)
         candidates = task.ranked_against() if best.val or test else None
         result = Result(val=best.val, test=test, epoch=best.epoch or self._loader.epoch, ranked_against=candidates)
         self._client.local.require_not_overwritten()
@@ -174,5 +192,16 @@ class Training:
             weights = {"model": network.encoder.own_module().state_dict(), "head": network.head.state_dict()}
             write_tensors(self._supervisor.run, MODEL_FILE, weights)
             network.to(self._device)
+            if breakdown:
+                self._supervisor.run.write(BREAKDOWN_FILE, as_json(breakdown))
             self._supervisor.run.write(METRICS_FILE, as_json(result.model_dump(exclude_none=True)))
             self._supervisor.report(result)
+        self._ranks.barrier()  # so that any rank can then read the result
+
+    def _breakdown(self, split: Split) -> dict[str, Any] | None:
+        """Each class's scores and the baseline's, for a task with labels. The test split has just been evaluated."""
+        if not (self._task.objective and self._sizes[split]):
+            return None
+        if split != Split.TEST:
+            self._evaluate(split)
+        return {"split": split.name.lower(), **self._task.breakdown()}

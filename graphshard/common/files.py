@@ -7,9 +7,10 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -91,6 +92,12 @@ def locked_folder(parent: Path, prefix: str) -> Iterator[Path]:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def scratch_folder(within: Path | None) -> AbstractContextManager[Path]:
+    """A `locked_folder` in `within`, or else in the temporary folder."""
+    root = Path(within or tempfile.gettempdir()).expanduser().absolute()
+    return locked_folder(root, f"graphshard-{socket.gethostname()}-")
 
 
 def is_out_of_room(error: BaseException) -> bool:

@@ -1,15 +1,18 @@
 """The CLUSTER flags, and the `Backend` seam that turns them into hosts."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Protocol
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
 from graphshard.common.settings import Settings, budget_bytes
 
 _FORWARDED = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "DGL", "OMP_NUM_THREADS", "PYTHONPATH")
+_STORAGE_VARIABLES = ("AWS_", "AZURE_STORAGE_", "GOOGLE_APPLICATION_CREDENTIALS", "FSSPEC_")
 
 
 def _check_budget(text: str) -> str:
@@ -60,6 +63,36 @@ class ClusterConfig(HostsConfig):
         if self.servers and (self.tls or self.scratch):
             raise ValueError("With --servers, give --tls and --scratch to `serve` instead")
         return self
+
+
+def _check_location(text: str) -> str:
+    if "://" not in text:
+        return "" if text == "none" else str(Path(text).expanduser().absolute())
+    if not re.fullmatch(r"[a-z][a-z0-9+]*://[^*?\[\]#]+", text) or "::" in text:
+        raise ValueError("give a folder, or a URL like s3://bucket/run-1, without any of * ? [ ] # ::")
+    if urlsplit(text).password:
+        raise ValueError("the URL is written in the run's files, so give its password in the environment instead")
+    return _check_location(text.removeprefix("file://")) if text.startswith("file://") else text.rstrip("/")
+
+
+class JobConfig(ClusterConfig):
+    """The CLUSTER flags of `train`, `predict` and `launch`."""
+
+    min_hosts: int | None = Field(None, ge=1, description="If a host is lost for good, go on with at least this many.")
+    checkpoints: Annotated[str, AfterValidator(_check_location)] | None = Field(
+        None, description="A shared folder or a URL, where each rank writes its own. By default in the run folder."
+    )
+
+    @model_validator(mode="after")
+    def _check_min_hosts(self) -> "JobConfig":
+        if self.min_hosts and self.servers:
+            raise ValueError("--min-hosts moves parts between hosts, which the servers of --servers cannot. Drop one")
+        return self
+
+    def with_storage_variables(self) -> "JobConfig":
+        """These settings, with this machine's variables for object stores passed on to the hosts."""
+        found = {name: value for name, value in os.environ.items() if name.startswith(_STORAGE_VARIABLES)}
+        return self.model_copy(update={"env": {**found, **self.env}})
 
 
 @dataclass(frozen=True)

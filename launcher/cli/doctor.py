@@ -11,7 +11,8 @@ from graphshard.common.files import write_atomically
 from graphshard.errors import ClusterError, GraphshardError, InputError
 from graphshard.launcher.backends.choice import find_hosts, share_parts
 from graphshard.launcher.backends.config import ClusterConfig, Host
-from graphshard.launcher.cli.flags import settings_from, with_flags
+from graphshard.launcher.cli.flags import with_flags
+from graphshard.launcher.workflows.settings import settings_from
 
 if TYPE_CHECKING:
     from graphshard.launcher.job.servers import Graph

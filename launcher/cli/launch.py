@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from graphshard.errors import InputError
-from graphshard.launcher.backends.config import ClusterConfig
-from graphshard.launcher.cli.flags import settings_from, with_flags
+from graphshard.launcher.backends.config import JobConfig
+from graphshard.launcher.cli.flags import with_flags
+from graphshard.launcher.workflows.settings import settings_from
 
 
-@with_flags(cluster=ClusterConfig)
+@with_flags(cluster=JobConfig)
 def launch(
     parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
     script: Annotated[list[str], typer.Argument(metavar="-- SCRIPT.py ARGS...", help="Run by every trainer.")],
@@ -19,13 +20,18 @@ def launch(
     **flags: Any,
 ) -> None:
     """Run your own script on every trainer, with the graph served."""
+    from graphshard.launcher.job.program import Program
     from graphshard.launcher.job.run_lock import claimed_run
-    from graphshard.launcher.job.runner import Program, run_job
     from graphshard.launcher.job.servers import Graph
     from graphshard.launcher.protocol.messages import RunScript
+    from graphshard.launcher.workflows.running import follow, is_follower, lead
 
-    cluster, graph, path = settings_from(ClusterConfig, flags), Graph.at(parts), Path(script[0]).absolute()
+    cluster, graph, path = settings_from(JobConfig, flags), Graph.at(parts), Path(script[0]).absolute()
     if not path.is_file():
         raise InputError(f"There is no script {script[0]}. Write: graphshard launch parts/ -- script.py ARGS")
+    if is_follower(cluster):
+        follow(cluster, parts, out)
+        return
     with claimed_run(out) if out else nullcontext() as run:
-        run_job(graph, cluster, Program(RunScript(script=path, arguments=script[1:]), path, run))
+        order = RunScript(script=path, arguments=script[1:])
+        lead(graph, cluster, Program(order, path, run, checkpoints=cluster.checkpoints))

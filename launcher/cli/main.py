@@ -9,10 +9,22 @@ import graphshard
 from graphshard.common.files import needing_room
 from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
-from graphshard.launcher.cli import demo, doctor, inspect, launch, partition, predict, serve, slurm, train
+from graphshard.launcher.cli import (
+    compare,
+    demo,
+    doctor,
+    inspect,
+    kubernetes,
+    launch,
+    partition,
+    predict,
+    serve,
+    slurm,
+    train,
+)
 
-_WORKFLOW = (partition.partition, inspect.inspect, train.train, predict.predict, launch.launch)
-_HELPERS = (serve.serve, slurm.slurm, doctor.doctor, demo.demo)
+_WORKFLOW = (partition.partition, inspect.inspect, train.train, predict.predict, launch.launch, compare.compare)
+_HELPERS = (serve.serve, slurm.slurm, kubernetes.kubernetes, doctor.doctor, demo.demo)
 
 
 def _new_app() -> typer.Typer:

@@ -8,7 +8,8 @@ import typer
 from graphshard.errors import InputError
 from graphshard.launcher.backends.choice import find_hosts, share_parts
 from graphshard.launcher.backends.config import HostsConfig
-from graphshard.launcher.cli.flags import settings_from, with_flags
+from graphshard.launcher.cli.flags import with_flags
+from graphshard.launcher.workflows.settings import settings_from
 
 
 @with_flags(cluster=HostsConfig)

@@ -9,7 +9,6 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -22,21 +21,19 @@ from typing import Any
 
 import psutil
 
-from graphshard.common.files import locked_folder, needing_room
+from graphshard.common.files import needing_room, scratch_folder
 from graphshard.common.lifetime import adopt_orphans
 from graphshard.common.mailbox import Mailbox
 from graphshard.common.messages import Message
 from graphshard.errors import ClusterError, GraphshardError, InputError
 from graphshard.launcher.host import probe
-from graphshard.launcher.host.server_keeper import HealthWatch, ServerKeeper, reserve_port
+from graphshard.launcher.host.server_keeper import HealthWatch, ServerKeeper, check_parts, reserve_port
 from graphshard.launcher.host.staged_folder import StagedFolder
 from graphshard.launcher.host.trainer_keeper import TrainerKeeper
 from graphshard.launcher.protocol import messages
 from graphshard.launcher.protocol.channel import PATIENCE
 from graphshard.launcher.protocol.failures import report_of
 from graphshard.launcher.protocol.spawn import parent_channel
-from graphshard.partition.store.manifest import read_manifest
-from graphshard.partition.store.verify import check_contents
 from graphshard.server.rpc.peer import Endpoint, Peer
 
 _TICK_SECONDS = 0.05
@@ -50,7 +47,8 @@ class Agent:
         self._staged: StagedFolder | None = None
         self._server: ServerKeeper | None = None
         self._trainers: TrainerKeeper | None = None
-        self._peers: list[HealthWatch] = []
+        self._peers: dict[int, HealthWatch] = {}  # by the host's position
+        self._unreachable: list[int] = []
         self._owed: Message | None = None  # the answer to send once its condition holds
         self._has_failed = False
         self._slow_step: tuple[Future[Any], Callable[[Any], None]] | None = None
@@ -114,10 +112,10 @@ class Agent:
                 self._in_background(partial(StagedFolder, target, order.files), self._ask_for_missing)
             case messages.Serve():
                 folder = self._staged.root if self._staged else order.parts_folder
-                self._in_background(partial(_check_parts, folder, order), lambda _: self._serve(order, folder))
+                self._in_background(partial(check_parts, folder, order), lambda _: self._serve(order, folder))
             case messages.Link():  # a trainer that is stuck in a collective would not notice a lost host
                 own = self._server and self._server.endpoint
-                self._peers = [self._watch(endpoint) for endpoint in order.endpoints if endpoint != own]
+                self._peers = {at: self._watch(other) for at, other in enumerate(order.endpoints) if other != own}
                 self._owed = messages.Linked()
             case messages.Start():
                 self._start_trainers(order)
@@ -139,8 +137,7 @@ class Agent:
         self.launcher.send(messages.Missing(names=list(staged.missing)))
 
     def _temporary_folder(self, within: Path | None) -> Path:
-        root = Path(within or tempfile.gettempdir()).expanduser().absolute()
-        return self._cleanup.enter_context(locked_folder(root, f"graphshard-{socket.gethostname()}-"))
+        return self._cleanup.enter_context(scratch_folder(within))
 
     def _serve(self, order: messages.Serve, folder: Path | None) -> None:
         self._folder = self._temporary_folder(order.scratch)
@@ -180,7 +177,12 @@ class Agent:
             self._server.check()
         if self._trainers:
             self._trainers.check(PATIENCE * self._timeout / 2)
-        for watch in self._peers:
+        # Half as patient as below, so that the launcher has every host's view before the first gives up.
+        unreachable = [at for at, watch in self._peers.items() if watch.silent_seconds > PATIENCE * self._timeout / 2]
+        if unreachable != self._unreachable:
+            self._unreachable = unreachable
+            self.launcher.send(messages.Unreachable(hosts=unreachable))
+        for watch in self._peers.values():
             if watch.silent_seconds > PATIENCE * self._timeout:
                 remedy = "Check that host and its link" if watch.has_answered else "Check firewalls, or set --interface"
                 raise ClusterError(
@@ -190,21 +192,11 @@ class Agent:
         is_ready = (
             not (self._staged and self._staged.missing)
             and (not self._server or self._server.is_listening)
-            and all(watch.has_answered for watch in self._peers)
+            and all(watch.has_answered for watch in self._peers.values())
         )
         if self._owed and is_ready:
             self.launcher.send(self._owed)
             self._owed = None
-
-
-def _check_parts(folder: Path | None, order: messages.Serve) -> None:
-    if not folder:
-        return
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not there. Put it on a shared disk, or add --stage DIR to copy the parts.")
-    manifest = read_manifest(folder, order.fingerprint)
-    for part in order.parts:
-        check_contents(folder, manifest, part)
 
 
 def main() -> None:

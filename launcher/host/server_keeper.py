@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from graphshard.common.lifetime import module_command
 from graphshard.common.messages import Message
@@ -15,6 +16,8 @@ from graphshard.launcher.protocol.channel import Channel
 from graphshard.launcher.protocol.failures import Failure, describe_status
 from graphshard.launcher.protocol.messages import Failed, Listening, Output, Process, Serve
 from graphshard.launcher.protocol.spawn import Child, spawn
+from graphshard.partition.store.manifest import read_manifest
+from graphshard.partition.store.verify import check_contents
 from graphshard.server.rpc.peer import Endpoint, Peer
 from graphshard.trainer.run.events import Notice
 
@@ -29,7 +32,7 @@ class HealthWatch:
         self.peer = peer
         self.has_answered = False
         self.reset()
-        self._seconds = timeout / 8
+        self._seconds, self._stopped = timeout / 8, threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
     def reset(self) -> None:
@@ -39,12 +42,16 @@ class HealthWatch:
     def silent_seconds(self) -> float:
         return time.monotonic() - self._last_answer
 
+    def stop(self) -> None:
+        self._stopped.set()
+
     def _run(self) -> None:
-        while True:
+        while not self._stopped.is_set():
             if self.peer.is_healthy(2 * self._seconds):
                 self.has_answered = True
                 self.reset()
-            time.sleep(min(self._seconds, 2) if self.has_answered else 0.1)
+            self._stopped.wait(min(self._seconds, 2) if self.has_answered else 0.1)
+        self.peer.close()
 
 
 def reserve_port(ip: str, port: int = 0) -> socket.socket:
@@ -61,8 +68,18 @@ def reserve_port(ip: str, port: int = 0) -> socket.socket:
     return holder
 
 
+def check_parts(folder: Path | None, order: Serve) -> None:
+    if not folder:
+        return
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not there. Put it on a shared disk, or add --stage DIR to copy the parts.")
+    manifest = read_manifest(folder, order.fingerprint)
+    for part in order.parts:
+        check_contents(folder, manifest, part)
+
+
 class ServerKeeper:
-    """Starts and restarts a server. Use it from the main thread only: a child dies with the thread that started it."""
+    """Starts and restarts a server. Use it from one lasting thread: a child dies with the thread that started it."""
 
     def __init__(
         self,
@@ -105,13 +122,20 @@ class ServerKeeper:
         elif not self.is_listening and time.monotonic() - self._started > _START_SECONDS:
             raise ClusterError(f"The server on {self.endpoint} did not start in {_START_SECONDS} seconds.")
 
+    def stop(self) -> None:
+        self._health.stop()
+        self._end_child()
+
+    def _end_child(self) -> None:
+        self._child.process.kill()
+        self._child.process.wait(60)
+        self._child.channel.close()
+
     def _restart(self, reason: str) -> None:
         now = time.monotonic()
         if len(self._restarts) == _CRASH_LOOP[0] and now - self._restarts[0] < _CRASH_LOOP[1]:
             raise ClusterError(f"The server on {self.endpoint} {reason} again and again. See that host's log.")
         self._restarts.append(now)
         self._launcher.send(Notice(text=f"The server on {self.endpoint} {reason}. Restarting it."))
-        self._child.process.kill()
-        self._child.process.wait(60)
-        self._child.channel.close()
+        self._end_child()
         self._start()

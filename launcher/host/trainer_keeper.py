@@ -15,8 +15,9 @@ from graphshard.launcher.protocol.channel import Channel, pump
 from graphshard.launcher.protocol.messages import Closed, Gone, Output, Process, Start, Stop, StoreReply
 from graphshard.trainer.run.events import Notice
 
+OWN_RUN_PREFIX = "graphshard-"  # tells our trainers from torchrun's
 # Huge pages spare a CPU step most of its page faults.
-_TORCH_DEFAULTS = {"TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+TORCH_DEFAULTS = {"TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
 def trainer_environment(order: Start, local_rank: int) -> dict[str, str]:
@@ -35,12 +36,12 @@ def trainer_environment(order: Start, local_rank: int) -> dict[str, str]:
         "GROUP_WORLD_SIZE": len(placement.endpoints),
         "MASTER_ADDR": address,
         "MASTER_PORT": port,
-        "TORCHELASTIC_RUN_ID": placement.job,
+        "TORCHELASTIC_RUN_ID": OWN_RUN_PREFIX + placement.job,
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_USE_AGENT_STORE": True,  # so that `init_process_group` joins our store, and starts none
     }
-    defaults = {**_TORCH_DEFAULTS, "OMP_NUM_THREADS": str(placement.cores), **order.default_environment}
+    defaults = {**TORCH_DEFAULTS, "OMP_NUM_THREADS": str(placement.cores), **order.default_environment}
     return {**defaults, **os.environ, **order.environment, **{name: str(value) for name, value in as_torchrun.items()}}
 
 

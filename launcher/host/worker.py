@@ -2,36 +2,26 @@
 
 import gc
 import os
-import runpy
-import socket
 import sys
 import threading
-import traceback
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from graphshard.common.dgl_import import prepare_dgl
-from graphshard.common.files import is_out_of_room, write_error
 from graphshard.common.lifetime import die_with_parent
-from graphshard.common.machine import allow_many_files, keep_freed_memory
 from graphshard.common.mailbox import Mailbox
 from graphshard.common.messages import Message
-from graphshard.errors import STOPPED_EXIT_CODE, GraphshardError, InputError
+from graphshard.errors import STOPPED_EXIT_CODE
+from graphshard.launcher.host.programs import COLLECTIVE_LIMIT, describe_failure, join_ranks, run_program
 from graphshard.launcher.protocol import messages
 from graphshard.launcher.protocol.channel import Channel
-from graphshard.launcher.protocol.failures import report_of
-from graphshard.launcher.protocol.remote_store import RemoteStore
-from graphshard.trainer.run.supervisor import Supervisor
+from graphshard.launcher.protocol.remote_store import supervisor_of
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
 
     from graphshard.trainer.components import Components
 
-# Heartbeats find lost hosts much sooner. This limit only ends ranks that call different collectives.
-_COLLECTIVE_LIMIT = timedelta(hours=1)
 _REPLY_SECONDS = 3600
 
 
@@ -69,28 +59,16 @@ def _open_store(order: messages.Start, listener: int | None = None) -> "TCPStore
 
     # Before torch 2.8, the libuv server refuses a socket that is already listening.
     serving: dict[str, Any] = {} if listener is None else {"master_listen_fd": listener, "use_libuv": False}
-    return TCPStore(*order.rendezvous, None, bool(serving), _COLLECTIVE_LIMIT, wait_for_workers=False, **serving)
+    return TCPStore(*order.rendezvous, None, bool(serving), COLLECTIVE_LIMIT, wait_for_workers=False, **serving)
 
 
 def _join(line: AgentLine) -> "Components":
-    import torch
-    import torch.distributed as dist
-
     from graphshard.trainer.components import Components
-    from graphshard.trainer.runtime.ranks import Ranks
 
-    keep_freed_memory()
-    allow_many_files()
-    placement = replace(line.order.placement, local_rank=int(os.environ["LOCAL_RANK"]))
-    device = torch.device("cuda", placement.gpus[placement.local_rank]) if placement.gpus else torch.device("cpu")
-    if placement.gpus:
-        torch.cuda.set_device(device)
-    limit = max(_COLLECTIVE_LIMIT, timedelta(seconds=placement.timeout))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if placement.gpus else "gloo", timeout=limit)
-    line.channel.send(messages.Joined(rank=placement.rank))
-    run, exchange = (RemoteStore(placement.rank, name, line.ask) for name in ("run", "exchange"))
-    supervisor = Supervisor(run, exchange, line.channel.send, line.stop_requested)
-    return Components(Ranks(placement), supervisor, device)
+    ranks, device = join_ranks(replace(line.order.placement, local_rank=int(os.environ["LOCAL_RANK"])))
+    line.channel.send(messages.Joined(rank=ranks.rank))
+    supervisor = supervisor_of(line.order, ranks.rank, line.ask, line.channel.send, line.stop_requested)
+    return Components(ranks, supervisor, device)
 
 
 def _leave(store: "TCPStore", rank: int, world_size: int) -> None:
@@ -106,64 +84,12 @@ def _leave(store: "TCPStore", rank: int, world_size: int) -> None:
 
 
 def _run_program(components: "Components", order: messages.Start) -> None:
-    from graphshard.trainer.api.job import LAUNCHED
-    from graphshard.trainer.loop import Training
-    from graphshard.trainer.self_test import self_test
+    import graphshard.trainer.api.job
+    import graphshard.trainer.self_test  # noqa: F401 - these two import all that a program needs
 
     gc.freeze()
     gc.enable()
-    match program := order.program:
-        case messages.RunTraining():
-            Training(components, program.config).run()
-        case messages.RunPrediction():
-            from graphshard.trainer.predict import predict  # loads pyarrow, which training does without
-
-            predict(components, program.config, program.request)
-        case messages.RunSelfTest():
-            self_test(components, program.cases)
-        case messages.RunScript():
-            script = order.placement.user_file(program.script)
-            if not script.is_file():
-                raise InputError(
-                    f"Host {socket.gethostname()} has no {script}. Put it on a shared disk, or use --stage."
-                )
-            LAUNCHED.append(components)
-            prepare_dgl()
-            sys.argv = [str(script), *program.arguments]
-            sys.path.insert(0, str(script.parent))
-            runpy.run_path(str(script), run_name="__main__")
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(
-        words in str(error)
-        for words in ("can't allocate memory", "CUDA out of memory")
-        if isinstance(error, RuntimeError)
-    )
-
-
-def _describe(error: BaseException, place: str, is_script: bool) -> messages.Failed:
-    """A full disk or exhausted memory gets a short message, except in a user's script, which may be the cause."""
-    if not is_script and isinstance(error, OSError) and is_out_of_room(error):
-        return report_of(write_error(error, error.filename or "in --scratch"), place)
-    if not is_script and _is_out_of_memory(error):
-        detail = str(error).rpartition("DefaultCPUAllocator: ")[2].partition(". ")[0]
-        remedy = "Lower --hidden, --batch-size, --fanout, --cache or --gpu-cache."
-        return report_of(InputError(f"{place} ran out of memory ({detail}). {remedy}"))
-    if isinstance(error, GraphshardError):
-        return report_of(error)
-    if isinstance(error, SystemExit):
-        code = error.code if isinstance(error.code, int) else 1
-        detail = "" if isinstance(error.code, int) else f": {error.code}"
-        return messages.Failed(text=f"{place} exited with code {code}{detail}", exit_code=code % 256 or 1)
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
-        frames = frames.tb_next
-    trace = "".join(traceback.format_exception(type(error), error, frames))
-    is_collective = type(error).__name__.startswith("Dist") or any(
-        word in str(error).lower() for word in ("gloo", "nccl")
-    )
-    return messages.Failed(text=f"{place} failed:\n{trace.rstrip()}", exit_code=1, may_be_an_effect=is_collective)
+    run_program(components, order.program)
 
 
 def main() -> None:
@@ -185,7 +111,7 @@ def main() -> None:
             code = int(leaving.code or 0)
     except BaseException as error:
         sys.stdout.flush()
-        report = _describe(error, f"Rank {rank} on host {placement.endpoints[placement.host].host}", is_script)
+        report = describe_failure(error, f"Rank {rank} on host {placement.endpoints[placement.host].host}", is_script)
         line.channel.send(report.model_copy(update={"rank": rank}))
         # Stay until the agent ends the job, so that the other ranks raise no errors of their own.
         threading.Event().wait(_REPLY_SECONDS)

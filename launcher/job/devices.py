@@ -17,7 +17,9 @@ class Devices:
     remarks: list[str]
 
 
-def plan_devices(names: list[str], hosts: list[Described], config: ClusterConfig) -> Devices:
+def plan_devices(
+    names: list[str], hosts: list[Described], config: ClusterConfig, count_flag: str = "--trainers-per-host"
+) -> Devices:
     """Assign GPUs and cores to trainers. Hosts that see the same GPUs or cores divide them."""
     fewest = 0
     while (poorest := _first_short(hosts, fewest + 1)) is None:
@@ -32,7 +34,7 @@ def plan_devices(names: list[str], hosts: list[Described], config: ClusterConfig
     if on_gpus and trainers > fewest:
         raise InputError(
             f"Each of {trainers} trainer(s) a host needs its own GPU, and host {names[poorest]} has {fewest} for "
-            f"itself. {''.join(f'{remark} ' for remark in remarks)}Lower --trainers-per-host, or use --device cpu."
+            f"itself. {''.join(f'{remark} ' for remark in remarks)}Lower {count_flag}, or use --device cpu."
         )
     if not on_gpus and any(host.gpus for host in hosts):
         remarks.append(f"Training on CPUs, because host {names[poorest]} has no GPU of its own.")

@@ -4,7 +4,7 @@ import queue
 import subprocess
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,7 +18,7 @@ from graphshard.errors import ClusterError, InputError
 from graphshard.launcher.backends.config import Host, HostsConfig
 from graphshard.launcher.protocol.channel import PATIENCE
 from graphshard.launcher.protocol.failures import Crash, Failure
-from graphshard.launcher.protocol.messages import Closed, Describe, Described, Failed, Output, Process
+from graphshard.launcher.protocol.messages import Closed, Describe, Described, Failed, Output, Process, Unreachable
 from graphshard.launcher.protocol.spawn import Child, spawn
 from graphshard.server.rpc.peer import describe_parts
 
@@ -27,6 +27,16 @@ _LEAVE_SECONDS = 15
 _SAME_VERSION = "Install the same version on all, or set --python."
 Answer = TypeVar("Answer", bound=Message)
 Listener = Callable[[int, Message], None]
+
+
+def hosts_to_drop(unreachable: dict[int, list[int]], lost: set[int]) -> set[int]:
+    """Few hosts, beyond the `lost` ones, that leave no broken link. `unreachable` has what each host cannot reach."""
+    broken = {frozenset((host, other)) for host, others in unreachable.items() for other in others}
+    dropped: set[int] = set()
+    while broken := {link for link in broken if not link & (lost | dropped)}:
+        links = Counter(host for link in broken for host in link)
+        dropped.add(max(links, key=lambda host: (links[host], host)))
+    return dropped
 
 
 class Fleet:
@@ -44,11 +54,16 @@ class Fleet:
         self._last_output: list[deque[bytes]] = [deque(maxlen=20) for _ in hosts]
         self._has_spoken: set[int] = set()
         self._started = time.monotonic()
+        self._unreachable: dict[int, list[int]] = {}
+        self.lost: set[int] = set()  # once it has ended: the hosts without which the others can reach each other
 
     def __enter__(self) -> "Fleet":
         return self
 
     def __exit__(self, *exception: object) -> None:
+        quiet = PATIENCE * self._config.timeout / 2
+        self.lost |= {at for at in self._has_spoken if self._children[at].channel.silent_seconds > quiet}
+        self.lost |= hosts_to_drop(self._unreachable, self.lost)
         for child in self._children:
             child.channel.close()
         deadline = time.monotonic() + _LEAVE_SECONDS
@@ -115,6 +130,8 @@ class Fleet:
         match message:
             case Process():
                 self._has_spoken.add(index)
+            case Unreachable():
+                self._unreachable[index] = message.hosts
             case Failed():
                 raise Failure(message)
             case Closed(is_other_version=True):
@@ -142,6 +159,7 @@ class Fleet:
             return Crash(
                 f"The agent on {self.describe(index)} died, or its connection closed.{self.last_output(index)}"
             )
+        self.lost.add(index)
         return ClusterError(
             f"Cannot start graphshard on host {self.hosts[index].name}. Check that it can be reached without a "
             f"password, and has graphshard at the same path as here, or set --python.{self.last_output(index)}"
@@ -157,4 +175,5 @@ class Fleet:
                     "host and its link, then run the same command to go on from the last checkpoint."
                 )
             if index not in self._has_spoken and time.monotonic() - self._started > max(timeout, _START_SECONDS):
+                self.lost.add(index)
                 raise ClusterError(f"The agent on {self.describe(index)} did not start.{self.last_output(index)}")

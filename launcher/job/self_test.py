@@ -10,8 +10,9 @@ import numpy as np
 
 from graphshard.common.messages import Message
 from graphshard.launcher.backends.choice import find_hosts
-from graphshard.launcher.backends.config import ClusterConfig
-from graphshard.launcher.job.runner import Program, run_job
+from graphshard.launcher.backends.config import ClusterConfig, JobConfig
+from graphshard.launcher.job.program import Program
+from graphshard.launcher.job.runner import run_job
 from graphshard.launcher.job.servers import Graph
 from graphshard.launcher.protocol.messages import RunSelfTest
 from graphshard.partition.api import partition_graph
@@ -66,7 +67,11 @@ def _run(graph: Graph, cluster: ClusterConfig, cases: dict[str, TrainConfig], ru
     heard: list[Message] = []
     program = Program(RunSelfTest(cases=cases), run=run, keeps_logs=False, on_message=heard.append)
     # A restart would hide a crash, which is a finding.
-    run_job(graph, cluster.model_copy(update={"max_restarts": 0, "stage": None}), program)
+    run_job(
+        graph,
+        JobConfig.model_validate(cluster.model_dump(exclude_unset=True) | {"max_restarts": 0, "stage": None}),
+        program,
+    )
     return next(message for message in heard if isinstance(message, SelfTested))
 
 

@@ -62,6 +62,10 @@ def read_running(path: Path, graph: Graph, hosts: int) -> tuple[Credentials, lis
     return credentials, running
 
 
+def server_processes(cores: int, hosts: int) -> int:
+    return min(max(cores // _CORES_PER_PROCESS, 1), _MOST_PROCESSES) if hosts > 1 else 1
+
+
 def bring_up(
     fleet: Fleet,
     descriptions: list[Described],
@@ -93,7 +97,7 @@ def bring_up(
             ip=address.ip,
             port=first_port and first_port + index,
             cores=(cores := descriptions[index].cores // sharing_cores[descriptions[index].cores_id]),
-            processes=min(max(cores // _CORES_PER_PROCESS, 1), _MOST_PROCESSES) if graph and len(names) > 1 else 1,
+            processes=server_processes(cores, len(names)) if graph else 1,
             running=server,
         )
         fleet.send(index, order)

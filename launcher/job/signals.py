@@ -14,13 +14,16 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class Interrupted(GraphshardError):
     def __init__(self, number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}.")
-        self.exit_code = 128 + number
+        self.number, self.exit_code = number, 128 + number
 
 
 @contextmanager
 def handling_signals() -> Iterator[threading.Event]:
     """Raise `Interrupted` on the first SIGINT, SIGTERM or SIGHUP only. Yields an event that SIGUSR1 sets."""
     checkpoint_and_stop = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # signals are then the caller's business
+        yield checkpoint_and_stop
+        return
 
     def interrupt(number: int, frame: Any) -> None:
         for ending in _ENDING:
@@ -36,4 +39,4 @@ def handling_signals() -> Iterator[threading.Event]:
         yield checkpoint_and_stop
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -31,7 +31,7 @@ def merge(files: list[Path], out: Path, top_k: int | None, warn: Callable[[str],
         raise InputError("There is nothing to predict: the graph has no nodes of the target's type.")
     tables = _alike(files)
     if top_k:
-        tables = iter([_best_rows(tables, top_k)])
+        tables = iter([best_rows(tables, top_k)])
     suffix, rows, formula = out.suffix.lower(), 0, None
     flat = (lambda table: table) if suffix == ".parquet" else _lists_as_text
     writers = {".csv": arrow_csv.CSVWriter, ".xlsx": partial(SheetWriter, scratch=str(files[0].parent))}
@@ -63,7 +63,7 @@ def _alike(files: list[Path]) -> Iterator[pa.Table]:
         path.unlink()  # so that the disk never holds the rows twice
 
 
-def _best_rows(tables: Iterator[pa.Table], k: int) -> pa.Table:
+def best_rows(tables: Iterator[pa.Table], k: int) -> pa.Table:
     best = next(tables)
     for table in chain([best.slice(0, 0)], tables):
         best = pa.concat_tables([best, table]).sort_by(

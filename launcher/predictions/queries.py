@@ -30,15 +30,18 @@ def write_queries(
     target: Path,
     text: TextOptions | None = None,
     clock: Clock | None = None,
+    node_type: int | None = None,
 ) -> list[str]:
     """`manifest` is of the training graph, and `clock` of the one to predict on, if that is another.
 
+    With `node_type`, a link model is asked for the embeddings of such nodes.
     Returns remarks on what reading `source` skipped or assumed.
     """
-    is_node_model = config.task == "node"
+    is_node_model = config.task in ("node", "graph") or node_type is not None
     clock = (clock or manifest.clock) if has_timed_seeds(manifest, config) else None
     if is_node_model:
-        table, column = _open_node_list(source, manifest.node_types[labelled_type(manifest, config)], text)
+        kind = labelled_type(manifest, config) if node_type is None else node_type
+        table, column = _open_node_list(source, manifest.node_types[kind], text)
         ends = {"id": column}
     else:
         ends = {"src": "src", "dst": "dst"} if are_pairs else {"src": "id"}
@@ -53,6 +56,8 @@ def write_queries(
     columns = {end: ids.concatenate([ids.id_column(chunk, name) for chunk in chunks]) for end, name in ends.items()}
     if not is_node_model:
         columns |= _relations(chunks, relation, manifest, config)
+    elif node_type is not None:
+        columns["type"] = pa.repeat(node_type, len(columns["id"]))
     if clock and time:
         ticks = np.concatenate([read_ticks(chunk, time, clock) for chunk in chunks])
         columns["time"] = pa.concat_arrays([chunk.columns[time] for chunk in chunks])

@@ -1,7 +1,11 @@
 """The errors that end a job, and their conversion to and from messages."""
 
-from graphshard.errors import ClusterError, GraphshardError, InputError
+from graphshard.errors import STOPPED_EXIT_CODE, ClusterError, GraphshardError, InputError
 from graphshard.launcher.protocol.messages import Failed
+
+STOPPED = Failed(
+    text="Stopped on request, at a checkpoint. Run the same command to go on.", exit_code=STOPPED_EXIT_CODE
+)
 
 
 class Crash(ClusterError):

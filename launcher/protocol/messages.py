@@ -115,6 +115,12 @@ class Linked(Message):
     """Every other host's server has answered this host."""
 
 
+class Unreachable(Message):
+    """The positions of the hosts whose servers have stopped answering this host. Sent whenever that changes."""
+
+    hosts: list[int]
+
+
 class RunScript(Message):
     script: Path
     arguments: list[str]
@@ -139,12 +145,14 @@ Run = RunScript | RunTraining | RunPrediction | RunSelfTest
 class Start(Message):
     """The agent starts its trainers, and passes this on to each."""
 
-    program: Run
+    program: Run | None  # None under torchrun, for a script that is already running
     placement: Placement
     rendezvous: tuple[str, int]  # the address of torch's store
     environment: dict[str, str]
     default_environment: dict[str, str]  # for the variables that the host does not set
     code: dict[str, str]  # the user's Python files, with --stage
+    direct_stores: dict[str, str]  # the path or URL of `checkpoints` and `source`, if trainers go there themselves
+    has_source: bool
 
 
 class Stop(Message):
@@ -176,7 +184,7 @@ class StoreRequest(Message):
     """A trainer calls a method of one of the launcher's `FolderStore`s."""
 
     rank: int
-    store: Literal["run", "exchange"]
+    store: Literal["run", "exchange", "source"]
     method: Literal["write", "read", "append", "truncate", "sizes", "checksum", "unzips", "remove"]
     arguments: list[Any]
 

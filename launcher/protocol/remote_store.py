@@ -1,12 +1,16 @@
 """Both ends of a `RunStore` that a trainer reaches through its agent. No message holds more than 4 MiB of a file."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from graphshard.common.messages import Message
 from graphshard.errors import InputError
-from graphshard.launcher.protocol.messages import StoreReply, StoreRequest
+from graphshard.launcher.protocol.messages import Start, StoreReply, StoreRequest
 from graphshard.trainer.run.store import FolderStore
+from graphshard.trainer.run.supervisor import Supervisor
+from graphshard.trainer.run.url_store import open_store
 
 _CHUNK_BYTES = 4 << 20
 
@@ -49,6 +53,19 @@ class RemoteStore:
         if reply.error:
             raise InputError(reply.error)
         return reply.data if method == "read" else reply.value
+
+
+def supervisor_of(
+    order: Start,
+    rank: int,
+    ask: Callable[[StoreRequest], StoreReply],
+    report: Callable[[Message], object],
+    stop_requested: threading.Event,
+) -> Supervisor:
+    run, exchange, source = (RemoteStore(rank, name, ask) for name in ("run", "exchange", "source"))
+    direct = {name: open_store(location) for name, location in order.direct_stores.items()}
+    chosen = direct.get("source", source) if order.has_source else None
+    return Supervisor(run, exchange, report, stop_requested, direct.get("checkpoints"), chosen)
 
 
 def answer(store: FolderStore, request: StoreRequest) -> StoreReply:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from graphshard.common.messages import Message
 from graphshard.launcher.protocol.messages import Failed, Output, Process
 from graphshard.trainer.run.events import EpochDone, Notice, Result, Resumed, StepDone
 from graphshard.trainer.run.store import JOB_FILE, LOG_FOLDER
+
+_NOTEBOOK_SECONDS, _BAR_WIDTH = 0.25, 20
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
@@ -38,8 +41,11 @@ class Display:
         self._processes: dict[tuple[int, str, int], dict[str, Any]] = {}
         columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         console = Console()
-        self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-        self._is_terminal = console.is_terminal
+        self._bar = Progress(
+            *columns, console=console, transient=True, disable=console.is_jupyter or not console.is_terminal
+        )
+        self._is_terminal, self._in_notebook = console.is_terminal and not console.is_jupyter, console.is_jupyter
+        self._line, self._line_at = "", 0.0
         if run:
             (run / LOG_FOLDER).mkdir(exist_ok=True)
 
@@ -49,6 +55,7 @@ class Display:
     def __exit__(self, *exception: object) -> None:
         if self._bar.tasks and self._is_terminal:
             self._bar.stop()
+        self._show_line("")
         self.forget_processes()
 
     def forget_processes(self) -> None:
@@ -57,6 +64,7 @@ class Display:
             (self._run / JOB_FILE).unlink(missing_ok=True)
 
     def say(self, text: str, *, is_warning: bool = False) -> None:
+        self._show_line("")
         print(text, file=sys.stderr if is_warning else sys.stdout, flush=True)
         self._log("launcher", text + "\n")
 
@@ -81,6 +89,10 @@ class Display:
                 self._bar.update(
                     self._bar.task_ids[0], description=text, completed=message.step, total=message.total_steps
                 )
+            case StepDone() if self._in_notebook and time.monotonic() - self._line_at > _NOTEBOOK_SECONDS:
+                self._line_at, filled = time.monotonic(), _BAR_WIDTH * message.step // message.total_steps
+                bar = f"{'█' * filled:░<{_BAR_WIDTH}} {message.step:,}/{message.total_steps:,}"
+                self._show_line(f"Epoch {message.epoch}, loss {message.loss:.4f} {bar}")
             case EpochDone():
                 self.say("\n".join(epoch_lines(message)))
             case Resumed():
@@ -90,6 +102,12 @@ class Display:
                 scores = "; ".join(f"{name} {format_metrics(metrics)}" for name, metrics in splits.items() if metrics)
                 ranking = f" (ranked against {message.ranked_against})" if message.ranked_against else ""
                 self.say(f"Kept epoch {message.epoch}: {scores or 'no validation or test split'}{ranking}")
+
+    def _show_line(self, text: str) -> None:
+        """Replace a notebook's progress line. rich's bar would need ipywidgets there."""
+        if text or self._line:
+            print(f"\r{text:<{len(self._line)}}", end="" if text else "\r", flush=True)
+            self._line = text
 
     def _output(self, host: int, message: Output) -> None:
         source, text = _source(host, message.rank), message.data.decode(errors="replace")

@@ -7,6 +7,7 @@ from typing import Any
 from graphshard.common.files import write_atomically
 from graphshard.common.settings import flag, format_size, format_value
 from graphshard.errors import InputError
+from graphshard.launcher.report.breakdown import breakdown_sections
 from graphshard.launcher.report.chart import line_chart
 from graphshard.launcher.report.html import Html, bar_cell, page, table, tag
 from graphshard.trainer.config.choices import unused_settings
@@ -19,22 +20,31 @@ _LOADER_STAGES = {"sample": "Sampling", "fetch": "Fetching", "copy": "Copying"}
 
 def write_report(run: Path) -> None:
     """Write report.html, if the run has taken at least one step."""
-    steps, epochs = _records(run / STEP_LOG), _records(run / EPOCH_LOG)
+    steps, epochs = read_records(run / STEP_LOG), read_records(run / EPOCH_LOG)
     if not steps:
         return
     about = json.loads((run / RUN_FILE).read_bytes())
     try:
-        sections = [*_result(run / METRICS_FILE, steps[-1]), tag("h2", "Curves"), *_curves(steps, epochs)]
+        sections = [
+            *_result(run / METRICS_FILE, steps[-1]),
+            *breakdown_sections(run),
+            tag("h2", "Curves"),
+            *_curves(steps, epochs),
+        ]
         sections += _work(epochs) if epochs else []
     except KeyError as key:
         raise InputError(
             f"A line of {run / STEP_LOG} or {EPOCH_LOG} lacks {key}, so there is no report. Delete that line."
         ) from None
-    sections += [tag("h2", "Settings"), tag("p", f"Parts: {about['parts']}"), _settings(about)]
+    sections += [
+        tag("h2", "Settings"),
+        tag("p", f"Parts: {about['parts']}"),
+        table(["Setting", "Value"], shown_settings(about).items()),
+    ]
     write_atomically(run / REPORT_FILE, page(f"Run: {run.name}", *sections))
 
 
-def _records(path: Path) -> list[Record]:
+def read_records(path: Path) -> list[Record]:
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     records = []
     for number, line in enumerate(lines, 1):
@@ -62,13 +72,13 @@ def _result(path: Path, last: Record) -> list[Html]:
 
 
 def _curves(steps: list[Record], epochs: list[Record]) -> list[Html]:
-    charts = [line_chart("Training loss", "step", [s["step"] for s in steps], [s["loss"] for s in steps])]
+    charts = [line_chart("Training loss", "step", ([s["step"] for s in steps], [s["loss"] for s in steps]))]
     for name in dict.fromkeys(name for epoch in epochs for name in epoch["val"]):
         x, y = zip(*((epoch["epoch"], epoch["val"][name]) for epoch in epochs if name in epoch["val"]), strict=True)
-        charts.append(line_chart(f"Validation {name}", "epoch", x, y))
+        charts.append(line_chart(f"Validation {name}", "epoch", (x, y)))
     if epochs:
         speeds = [epoch["seeds_per_second"] for epoch in epochs]
-        charts.append(line_chart("Seeds a second", "epoch", [epoch["epoch"] for epoch in epochs], speeds))
+        charts.append(line_chart("Seeds a second", "epoch", ([epoch["epoch"] for epoch in epochs], speeds)))
     return charts
 
 
@@ -107,8 +117,10 @@ def _work(epochs: list[Record]) -> list[Html]:
     ]
 
 
-def _settings(about: Record) -> Html:
+def shown_settings(about: Record) -> dict[str, str]:
+    """From run.json: each flag that the run uses, and its value as it would be typed."""
     settings = about["config"] | about["cluster"]
     unused = unused_settings(settings["task"], settings["model"])
-    shown = {name: value for name, value in settings.items() if value not in (None, {}) and name not in unused}
-    return table(["Setting", "Value"], ([flag(name), format_value(value)] for name, value in shown.items()))
+    return {
+        flag(k): format_value(value) for k, value in settings.items() if value not in (None, {}) and k not in unused
+    }

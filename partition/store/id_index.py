@@ -47,6 +47,9 @@ class IdIndex:
         ids = self.ids
         if column.type != ids.type:
             column, ids = column.cast(pa.large_string()), ids.cast(pa.large_string())
+        if len(column) * 16 < len(ids):  # hash the few, and scan the many
+            rows = np.flatnonzero(pc.is_in(ids, value_set=column).to_numpy(zero_copy_only=False))
+            return np.append(rows, -1).astype(np.int32)[pc.index_in(column, value_set=ids.take(rows)).fill_null(-1)]
         return np.asarray(pc.index_in(column, value_set=ids).fill_null(-1))
 
     def first_repeat(self) -> tuple[int, int] | None:

@@ -15,6 +15,8 @@ from graphshard.partition.store.verify import REMEDY, check_sizes, identity, is_
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from graphshard.partition.store.id_index import IdIndex
+
 
 class Part:
     """One part: its nodes, the edges that end at them, and their tables.
@@ -32,6 +34,8 @@ class Part:
         self._files = manifest.parts[index].files
         self._identities = {name: identity(self.folder / name) for name in self._files}
         self._arrays: dict[str, np.ndarray] = {}
+        self._user_ids: dict[int, pa.Array] = {}
+        self._id_indexes: dict[int, IdIndex] = {}
 
     def has(self, name: str) -> bool:
         return f"{name}.npy" in self._files
@@ -44,10 +48,21 @@ class Part:
         return self._arrays[name]
 
     def user_ids(self, node_type: int) -> "pa.Array":
-        import pyarrow.parquet as pq  # servers never need Arrow
+        import pyarrow as pa  # most jobs never need Arrow
+        import pyarrow.parquet as pq
 
-        with self._opening(f"ids-{node_type}.parquet") as path, pq.ParquetFile(path) as file:
-            return file.read()["id"].combine_chunks()
+        if node_type not in self._user_ids:
+            with self._opening(f"ids-{node_type}.parquet") as path, pq.ParquetFile(path) as file:
+                ids = file.read()["id"].combine_chunks()
+            self._user_ids[node_type] = ids.cast(pa.large_string()) if ids.type == pa.string() else ids
+        return self._user_ids[node_type]
+
+    def id_index(self, node_type: int) -> "IdIndex":
+        from graphshard.partition.store.id_index import IdIndex
+
+        if node_type not in self._id_indexes:
+            self._id_indexes[node_type] = IdIndex(self.user_ids(node_type))
+        return self._id_indexes[node_type]
 
     def require_not_overwritten(self) -> None:
         """Raise if a file was written in place, which changes what its map shows. Replacing one does not."""

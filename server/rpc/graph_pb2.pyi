@@ -85,6 +85,14 @@ class SeedsRequest(_message.Message):
     with_edge_ids: bool
     def __init__(self, part: _Optional[int] = ..., edges: bool = ..., types: _Optional[_Iterable[int]] = ..., split: _Optional[int] = ..., indices: _Optional[_Union[Ids, _Mapping]] = ..., with_edge_ids: bool = ...) -> None: ...
 
+class UserIdsRequest(_message.Message):
+    __slots__ = ("node_type", "nodes")
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    node_type: int
+    nodes: Ids
+    def __init__(self, node_type: _Optional[int] = ..., nodes: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
+
 class Arrays(_message.Message):
     __slots__ = ("data", "arrays")
     class Layout(_message.Message):

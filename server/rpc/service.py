@@ -89,6 +89,9 @@ class GraphService:
         total, rows = self._host.seeds(request.part, selection, wire.unpack_ids(request.indices))
         return wire.pack_arrays([np.array([total]), rows])
 
+    def user_ids(self, request: graph_pb2.UserIdsRequest) -> bytes:
+        return wire.pack_user_ids(self._host.user_ids(request.node_type, wire.unpack_ids(request.nodes)))
+
     def handler(self) -> grpc.GenericRpcHandler:
         methods = {
             "Describe": self._method(self.describe, graph_pb2.DescribeRequest),
@@ -96,6 +99,7 @@ class GraphService:
             "Degrees": self._method(self.degrees, graph_pb2.SampleRequest),
             "Fetch": self._method(self.fetch, graph_pb2.FetchRequest),
             "Seeds": self._method(self.seeds, graph_pb2.SeedsRequest),
+            "UserIds": self._method(self.user_ids, graph_pb2.UserIdsRequest),
         }
         return grpc.method_handlers_generic_handler(wire.SERVICE, methods)
 

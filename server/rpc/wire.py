@@ -4,12 +4,16 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from graphshard.server.rpc import graph_pb2
 from graphshard.server.tables import BadRequest, TableName
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 SERVICE = "graphshard.v1.GraphServer"
 MAX_REQUEST_BYTES = 16 << 20
@@ -102,3 +106,26 @@ def unpack_arrays(reply: bytes) -> list[np.ndarray]:
         ]
     except (DecodeError, TypeError) as error:
         raise ValueError(str(error)) from None
+
+
+def pack_user_ids(ids: "pa.Array") -> bytes:
+    import pyarrow as pa  # only few jobs ask for IDs, and the others spare its memory
+
+    if pa.types.is_integer(ids.type):
+        return pack_arrays([ids.to_numpy()])
+    text = ids.cast(pa.large_string())
+    _, offsets, data = text.buffers()
+    ends = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
+    return pack_arrays([ends - ends[0], np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]])
+
+
+def unpack_user_ids(arrays: list[np.ndarray]) -> "pa.Array":
+    """The IDs in a reply's arrays. Raises ValueError if they are malformed."""
+    import pyarrow as pa
+
+    if len(arrays) == 1:
+        return pa.array(arrays[0].copy())
+    offsets, data = (array.copy() for array in arrays)  # a reply's arrays may be unaligned
+    text = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
+    text.validate(full=True)
+    return text

@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import psutil
 import pyarrow.parquet as pq
 import pytest
@@ -152,6 +153,44 @@ def test_a_link_cut_for_good_is_named_and_its_host_cleans_up(cluster, plain, tmp
         printed = job.printed()
     assert f"host {host(cluster, 1)} (" in printed and "parts 2 to 3" in printed and "Traceback" not in printed
     wait_for(lambda: not cluster.job_processes(), 120)  # sshd's own, once it hears that the connection is gone
+
+
+def test_a_job_outlives_a_host_and_uses_each_seed_once(cluster, plain, tmp_path):
+    """The lost host is the first, with rank 0. The hosts have no shared disk, so the others are sent its parts."""
+    gate, parts = Gate(tmp_path, limit=6), shutil.copytree(plain.parts(4), cluster.hidden / "parts")
+    (tmp_path / "seeds").mkdir()
+    flags = [
+        *gate.flags,
+        *cluster.over_ssh(3),
+        "--min-hosts",
+        "2",
+        "--timeout",
+        "15",
+        "--stage",
+        cluster.private / "lost",
+    ]
+    with running("train", parts, flags, "--max-restarts 0", **cluster.on_head) as job:
+        job.until(gate.reached)
+        with cluster.link_cut(0):
+            gate.open()
+            status, printed = job.finish()
+    assert status == 0 and f"Without {host(cluster, 0)}, 2 host(s) are left. Going on" in printed, printed
+    assert "Resuming from the checkpoint at step 4" in printed
+    used = {1: [], 2: []}
+    for line in read_lines(gate.run / "log.jsonl"):
+        for path in tmp_path.glob(f"seeds/{line['step']}-{3 if line['step'] <= 4 else 2}-*"):
+            used[line["epoch"]] += json.loads(path.read_text())
+    assert sorted(used[1]) == sorted(used[2]) == np.flatnonzero(plain.split == "train").tolist()
+    wait_for(lambda: not cluster.job_processes(), 120)
+
+
+def test_too_few_hosts_and_checkpoints_that_are_not_shared(cluster, plain, tmp_path):
+    (tmp_path / "hosts").write_text(f"{host(cluster, 0)}\n{cluster.hosts[1].ip}\n")  # no sshd on the default port
+    flags = ["train", plain.parts(4), "--out", tmp_path / "run"]
+    done = cli(*flags, "--min-hosts 2 --hosts", tmp_path / "hosts", "--ssh", [cluster.ssh], status=1, **cluster.on_head)
+    assert f"Without {cluster.hosts[1].ip}, 1 host(s) are left, and --min-hosts is 2" in done.stderr
+    done = cli(*flags, cluster.over_ssh(2), "--checkpoints", cluster.private / "own", status=2, **cluster.on_head)
+    assert "do not see each other's files in --checkpoints" in done.stderr
 
 
 def test_servers_refuse_bad_calls_and_go_on_to_serve_a_job(cluster, plain, tmp_path):

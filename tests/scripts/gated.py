@@ -1,9 +1,10 @@
 """A model with dropout that a test can hold at a chosen step, so that a fault lands where it is meant to.
 
 In the folder $GATE: `limit` holds the number of steps after which training waits, and while `hold-manifest`
-exists, a checkpoint waits between its state and its manifest.
+exists, a checkpoint waits between its state and its manifest. If `seeds` is a folder, each step's are written there.
 """
 
+import json
 import os
 import time
 from pathlib import Path
@@ -33,6 +34,10 @@ def limit():
 
 def before_step(training, step, cost, original=Training._before_step):
     wait_while(lambda: step.after.step > limit())
+    if (GATE / "seeds").is_dir():
+        keys = training._loader._seeds.rows(step.after.epoch, step.shares[training._ranks.rank])[:, 0].tolist()
+        name = f"{step.after.step}-{training._ranks.size}-{training._ranks.rank}"
+        (GATE / "seeds" / name).write_text(json.dumps(keys))
     original(training, step, cost)
 
 

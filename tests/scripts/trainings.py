@@ -79,7 +79,7 @@ def run(job, out, runs):
             own.features.cache = cache
         if predicts:
             with torch.no_grad():
-                tables = list(training._task.predict(PredictConfig(embeddings=True), own.supervisor.exchange))
+                tables = list(training._task.predict(PredictConfig(embeddings=True), None))
             if tables:
                 joined = pa.concat_tables(table.set_column(*as_text(table)) for table in tables)
                 pq.write_table(joined, folder / f"rows-{job.rank}.parquet")

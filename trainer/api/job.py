@@ -1,22 +1,13 @@
-"""The public `connect`, `Job` and `Embeddings`."""
+"""The public `Job` and `Embeddings`."""
 
-import os
-import socket
 import sys
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from graphshard.common.files import locked_folder
-from graphshard.common.machine import usable_cores
-from graphshard.errors import STOPPED_EXIT_CODE, InputError
-from graphshard.partition.store.manifest import read_manifest
-from graphshard.partition.store.verify import check_contents
-from graphshard.server.rpc.peer import Endpoint
+from graphshard.errors import STOPPED_EXIT_CODE
 from graphshard.trainer.components import Components
 from graphshard.trainer.config.choices import require_count
 from graphshard.trainer.config.schema import Schema, schema_of
@@ -26,14 +17,13 @@ from graphshard.trainer.loaders.batch import Batch, subgraph_of
 from graphshard.trainer.loaders.loader import Loader
 from graphshard.trainer.loaders.whole_graph import whole_graph
 from graphshard.trainer.models.wrapping import wrap
-from graphshard.trainer.run.store import FolderStore
-from graphshard.trainer.run.supervisor import Supervisor
-from graphshard.trainer.runtime.placement import Placement
-from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 _GENERATORS = "_torch_generators"
-LAUNCHED: list[Components] = []  # has this process's components if the launcher started it
+LAUNCHED: list[Components] = []  # has this process's components if `launch` started it
 
 
 class Job:
@@ -44,8 +34,8 @@ class Job:
             model = job.wrap(MyModel(job.schema.feature_widths["node"]))
     """
 
-    def __init__(self, components: Components, cleanup: ExitStack | None = None) -> None:
-        self._components, self._cleanup = components, cleanup
+    def __init__(self, components: Components, cleanup: ExitStack | None = None, is_alone: bool = False) -> None:
+        self._components, self._cleanup, self._is_alone = components, cleanup, is_alone
 
     @property
     def rank(self) -> int:
@@ -68,7 +58,7 @@ class Job:
         return schema_of(self._components.manifest)
 
     def wrap(self, model: torch.nn.Module) -> torch.nn.Module:
-        """Move a model to this trainer's device and, under `launch`, wrap it in DDP. Every rank must call it.
+        """Move a model to this trainer's device and, on a cluster, wrap it in DDP. Every rank must call it.
 
         Args:
             model: Any torch module. Its DGL layers are told to accept nodes without in-edges, which samples have.
@@ -76,7 +66,7 @@ class Job:
         Example:
             model = job.wrap(MyModel())
         """
-        is_distributed = not self._cleanup and dist.is_initialized()
+        is_distributed = not self._is_alone and dist.is_initialized()
         return wrap(model.to(self.device), self._components.scratch, self._components.supervisor.report, is_distributed)
 
     def whole_graph(self, *, edges: Literal["all", "train"] = "all") -> Any:
@@ -90,6 +80,24 @@ class Job:
             logits = model(graph, graph.ndata["x"])[graph.ndata["train_mask"]]
         """
         return whole_graph(self._components.features, edges)
+
+    def ids(
+        self, batch: Batch, of: Literal["seeds", "inputs", "src", "dst"] = "seeds", node_type: str | None = None
+    ) -> "pa.Array":
+        """Return your own IDs of a batch's nodes, as a pyarrow array. A rank may call it alone.
+
+        Args:
+            batch: From any loader.
+            of: The seed nodes or small graphs; the input nodes, one for each row of features; or, for a
+                `LinkBatch`, one end of each seed edge. IDs of node types with integers and with text become text.
+            node_type: With "inputs", only the nodes of this type, as in `batch.features[node_type]`.
+
+        Example:
+            scores = dict(zip(job.ids(batch).to_pylist(), logits.argmax(1).tolist()))
+        """
+        from graphshard.trainer.loaders.batch_ids import batch_ids  # loads pyarrow
+
+        return batch_ids(self._components.client, batch, of, node_type)
 
     def save(self, **state: Any) -> None:
         """Write a checkpoint. Every rank must call it. If the job was asked to stop, it then exits.
@@ -129,8 +137,9 @@ class Job:
     def __enter__(self) -> "Job":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, *exception: Any) -> None:
+        if self._cleanup:
+            self._cleanup.__exit__(*exception)
 
 
 class Embeddings:
@@ -178,35 +187,3 @@ def _with_tables(state: dict[str, Any]) -> dict[str, Any]:
 def _has_loader(objects: dict[str, Any]) -> bool:
     """Whether a loader is being saved. Only then is torch's generator saved too, as the loop will be resumed."""
     return any(isinstance(item, Loader) for item in objects.values())
-
-
-def connect(parts: str | os.PathLike[str] | None = None, *, out: str | os.PathLike[str] | None = None) -> Job:
-    """Join the job that `graphshard launch` started, or else open a graph in this process alone.
-
-    Under `launch`, its own parts and --out apply, so that one script can run both ways.
-
-    Args:
-        parts: The folder that `partition` wrote.
-        out: The folder for `job.save` and `job.restore`.
-
-    Example:
-        with gs.connect("parts/") as job:
-            print(job.schema.num_nodes)
-    """
-    if LAUNCHED:
-        return Job(LAUNCHED[0])
-    if parts is None:
-        raise InputError("Run this script with `graphshard launch parts/ -- script.py`, or call connect('parts/').")
-    folder, manifest, cleanup = Path(parts).absolute(), read_manifest(Path(parts)), ExitStack()
-    everything = Endpoint("local", "", tuple(range(len(manifest.parts))))
-    for part in everything.parts:
-        check_contents(folder, manifest, part)
-    scratch = cleanup.enter_context(locked_folder(Path(tempfile.gettempdir()), f"graphshard-{socket.gethostname()}-"))
-    placement = Placement(folder, scratch, "local", manifest.fingerprint, (everything,), cores=usable_cores())
-    if out is not None:
-        Path(out).mkdir(parents=True, exist_ok=True)
-    supervisor = Supervisor(FolderStore(None if out is None else Path(out).absolute()), FolderStore(scratch))
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    components = Components(Ranks(placement), supervisor, device)
-    cleanup.callback(components.client.close)
-    return Job(components, cleanup)

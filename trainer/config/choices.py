@@ -159,6 +159,15 @@ def labelled_type(manifest: Manifest, config: TrainConfig) -> int:
     return choose_node_type(manifest, config.target[0] if config.target else None)
 
 
+def target_labels(manifest: Manifest, config: TrainConfig) -> Labels | None:
+    """The labels that a model of these resolved settings learns. A link model has none."""
+    if config.task == "link":
+        return None
+    if config.task == "edge":
+        return manifest.edge_sets[labelled_edge_set(manifest, config)].labels
+    return manifest.node_types[labelled_type(manifest, config)].labels
+
+
 def resolve(config: TrainConfig, manifest: Manifest) -> TrainConfig:
     """Fill in the defaults that depend on the graph, and refuse what cannot work on it."""
     has_graph_labels = manifest.graph_type is not None and manifest.node_types[manifest.graph_type].labels

@@ -11,7 +11,7 @@ ALL = -1
 MAX_WIDTH = MAX_NEGATIVES = 1 << 20
 MAX_HOPS = 1024
 MAX_DEVICE_FANOUT = 64  # above it the host's kernel draws with a heap, in an order that no parallel code repeats
-QUERIES_FILE = "queries.parquet"
+QUERIES_FILE, OLD_IDS_FILE = "queries.parquet", "old-ids.parquet"  # from the launcher to the trainers
 
 Shuffle = Literal["local", "global"]
 Sampling = Literal["uniform", "labor", "latest"]
@@ -73,6 +73,13 @@ class TrainConfig(Settings):
     batch_size: int = Field(1000, ge=1, description="Seed nodes, edges or graphs in a step, for each trainer.")
     epochs: int = Field(10, ge=1, description="Passes over the training seeds.")
     lr: float = Field(0.003, gt=0, description="Adam's learning rate.")
+    lr_schedule: Literal["constant", "cosine", "linear"] = Field(
+        "constant", description="cosine and linear lower the learning rate to 0 over --epochs."
+    )
+    warmup_steps: int = Field(0, ge=0, description="Steps over which the learning rate first rises to its value.")
+    init_from: str | None = Field(
+        None, description="A run whose best weights to start from. Settings that you leave out are that run's."
+    )
     weight_decay: float = Field(0, ge=0, description="Adam's L2 penalty.")
     dropout: float = Field(0.5, ge=0, lt=1, description="The dropout rate between layers.")
     normalize_features: bool = Field(False, description="Scale each feature row to an L1 norm of 1.")
@@ -134,6 +141,7 @@ CHANGEABLE_ON_RESUME = (
     "tensorboard",
     "sample_on",
     "labels",  # the path; the content is compared
+    "init_from",  # it is read only until the first checkpoint
 )
 
 

@@ -1,8 +1,9 @@
 """Learned input rows for node types without features, sharded among the trainers."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,8 +19,12 @@ from graphshard.trainer.run.checkpoint import Sharded
 from graphshard.trainer.runtime.device import free_memory_on, to_device
 from graphshard.trainer.runtime.ranks import Ranks
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _SHARD_BYTES = 64 << 20
+_NO_IDS = hashlib.sha256().hexdigest()
 _COPIES = 4  # the weights, Adam's two moments, and the best epoch's weights
 _GPU_SHARE = 0.5  # of its free memory, which leaves the rest for the model and features
 
@@ -51,7 +56,7 @@ class EmbeddingTable(Sharded):
         device: torch.device,
     ) -> None:
         self._manifest, self._ranks, self.types, self.width, self._lr = client.manifest, ranks, types, width, lr
-        manifest, placement = client.manifest, ranks.placement
+        self._client, manifest, placement = client, client.manifest, ranks.placement
         # A slot is a node's position among the learned nodes, in ID order. A host's trainers share its slots evenly.
         is_learned = np.isin(np.arange(len(manifest.range_starts) - 1) % len(manifest.node_types), self.types)
         self._slot_starts = np.cumsum([0, *np.diff(manifest.range_starts) * is_learned])
@@ -75,7 +80,6 @@ class EmbeddingTable(Sharded):
         _initialise(weight.numpy(), self._keys, stream(Purpose.EMBEDDING, seed))
         weight = weight.to(self._home)
         self.tables = {"weight": weight, "mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
-        self._saved_keys = self._keys  # they differ if the node types come in another order
         self._steps = 0
         self._lookups: list[_Lookup] = []
 
@@ -101,7 +105,7 @@ class EmbeddingTable(Sharded):
         return {manifest.node_types[index].name: piece for index, piece in learned}
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, lr_scale: float = 1) -> None:
         """Send the gradients since the last step to the rows' owners, which sum them and update once."""
         if not self._lookups:
             return
@@ -128,7 +132,7 @@ class EmbeddingTable(Sharded):
 
         self._steps += 1
         new_mean, new_square = average(mean, gradient, _BETAS[0]), average(square, gradient.square_(), _BETAS[1])
-        rate = self._lr * (1 - _BETAS[1] ** self._steps) ** 0.5 / (1 - _BETAS[0] ** self._steps)
+        rate = lr_scale * self._lr * (1 - _BETAS[1] ** self._steps) ** 0.5 / (1 - _BETAS[0] ** self._steps)
         weight.index_add_(0, touched, new_mean.div_(new_square.sqrt_().add_(_EPSILON)).mul_(moves), alpha=-rate)
 
     def own_rows(self, positions: np.ndarray) -> np.ndarray:
@@ -150,15 +154,6 @@ class EmbeddingTable(Sharded):
     def load_header(self, header: dict[str, Any]) -> None:
         if header["width"] != self.width:
             raise InputError(f"The saved embeddings have width {header['width']}, and these have {self.width}.")
-        saved, own = header["nodes"], self.header()["nodes"]
-        if {name: ids for name, (ids, _) in saved.items()} != {name: ids for name, (ids, _) in own.items()}:
-            raise InputError(
-                f"The model learned an embedding for each {' and '.join(header['nodes'])} node, and this graph "
-                "has other nodes. Give those types features, or train on this graph."
-            )
-        manifest = self._manifest
-        shifts = np.array([saved[k.name][1] - own[k.name][1] if k.name in own else 0 for k in manifest.node_types])
-        self._saved_keys = self._keys + shifts[manifest.types_of(self.nodes)]
         self._steps = header["steps"]
 
     def own_slots(self) -> range:
@@ -167,16 +162,62 @@ class EmbeddingTable(Sharded):
     def shards(self) -> Iterator[tuple[range, dict[str, Tensor]]]:
         step = _SHARD_BYTES // (4 * self.width * len(self.tables)) + 1
         for start in range(0, len(self._keys), step):
+            from graphshard.trainer.features.shard_ids import pack_ids, text_ids  # loads pyarrow
+
             span = slice(start, start + step)
             shard = {name: table[span].to("cpu", copy=True) for name, table in self.tables.items()}
-            yield self.own_slots()[span], {"keys": torch.from_numpy(self._keys[span].copy()), **shard}
+            ids = pack_ids(text_ids(self._client, self.nodes[span]))
+            yield self.own_slots()[span], {"keys": torch.from_numpy(self._keys[span].copy()), "ids": ids, **shard}
 
     def load_shard(self, shard: dict[str, Tensor]) -> None:
-        _, mine, theirs = np.intersect1d(self._saved_keys, shard.pop("keys").numpy(), True, return_indices=True)
+        _, mine, theirs = np.intersect1d(self._keys, shard.pop("keys").numpy(), True, return_indices=True)
+        shard.pop("ids", None)
         for name, rows in shard.items():
             if name not in self.tables:
                 self.tables[name] = torch.zeros_like(self.tables["weight"])
             self.tables[name][mine] = rows[theirs].to(self.tables[name])
+
+    def adopt(
+        self,
+        header: dict[str, Any],
+        shards: Iterable[dict[str, Tensor]],
+        ids_of: Callable[[dict[str, Tensor]], "pa.Array"],
+    ) -> dict[str, tuple[int, int]]:
+        """A collective that takes a saved table's best rows, for the nodes that have the same type and user's ID.
+
+        `ids_of` gives a shard's IDs as text. Returns for each type how many rows were taken, and how many stay fresh.
+        """
+        from graphshard.partition.store.id_index import IdIndex
+        from graphshard.trainer.features.shard_ids import text_ids
+
+        manifest, weight, saved = self._manifest, self.tables["weight"], header["nodes"]
+        kinds, types = [manifest.node_types[index] for index in self.types], manifest.types_of(self.nodes)
+        rows = [np.flatnonzero(types == index) for index in self.types]
+        renumbered = {
+            kind.name: IdIndex(text_ids(self._client, self.nodes[own]))
+            for kind, own in zip(kinds, rows, strict=True)
+            if saved[kind.name][0] != kind.ids_sha256
+        }
+        taken = np.zeros(len(kinds), np.int64)
+        for shard in shards:
+            keys, best = shard["keys"].numpy(), shard.get("best", shard["weight"])
+            ids = ids_of(shard) if renumbered else None
+            for at, (index, kind, own) in enumerate(zip(self.types, kinds, rows, strict=True)):
+                first = saved[kind.name][1]
+                end = min((start for _, start in saved.values() if start > first), default=np.inf)
+                # A type without nodes has the same first key as the next one.
+                theirs = np.flatnonzero((keys >= first) & (keys < end) & (saved[kind.name][0] != _NO_IDS))
+                if ids is not None and kind.name in renumbered:
+                    found = renumbered[kind.name].rows_of(ids.take(theirs))
+                    mine, theirs = own[found[found >= 0]], theirs[found >= 0]
+                else:
+                    own_keys = self._keys[own] - manifest.key_starts[index]
+                    _, left, right = np.intersect1d(own_keys, keys[theirs] - first, True, return_indices=True)
+                    mine, theirs = own[left], theirs[right]
+                weight[mine] = best[theirs].to(weight)
+                taken[at] += len(mine)
+        totals = self._ranks.sum(taken).tolist()
+        return {kind.name: (count, kind.count - count) for kind, count in zip(kinds, totals, strict=True)}
 
 
 @kernel

@@ -39,8 +39,13 @@ class Scratch:
         Shares have about equal numbers of edges.
         """
         placement, parts = self.ranks.placement, self.client.owned.values()
-        nodes = np.concatenate([np.empty(0, np.int64), *(np.arange(part.start, part.stop) for part in parts)])
-        work = self._work_before(nodes := nodes if marks is None else nodes[marks[nodes] != 0])
+        own = (
+            np.arange(part.start, part.stop)
+            if marks is None
+            else np.flatnonzero(marks[part.start : part.stop]) + part.start
+            for part in parts
+        )
+        work = self._work_before(nodes := np.concatenate([np.empty(0, np.int64), *own]))
         return nodes[work[:-1] * placement.trainers_per_host // max(work[-1], 1) == placement.local_rank]
 
     def in_windows(self, nodes: np.ndarray, edges: int) -> Iterator[np.ndarray]:

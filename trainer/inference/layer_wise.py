@@ -65,23 +65,29 @@ class Inference:
         # What a user's model needs beyond the batch. `_find_degree_reads` sets both before each pass.
         self._with_rim = False
         self._out_degrees: list[Table] = []
+        self._kept_inputs: dict[int, Table] | None = None
         self._planned_hops = self._hops if encoder.has_hop_steps else 1
+
+    def keep_inputs(self) -> None:
+        """Publish the learned embeddings once for all later passes. They must not change any more."""
+        self._kept_inputs = self._publish_inputs()[1]
 
     def plan(self, wanted: np.ndarray) -> Plan:
         """For each hop, this rank's share of the nodes to compute so that every rank gets its `wanted` outputs."""
-        marks = np.zeros(self._client.manifest.num_nodes, np.uint8)
-        marks[wanted] = 1
+        marks = np.zeros(self._client.manifest.num_nodes, np.bool_)
+        marks[wanted] = True
         plan: Plan = []
         for depth in range(self._planned_hops):
             for nodes in self._scratch.in_windows(plan[0], _REACH_EDGES) if plan else ():
-                marks[self._client.sample(nodes, replace(self._queries[depth - 1], details=False)).src] = 1
-            marks = np.unpackbits(self._ranks.union(np.packbits(marks)), count=len(marks))
+                marks[self._client.sample(nodes, replace(self._queries[depth - 1], details=False)).src] = True
+            if self._ranks.size > 1:
+                marks = np.unpackbits(self._ranks.union(np.packbits(marks)), count=len(marks)).view(np.bool_)
             plan.insert(0, self._scratch.own_share(marks))
         return plan
 
     def outputs(self, plan: Plan) -> Iterator[Outputs]:
         """The model's outputs for this rank's share of the wanted nodes. Consume all of it."""
-        in_use, inputs = self._publish_inputs()
+        in_use, inputs = self._publish_inputs() if self._kept_inputs is None else ([], self._kept_inputs)
         if not isinstance(self._encoder, Stack):
             self._find_degree_reads(plan[-1], inputs)
         source: dict[int, Table] | Table = inputs

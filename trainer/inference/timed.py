@@ -50,6 +50,9 @@ class TimedInference(Inference):
         other._now = time  # noqa: SLF001
         return other
 
+    def keep_inputs(self) -> None:
+        """Nothing is published here: each batch looks its embeddings up."""
+
     def outputs(self, plan: Plan) -> Iterator[Outputs]:
         return (outputs for _, outputs in self._forward_at(plan[0][:, None], None))
 

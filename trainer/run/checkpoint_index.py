@@ -6,9 +6,10 @@ from typing import Any
 
 from graphshard.common.files import fingerprint_of
 from graphshard.errors import InputError
-from graphshard.trainer.run.store import RunStore, as_json
+from graphshard.trainer.run.store import FileStore, as_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+FIRST_WITH_IDS = 3  # the first version whose embeddings are stored with the user's IDs
 FOLDER = "checkpoints"
 MANIFEST = "manifest.json"
 
@@ -33,21 +34,20 @@ def folder_of(number: int) -> str:
     return f"{FOLDER}/{number:06d}"
 
 
-def numbers(run: RunStore) -> list[int]:
+def numbers(run: FileStore) -> list[int]:
     """The numbers of all checkpoint folders, finished or not, newest first."""
     return sorted((int(name) for name in run.sizes(FOLDER) if name.isdecimal()), reverse=True)
 
 
-def finish(run: RunStore, number: int, notes: dict[str, Any]) -> None:
-    """Write the manifest of the files that are in the checkpoint's folder."""
+def finish(run: FileStore, number: int, notes: dict[str, Any], files: dict[str, tuple[int, str]]) -> None:
+    """Write the manifest of these files, each with its size and SHA-256."""
     folder = folder_of(number)
-    sizes = run.sizes(folder)
-    checksums = {name: run.checksum(f"{folder}/{name}") for name in sizes}
+    sizes, checksums = ({name: entry[i] for name, entry in files.items()} for i in (0, 1))
     manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **notes, "files": sizes, "sha256": checksums}))
     run.write(f"{folder}/{MANIFEST}", as_json({**manifest, "fingerprint": fingerprint_of(manifest)}))
 
 
-def opened(run: RunStore, number: int) -> Saved | None:
+def opened(run: FileStore, number: int) -> Saved | None:
     """A finished checkpoint, or None if its manifest is damaged."""
     name = f"{folder_of(number)}/{MANIFEST}"
     try:
@@ -63,7 +63,7 @@ def opened(run: RunStore, number: int) -> Saved | None:
         return None
 
 
-def latest(run: RunStore, *, verify: bool = True) -> Saved | None:
+def latest(run: FileStore, *, verify: bool = True) -> Saved | None:
     """The newest checkpoint that is not damaged; None if the run has none at all. `verify` reads all its files."""
     passed_over: dict[int, str] = {}
     for number in numbers(run):
@@ -82,7 +82,7 @@ def latest(run: RunStore, *, verify: bool = True) -> Saved | None:
     return None
 
 
-def _first_damaged(run: RunStore, saved: Saved, sizes: dict[str, int]) -> str | None:
+def _first_damaged(run: FileStore, saved: Saved, sizes: dict[str, int]) -> str | None:
     checksums = saved.manifest.get("sha256")
     for name, size in saved.manifest["files"].items():
         path = f"{saved.folder}/{name}"
@@ -92,7 +92,7 @@ def _first_damaged(run: RunStore, saved: Saved, sizes: dict[str, int]) -> str | 
     return None
 
 
-def require_same_best(run: RunStore, saved: Saved) -> None:
+def require_same_best(run: FileStore, saved: Saved) -> None:
     """Raise unless the fallback checkpoint has the same best weights as the newer, damaged one."""
     if saved.passed_over:
         newest, best = opened(run, max(saved.passed_over)), saved.manifest.get("best_epoch")

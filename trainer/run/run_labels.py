@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Labels, Manifest
 from graphshard.trainer.config.settings import TrainConfig
-from graphshard.trainer.run.store import LABELS_FILE, RunStore
+from graphshard.trainer.run.store import LABELS_FILE, FileStore
 
 _FORMAT_VERSION = 1
 
@@ -34,7 +34,7 @@ class RunLabels:
         target = [manifest.node_types[self.node_type].name]
         return config.model_copy(update={"target": target}), self.applied_to(manifest)
 
-    def write(self, run: RunStore) -> None:
+    def write(self, run: FileStore) -> None:
         about = {"node_type": self.node_type, "labels": self.labels.model_dump(), "origin": self.origin}
         metadata = {"graphshard": json.dumps({"format_version": _FORMAT_VERSION, **about})}
         table, sink = self.columns.append_column("row", self.rows), pa.BufferOutputStream()
@@ -42,7 +42,7 @@ class RunLabels:
         run.write(LABELS_FILE, sink.getvalue().to_pybytes())
 
     @classmethod
-    def read(cls, run: RunStore) -> "RunLabels":
+    def read(cls, run: FileStore) -> "RunLabels":
         try:
             table = pq.read_table(pa.BufferReader(run.read(LABELS_FILE)), page_checksum_verification=True)
             about = json.loads(table.schema.metadata[b"graphshard"])

@@ -7,29 +7,25 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from graphshard.common.files import checksum, is_out_of_room, partial_name, publish, write_error
 from graphshard.errors import InputError
 
 STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE = "log.jsonl", "epochs.jsonl", "metrics.json", "model.pt"
 REPORT_FILE, RUN_FILE, JOB_FILE, LOG_FOLDER = "report.html", "run.json", "job.json", "logs"
-LABELS_FILE = "run-labels.parquet"
-RUN_NAMES = (STEP_LOG, EPOCH_LOG, METRICS_FILE, MODEL_FILE, JOB_FILE, LOG_FOLDER, REPORT_FILE, RUN_FILE, LABELS_FILE)
+LABELS_FILE, BREAKDOWN_FILE = "run-labels.parquet", "breakdown.json"
+RESULT_FILES = (METRICS_FILE, MODEL_FILE, BREAKDOWN_FILE)
+RUN_NAMES = (*RESULT_FILES, STEP_LOG, EPOCH_LOG, JOB_FILE, LOG_FOLDER, REPORT_FILE, RUN_FILE, LABELS_FILE)
 
 
-class RunStore(Protocol):
+class FileStore(Protocol):
     """Named files. A name is a relative path with `/`. Every method raises an InputError if it fails."""
 
     def write(self, name: str, content: bytes) -> None:
         """Store a file. It appears whole or not at all."""
 
     def read(self, name: str) -> bytes: ...
-
-    def append(self, name: str, content: bytes) -> None: ...
-
-    def truncate(self, name: str, size: int | None) -> int:
-        """Cut a log to at most `size` bytes, if that is given. Make it durable, and return its size."""
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The finished entries of a subfolder."""
@@ -41,6 +37,22 @@ class RunStore(Protocol):
 
     def remove(self, name: str) -> None:
         """Delete a file or a subfolder, if it is there."""
+
+
+class RunStore(FileStore, Protocol):
+    """A `FileStore` that can also keep logs."""
+
+    def append(self, name: str, content: bytes) -> None: ...
+
+    def truncate(self, name: str, size: int | None) -> int:
+        """Cut a log to at most `size` bytes, if that is given. Make it durable, and return its size."""
+
+
+def is_whole_zip(file: Path | IO[bytes]) -> bool:
+    with suppress(Exception), zipfile.ZipFile(file) as archive:  # zipfile raises many kinds on a damaged header
+        # torch skips a member that is marked as a folder, and returns whatever its buffer held.
+        return archive.testzip() is None and not any(entry.external_attr for entry in archive.infolist())
+    return False
 
 
 def as_json(content: Any) -> bytes:
@@ -85,11 +97,8 @@ class FolderStore:
             return checksum(path)
 
     def unzips(self, name: str) -> bool:
-        # zipfile raises many kinds of error on a damaged header.
-        with self._using(name, "read") as path, suppress(Exception), zipfile.ZipFile(path) as archive:
-            # torch skips a member that is marked as a folder, and returns whatever its buffer held.
-            return archive.testzip() is None and not any(entry.external_attr for entry in archive.infolist())
-        return False
+        with self._using(name, "read") as path:
+            return is_whole_zip(path)
 
     def remove(self, name: str) -> None:
         with self._using(name, "remove") as path:

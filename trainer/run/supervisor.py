@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from graphshard.common.messages import Message
 from graphshard.trainer.run.events import Notice
-from graphshard.trainer.run.store import RunStore
+from graphshard.trainer.run.store import FileStore, RunStore
 
 
 def _warn_in_this_process(event: Message) -> None:
@@ -21,3 +21,10 @@ class Supervisor:
     exchange: RunStore  # temporary files to and from the launcher: queries and predictions
     report: Callable[[Message], object] = _warn_in_this_process
     stop_requested: threading.Event = field(default_factory=threading.Event)
+    shared: FileStore | None = None  # --checkpoints
+    source: FileStore | None = None  # the checkpoints of the run to predict with, or to start from
+
+    @property
+    def checkpoints(self) -> FileStore:
+        """Where this run's checkpoints and labels are."""
+        return self.shared or self.run

@@ -10,7 +10,9 @@ from graphshard.trainer.runtime.placement import Placement
 
 
 class Ranks:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, cpu_group: dist.ProcessGroup | None = None) -> None:
+        """`cpu_group` is for CPU tensors, where the default process group takes none."""
+        self._group = cpu_group
         self.placement, self.rank, self.size = placement, placement.rank, placement.world_size
 
     def barrier(self) -> None:
@@ -31,7 +33,7 @@ class Ranks:
     def _reduce(self, values: np.ndarray, operation: Any) -> np.ndarray:
         result = np.array(values)
         if self.size > 1 and result.size:
-            dist.all_reduce(torch.from_numpy(result), operation)
+            dist.all_reduce(torch.from_numpy(result), operation, self._group)
         return result
 
     def concatenate(self, rows: np.ndarray) -> np.ndarray:
@@ -43,7 +45,7 @@ class Ranks:
         padded[: len(rows)] = rows
         mine = torch.from_numpy(padded)
         pieces = [torch.empty_like(mine) for _ in counts]
-        dist.all_gather(pieces, mine)
+        dist.all_gather(pieces, mine, self._group)
         return np.concatenate([piece.numpy()[:count] for piece, count in zip(pieces, counts, strict=True)])
 
     def exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
@@ -51,7 +53,7 @@ class Ranks:
         if self.size == 1:
             return rows
         out = rows.new_empty((sum(received), *rows.shape[1:]))
-        dist.all_to_all_single(out, rows.contiguous(), received, sent)
+        dist.all_to_all_single(out, rows.contiguous(), received, sent, None if rows.is_cuda else self._group)
         return out
 
     def exchange_counts(self, sent: list[int]) -> list[int]:
@@ -61,5 +63,5 @@ class Ranks:
     def copy_from_first(self, tensor: torch.Tensor) -> None:
         if self.size > 1 and tensor.numel():
             on_host = tensor.cpu()
-            dist.broadcast(on_host, 0)
+            dist.broadcast(on_host, 0, self._group)
             tensor.copy_(on_host)

@@ -12,11 +12,10 @@ from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import LinkBatch
 from graphshard.trainer.loaders.kinds import EdgeBatches
 from graphshard.trainer.run.events import Metrics
-from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.sampling.seeds import EDGE, SRC
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
-from graphshard.trainer.tasks.task import Network, Rows, Task
+from graphshard.trainer.tasks.task import Asked, Network, Rows, Task
 
 
 class _Head(nn.Module):
@@ -60,10 +59,12 @@ class EdgeTask(Task):
         results = ((self._head.outputs(out[:, 0], out[:, 1]), self.labels_of(rows[span])) for span, out in ends)
         return self._head.objective.measure(results, self.ranks)
 
-    def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
+    def predict(self, request: PredictConfig, asked: Asked) -> Rows:
         from graphshard.trainer.tasks.queries import Queries
 
-        head, queries = self._head, Queries(exchange, request.queries, self.assembler, self.ranks)
+        head, queries = self._head, Queries(asked, request.queries, self.assembler, self.ranks)
+        if request.embeddings:
+            return queries.embeddings(self.inference, self.config.hidden)
         return queries.answer_pairs(
             self.inference, self.config.hidden, lambda src, dst, _: head.objective.columns(head.outputs(src, dst))
         )

@@ -17,12 +17,11 @@ from graphshard.trainer.loaders.kinds import GraphBatches
 from graphshard.trainer.loaders.maker import Share
 from graphshard.trainer.models.encoder import Inputs
 from graphshard.trainer.run.events import Metrics
-from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.runtime.prefetch import run_ahead
 from graphshard.trainer.sampling.seeds import NODE
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
-from graphshard.trainer.tasks.task import Network, Rows, Task
+from graphshard.trainer.tasks.task import Asked, Network, Rows, Task
 
 
 class _GraphNetwork(Network):
@@ -80,15 +79,20 @@ class GraphTask(Task):
         results = ((self.network.head(h), y) for _, h, y in self._pooled(self._own_seeds(split)))
         return self.network.objective.measure(results, self.ranks)
 
-    def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
+    def predict(self, request: PredictConfig, asked: Asked) -> Rows:
         import pyarrow as pa
 
         from graphshard.trainer.tasks.predictions import UserIds, vectors
+        from graphshard.trainer.tasks.queries import Queries
 
         if request.embeddings and self.config.model not in BUILT_IN_MODELS:
             raise InputError("--embeddings of graphs needs a built-in model.")
         placement, ids = self.ranks.placement, UserIds(self.client, self._type)
-        graphs = ids.nodes()[placement.local_rank :: placement.trainers_per_host]
+        if request.queries:
+            found = Queries(asked, request.queries, self.assembler, self.ranks).find("id", self._type)
+            graphs = np.array_split(found, self.ranks.size)[self.ranks.rank]
+        else:
+            graphs = ids.nodes()[placement.local_rank :: placement.trainers_per_host]
         for nodes, h, _ in self._pooled(np.stack([graphs] * 3, axis=1)):  # as seed rows; their keys are not used
             columns = {"id": ids.of(nodes), **self.network.objective.columns(self.network.head(h))}
             if request.embeddings:

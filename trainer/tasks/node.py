@@ -16,11 +16,10 @@ from graphshard.trainer.loaders.batch import Batch
 from graphshard.trainer.loaders.kinds import NodeBatches
 from graphshard.trainer.loaders.maker import BatchMaker
 from graphshard.trainer.run.events import Metrics
-from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.sampling.seeds import NODE
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.objective import Objective
-from graphshard.trainer.tasks.task import Network, Rows, Task
+from graphshard.trainer.tasks.task import Asked, Network, Rows, Task
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -67,12 +66,12 @@ class NodeTask(Task):
         results = ((out.rows, self.assembler.labels(self._type, out.nodes)) for out in self.inference.outputs(plan))
         return self._objective.measure(results, self.ranks)
 
-    def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
+    def predict(self, request: PredictConfig, asked: Asked) -> Rows:
         if request.embeddings and not self.encoder.shows_hidden(self.is_timed):
             raise InputError(
                 "--embeddings needs a model with a hidden layer and a `layer_step` method; with times, a built-in one."
             )
-        return self._for_queries(request, exchange) if request.queries else self._for_all(request)
+        return self._for_queries(request, asked) if request.queries else self._for_all(request)
 
     def _columns(self, outputs: Tensor, hidden: Tensor | None) -> dict[str, "pa.Array"]:
         from graphshard.trainer.tasks.predictions import vectors
@@ -90,10 +89,10 @@ class NodeTask(Task):
             hidden = out.hidden if request.embeddings else None
             yield pa.table({"id": ids.of(out.nodes), **self._columns(out.rows, hidden)})
 
-    def _for_queries(self, request: PredictConfig, exchange: RunStore) -> Rows:
+    def _for_queries(self, request: PredictConfig, asked: Asked) -> Rows:
         from graphshard.trainer.tasks.queries import Queries
 
-        queries, width = Queries(exchange, request.queries, self.assembler, self.ranks), len(self._objective.names)
+        queries, width = Queries(asked, request.queries, self.assembler, self.ranks), len(self._objective.names)
         nodes = queries.find("id", self._type)[:, None]
         for share, out in queries.outputs(self.inference, nodes, width, request.embeddings):
             hidden = out[:, 0, width:] if request.embeddings else None

@@ -12,6 +12,7 @@ from graphshard.partition.store.manifest import Labels
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.metrics import average_precision, mean_roc_auc
 from graphshard.trainer.runtime.ranks import Ranks
+from graphshard.trainer.tasks.tally import Tally
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -24,7 +25,8 @@ class Objective(nn.Module):
 
     def __init__(self, labels: Labels) -> None:
         super().__init__()
-        self.kind, self.names = labels.kind, labels.names
+        self.kind, self.names, self._labels = labels.kind, labels.names, labels
+        self.tally = Tally(labels)  # of the last split that was measured
         # Regression targets are standardised, so that one --lr suits any scale.
         self.register_buffer("mean", torch.tensor(labels.mean), persistent=False)
         self.register_buffer("spread", torch.tensor(labels.spread), persistent=False)
@@ -51,9 +53,11 @@ class Objective(nn.Module):
         ranked = {"class": int(width == 2), "multilabel": width, "regression": 0}[self.kind]  # the ROC AUC columns
         totals, sums = np.zeros(2), np.zeros((5, width))
         scores, truths = [np.empty((0, ranked))], [np.empty((0, ranked), np.float16)]
+        self.tally = Tally(self._labels)
         for outputs, y in results:
             totals += len(y), float(self(outputs, y).sum(dtype=torch.float64))
             out, truth = outputs.cpu().numpy().astype(np.float64), y.cpu().numpy()
+            self.tally.add(out, truth)
             if self.kind == "class":
                 sums[0, 0] += (out.argmax(1) == truth).sum()
                 out, truth = out[:, -1:] - out[:, :1], truth[:, None]

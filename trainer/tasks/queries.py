@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from torch import Tensor
 
 from graphshard.errors import InputError
-from graphshard.trainer.config.settings import QUERIES_FILE
 from graphshard.trainer.inference.layer_wise import Inference
 from graphshard.trainer.loaders.assembler import Assembler
-from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.runtime.ranks import Ranks
-from graphshard.trainer.tasks.predictions import UserIds
+from graphshard.trainer.tasks.predictions import UserIds, vectors
 
 Answer = Callable[[Tensor, Tensor, np.ndarray], dict[str, pa.Array]]  # from both ends' rows and the edge types
 
@@ -21,8 +18,9 @@ Answer = Callable[[Tensor, Tensor, np.ndarray], dict[str, pa.Array]]  # from bot
 class Queries:
     """Every method is a collective. A query's `type` is in the model's numbering."""
 
-    def __init__(self, exchange: RunStore, origin: str | None, assembler: Assembler, ranks: Ranks) -> None:
-        self.table = pq.read_table(pa.BufferReader(exchange.read(QUERIES_FILE))).combine_chunks()
+    def __init__(self, asked: pa.Table | None, origin: str | None, assembler: Assembler, ranks: Ranks) -> None:
+        assert asked is not None
+        self.table = asked.combine_chunks()
         self._origin, self._ranks = origin, ranks
         self._client, self._alignment = assembler.features.client, assembler.alignment
 
@@ -71,3 +69,9 @@ class Queries:
         """This rank's share of the pairs, each with the columns of `answer`."""
         for rows, out in self.outputs(inference, np.stack([self.find("src"), self.find("dst")], 1), width):
             yield self.answered(rows, answer(out[:, 0], out[:, 1], self.types[rows]))
+
+    def embeddings(self, inference: Inference, width: int) -> Iterator[pa.Table]:
+        """This rank's share of the nodes, each with its outputs. Here `type` is a node type, the same for all."""
+        nodes = self.find("id", self._alignment.stored_node_type[self.types[0]])[:, None]
+        for rows, out in self.outputs(inference, nodes, width):
+            yield self.answered(rows, {"embedding": vectors(out[:, 0].cpu().numpy())})

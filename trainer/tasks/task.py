@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Optional
 
 import numpy as np
 import torch
@@ -31,7 +31,6 @@ from graphshard.trainer.loaders.maker import BatchMaker
 from graphshard.trainer.models.custom import Custom
 from graphshard.trainer.models.encoder import Encoder, Inputs, Stack, least_parameters
 from graphshard.trainer.run.events import Metrics
-from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import free_memory_on
 from graphshard.trainer.sampling.labor_codes import publish_labor_codes
@@ -43,6 +42,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Rows = Iterator["pa.Table"]  # pyarrow is imported only to predict, which saves memory in training
+Asked = Optional["pa.Table"]
+_LABEL_CELLS = 1 << 24  # read at once
 _BYTES_PER_WEIGHT = 16  # with its gradient and Adam's two moments
 
 
@@ -100,8 +101,8 @@ class Task(ABC):
         """The metrics of a split that is not empty. A collective."""
 
     @abstractmethod
-    def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
-        """A collective: this rank's share of the rows. `exchange` holds the user's queries, if there are any."""
+    def predict(self, request: PredictConfig, asked: Asked) -> Rows:
+        """A collective: this rank's share of the rows. `asked` holds the user's queries, if there are any."""
 
     def ranked_against(self) -> str | None:
         """For links: the candidates that the metrics rank each edge among."""
@@ -109,11 +110,8 @@ class Task(ABC):
 
     def loader(self, on_step: Callable[[Step, BatchCost], None] | None = None) -> Loader[Any]:
         """A loader of the training split. A collective."""
-        if weights := self.config.class_weights:
-            (objective,) = (module for module in self.network.modules() if isinstance(module, Objective))
-            objective.weigh_classes(
-                self._balanced(len(objective.names)) if weights == "balanced" else np.array(weights)
-            )
+        if (weights := self.config.class_weights) and self.objective:
+            self.objective.weigh_classes(self._balanced() if weights == "balanced" else np.array(weights))
         batches = self._batches(self._assembler(self.seen.training_queries()), self.selection(Split.TRAIN))
         if self.config.sample_on == "device":
             batches.sample_on_device()
@@ -132,11 +130,26 @@ class Task(ABC):
         """The labels of these seeds."""
         return self.assembler.labels(self.selection(None).types[0], rows[:, NODE].copy())
 
-    def _balanced(self, classes: int) -> np.ndarray:
+    @property
+    def objective(self) -> Objective | None:
+        """None for links, which have no labels."""
+        return next((module for module in self.network.modules() if isinstance(module, Objective)), None)
+
+    def breakdown(self) -> dict[str, Any]:
+        """A collective: each class's scores and the baseline's, on the split that was evaluated last."""
+        assert self.objective
+        return self.objective.tally.summary(self._training_frequencies(), self.ranks)
+
+    def _training_frequencies(self) -> np.ndarray:
+        assert self.objective
+        rows, width = self._own_seeds(Split.TRAIN), len(self.objective.names)
+        pieces = np.array_split(rows, len(rows) * width // _LABEL_CELLS + 1)
+        counts = [self.objective.tally.frequencies(self.labels_of(some).cpu().numpy()) for some in pieces]
+        return self.ranks.sum(np.sum(counts, axis=0))
+
+    def _balanced(self) -> np.ndarray:
         """Weights under which each class of the training split counts the same, and the mean seed counts 1."""
-        counts = self.ranks.sum(
-            np.bincount(self.labels_of(self._own_seeds(Split.TRAIN)).cpu().numpy(), minlength=classes)
-        )
+        counts = self._training_frequencies()[0]
         return counts.sum() / np.count_nonzero(counts) / counts.clip(1)
 
     def times_of(self, rows: np.ndarray) -> np.ndarray | None:

@@ -10,10 +10,11 @@ from graphshard import InputError
 from graphshard.launcher.backends.choice import find_hosts, share_parts
 from graphshard.launcher.backends.config import ClusterConfig
 from graphshard.launcher.backends.ssh import Entry, read_hosts
-from graphshard.launcher.cli.flags import settings_from
 from graphshard.launcher.job.addresses import choose_addresses
 from graphshard.launcher.job.devices import plan_devices
+from graphshard.launcher.job.fleet import hosts_to_drop
 from graphshard.launcher.protocol.messages import Address, Described, Gpu
+from graphshard.launcher.workflows.settings import settings_from
 from tests.support import ROOT
 
 LOOPBACK, DOCKER = Address("lo", "127.0.0.1", "8"), Address("docker0", "172.17.0.1", "16")
@@ -143,3 +144,16 @@ def test_flags_switch_off_and_clear_what_the_file_sets(tmp_path):
         ClusterConfig, {"tls": False, "stage": "none", "interface": "", "trainers_per_host": "none"}, file
     )
     assert config == ClusterConfig()
+
+
+@pytest.mark.parametrize(
+    ("unreachable", "lost", "dropped"),
+    [
+        ({0: [1], 1: [0, 2], 2: [1]}, set(), {1}),  # its ssh link still works
+        ({1: [0], 2: [0]}, {0}, set()),
+        ({0: [2], 2: [0], 1: []}, set(), {2}),  # one link between two hosts
+        ({0: [2, 3], 1: [2, 3], 2: [0, 1], 3: [0, 1]}, set(), {2, 3}),
+    ],
+)
+def test_few_hosts_are_dropped_for_broken_links(unreachable, lost, dropped):
+    assert hosts_to_drop(unreachable, lost) == dropped

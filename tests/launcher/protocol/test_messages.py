@@ -69,6 +69,8 @@ def test_an_order_arrives_as_the_same_objects(program):
         environment={"A": ODD},
         default_environment={},
         code={},
+        direct_stores={"checkpoints": ODD},
+        has_source=True,
     )
     heard, _ = carried([order])
     assert (type(heard.program), heard.placement, heard.model_dump()) == (type(program), placement, order.model_dump())

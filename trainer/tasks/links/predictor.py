@@ -10,7 +10,6 @@ from graphshard.partition.store.manifest import View
 from graphshard.trainer.config.settings import PredictConfig
 from graphshard.trainer.inference.layer_wise import Embed, Inference
 from graphshard.trainer.loaders.assembler import Assembler
-from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.tasks.links.decoder import Decoder
 from graphshard.trainer.tasks.links.known_edges import KnownEdges, in_edges
@@ -31,10 +30,12 @@ class LinkPredictor:
         self._ids = [UserIds(self._client, index) for index in range(len(self._manifest.vertex_types))]
         self._assembler = assembler
 
-    def rows(self, request: PredictConfig, exchange: RunStore) -> Iterator[pa.Table]:
+    def rows(self, request: PredictConfig, asked: pa.Table | None) -> Iterator[pa.Table]:
         if request.queries is None:
             return self._embeddings()
-        queries = Queries(exchange, request.queries, self._assembler, self._ranks)
+        queries = Queries(asked, request.queries, self._assembler, self._ranks)
+        if request.embeddings:
+            return queries.embeddings(self._inference, self._decoder.width)
         if request.top_k:
             return self._top_k(queries, request)
         return queries.answer_pairs(self._inference, self._decoder.width, self._scores)

@@ -13,13 +13,12 @@ from graphshard.trainer.inference.timed import TimedInference
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.kinds import LinkBatches
 from graphshard.trainer.run.events import Metrics
-from graphshard.trainer.run.store import RunStore
 from graphshard.trainer.sampling.seeds import EDGE, SRC
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.tasks.links.decoder import Decoder, DirectedDecoder, VariationalDecoder
 from graphshard.trainer.tasks.links.ranking import TIMED_CANDIDATES, Ranker, rank_in_time, summarise
 from graphshard.trainer.tasks.links.recommending import Recommender
-from graphshard.trainer.tasks.task import Network, Rows, Task
+from graphshard.trainer.tasks.task import Asked, Network, Rows, Task
 
 
 class LinkTask(Task):
@@ -85,7 +84,7 @@ class LinkTask(Task):
             return f"{min(self.config.candidates, TIMED_CANDIDATES)} random destinations"
         return self._ranker.description()
 
-    def predict(self, request: PredictConfig, exchange: RunStore) -> Rows:
+    def predict(self, request: PredictConfig, asked: Asked) -> Rows:
         from graphshard.trainer.tasks.links.predictor import LinkPredictor
 
-        return LinkPredictor(self.inference, self.decoder, self.assembler, self.ranks).rows(request, exchange)
+        return LinkPredictor(self.inference, self.decoder, self.assembler, self.ranks).rows(request, asked)

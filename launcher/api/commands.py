@@ -1,0 +1,114 @@
+"""`graphshard.train` and `graphshard.predict`."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from graphshard.common.files import needing_room
+from graphshard.errors import ClusterError, InputError
+from graphshard.launcher.api.keywords import PredictKeywords, StrPath, TrainKeywords
+from graphshard.launcher.job.signals import Interrupted
+from graphshard.launcher.protocol.failures import Failure
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished training run. It can stand wherever the path of a run folder can.
+
+    Attributes:
+        folder: The run folder.
+        metrics: The content of its metrics.json: the best `epoch`, and its `val` and `test` metrics.
+
+    Example:
+        print(run.metrics["test"]["accuracy"])
+    """
+
+    folder: Path
+    metrics: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def train(parts: StrPath, *, out: StrPath, config: StrPath | None = None, **settings: Unpack[TrainKeywords]) -> Run:
+    """Train a model as `graphshard train` does, or resume training it, and return the run.
+
+    The trainers are processes of their own, which an interrupt ends. Under torchrun, every rank must call it.
+
+    Args:
+        parts: The folder that `partition` wrote.
+        out: The run folder.
+        config: A YAML file of settings. Keyword arguments override it.
+        **settings: The command's other flags, with underscores for hyphens.
+
+    Example:
+        run = gs.train("parts/", out="run/", model="sage", fanout=[10, 10], epochs=5, local_hosts=2)
+    """
+    from graphshard.launcher.workflows import training
+
+    with public_errors():
+        return Run(Path(out).absolute(), training.train(Path(parts), Path(out), _path(config), settings))
+
+
+def predict(
+    run: StrPath,
+    *,
+    out: StrPath,
+    graph: StrPath | None = None,
+    embeddings: bool = False,
+    pairs: StrPath | None = None,
+    nodes: StrPath | None = None,
+    top_k: int | None = None,
+    known: Literal["train", "all"] | None = None,
+    model: str | None = None,
+    force: bool = False,
+    **settings: Unpack[PredictKeywords],
+) -> Path:
+    """Write a trained model's predictions as `graphshard predict` does, and return the file's path.
+
+    Args:
+        run: The folder that `train` wrote.
+        out: The .parquet, .csv or .xlsx file to write.
+        graph: Other parts, whose types and columns have the same names.
+        embeddings: Add each node's embedding.
+        pairs: For link and edge models: a table of the `src`, `dst` pairs to score.
+        nodes: A table with `id`: the nodes to label, or to find partners for.
+        top_k: For link models: how many partners. By default 10.
+        known: For link models: the edges whose partners to leave out. By default all.
+        model: FILE.py:Class, if your model's file has moved.
+        force: Replace `out`.
+        **settings: The command's other flags, with underscores for hyphens.
+
+    Example:
+        gs.predict("run/", out="predictions.parquet", local_hosts=2)
+    """
+    from graphshard.launcher.workflows import prediction
+
+    asked = prediction.Asked(_path(graph), embeddings, _path(pairs), _path(nodes), top_k, known, model)
+    with public_errors():
+        prediction.predict(Path(run), Path(out), asked, force, settings)
+    return Path(out).absolute()
+
+
+def _path(given: StrPath | None) -> Path | None:
+    return None if given is None else Path(given)
+
+
+@contextmanager
+def public_errors() -> Iterator[None]:
+    """Raise another process's error as its public class, and hand a signal on once the job has cleaned up."""
+    try:
+        with needing_room("a file"):
+            yield
+    except Failure as failure:
+        error = (InputError if failure.exit_code == InputError.exit_code else ClusterError)(str(failure))
+        error.exit_code = failure.exit_code
+        raise error from None
+    except Interrupted as interrupted:
+        if interrupted.number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        signal.raise_signal(interrupted.number)
+        raise

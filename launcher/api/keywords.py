@@ -1,0 +1,80 @@
+"""The types of the keyword arguments that stand for flags. A test holds them equal to the settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+StrPath = str | os.PathLike[str]
+
+
+class ConnectKeywords(TypedDict, total=False):
+    device: Literal["auto", "cpu", "cuda"]
+    cache: str
+    gpu_cache: str
+    scratch: StrPath
+    checkpoints: StrPath
+    interface: str
+    timeout: float
+    tls: bool
+
+
+class PredictKeywords(ConnectKeywords, total=False):
+    local_hosts: int
+    hosts: StrPath
+    stage: StrPath
+    ssh: str
+    python: str
+    env: Mapping[str, str]
+    trainers_per_host: int
+    max_restarts: int
+    servers: StrPath
+    min_hosts: int
+    encoding: str
+    delimiter: str
+    comment: str
+    date_order: Literal["dmy", "mdy", "ymd"]
+
+
+class TrainKeywords(PredictKeywords, total=False):
+    task: Literal["node", "link", "edge", "graph"]
+    model: str
+    target: str | Sequence[str]
+    labels: StrPath
+    label_kind: Literal["class", "multilabel", "regression"]
+    fanout: str | int | Sequence[int | str | Mapping[str, int | str]]
+    hidden: int
+    batch_size: int
+    epochs: int
+    lr: float
+    lr_schedule: Literal["constant", "cosine", "linear"]
+    warmup_steps: int
+    init_from: StrPath
+    weight_decay: float
+    dropout: float
+    normalize_features: bool
+    featureless: Literal["learned", "degree"]
+    patience: int
+    metric: str
+    eval_every: int
+    seed: int
+    shuffle: Literal["local", "global"]
+    checkpoint_every: int
+    precision: Literal["float32", "float64", "bf16"]
+    inductive: bool
+    weighted: bool
+    sampling: Literal["uniform", "labor", "latest"]
+    window: str | float
+    edge_features: bool
+    class_weights: str | Sequence[float]
+    sample_on: Literal["host", "device"]
+    heads: int
+    order: int
+    bases: int
+    blocks: int
+    decoder: Literal["dot", "distmult", "directed"]
+    negatives: int
+    negatives_from: Literal["uniform", "degree", "batch"]
+    exclude_targets: Literal["batch", "none"]
+    candidates: int
+    model_args: Mapping[str, Any]
+    tensorboard: bool

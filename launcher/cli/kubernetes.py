@@ -1,0 +1,101 @@
+"""`graphshard kubernetes`."""
+
+import re
+import secrets
+from importlib.resources import files
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal
+
+import typer
+import yaml
+
+from graphshard.errors import InputError
+
+_LABEL = r"[a-z]([a-z0-9-]{0,50}[a-z0-9])?"  # a pod's host name adds its index, and may have 63 characters
+_SUBDOMAIN = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+_QUANTITY = r"\d+(\.\d+)?([KMGT]i|[kMGT])"
+
+
+def kubernetes(
+    context: typer.Context,
+    command: Annotated[Literal["train", "predict", "launch"], typer.Argument(help="The command that the pods run.")],
+    arguments: Annotated[list[str], typer.Argument(metavar="-- ARGS...", help="Its arguments. Paths are the pods'.")],
+    image: Annotated[str, typer.Option(help="An image built from deploy/kubernetes/Dockerfile.")],
+    volume: Annotated[str, typer.Option(help="The claim of a volume that all pods can mount, with the parts.")],
+    name: Annotated[str, typer.Option(help="Of the Job, its Service and its Secret.")] = "graphshard",
+    namespace: Annotated[str | None, typer.Option(help="Default: kubectl's current one.")] = None,
+    nodes: Annotated[int, typer.Option(min=1, max=100_000, help="Pods, each of which is one host.")] = 2,
+    gpus: Annotated[int, typer.Option(min=0, max=256, help="GPUs, and so trainers, in each pod.")] = 0,
+    cpus: Annotated[int | None, typer.Option(min=1, help="CPUs for each pod.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Memory for each pod, such as 64Gi.")] = None,
+    mount: Annotated[str, typer.Option(help="Where the volume is in a pod. It is the working folder.")] = "/data",
+    restarts: Annotated[int, typer.Option(min=0, max=10_000, help="How often all pods may fail and resume.")] = 10,
+    secret: Annotated[
+        list[str] | None, typer.Option(help="A Secret whose keys become variables, as for S3. May be repeated.")
+    ] = None,
+) -> None:
+    """Print a manifest that runs a job under torchrun, for `kubectl apply`."""
+    _require("--name", name, _LABEL, "up to 52 small letters, digits and hyphens, starting with a letter")
+    _require("--namespace", namespace, r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "small letters, digits and hyphens")
+    for flag, value in [("--volume", volume), *(("--secret", each) for each in secret or ())]:
+        _require(flag, value, _SUBDOMAIN, "an object's name: small letters, digits, dots and hyphens")
+    _require("--image", image, r"[\w][\w./:@-]*", "a name like registry.example/graphshard:1")
+    _require("--memory", memory, _QUANTITY, "a size like 64Gi")
+    if not mount.startswith("/") or ":" in mount or str(PurePosixPath(mount)) in ("/", "/tmp", "/dev/shm"):
+        raise InputError(f"--mount must be an absolute path of its own, like /data, not {mount!r}.")
+    _check_arguments(context, command, arguments)
+
+    service, job = yaml.safe_load_all((files("graphshard") / "deploy" / "kubernetes" / "job.yaml").read_text())
+    token = {"apiVersion": "v1", "kind": "Secret", "metadata": {}, "immutable": True}
+    token["stringData"] = {"token": secrets.token_urlsafe(32)}
+    for item in (token, service, job):
+        item["metadata"] = {"name": name, **({"namespace": namespace} if namespace else {})}
+    service["spec"]["selector"] = dict.fromkeys(service["spec"]["selector"], name)
+    job["spec"] |= {"completions": nodes, "parallelism": nodes, "backoffLimit": nodes * restarts}
+    pod = job["spec"]["template"]["spec"]
+    pod["subdomain"], pod["volumes"][0]["persistentVolumeClaim"]["claimName"] = name, volume
+
+    (container,) = pod["containers"]
+    launch = {"--nnodes": nodes, "--nproc-per-node": max(gpus, 1), "--master-addr": f"{name}-0.{name}"}
+    container["command"] = [_with_value(word, launch) for word in container["command"]]
+    container["args"] = [word.replace("$", "$$") for word in (command, *arguments)]  # or $(NAME) would be expanded
+    container["image"], container["workingDir"], container["volumeMounts"][0]["mountPath"] = image, mount, mount
+    container["env"][0]["valueFrom"]["secretKeyRef"]["name"] = name
+    limits = {"nvidia.com/gpu": gpus, "cpu": cpus, "memory": memory}
+    container["resources"]["limits"] = {resource: amount for resource, amount in limits.items() if amount}
+    if secret:
+        container["envFrom"] = [{"secretRef": {"name": each}} for each in secret]
+    print(yaml.dump_all([token, service, job], Dumper=_Dumper, sort_keys=False), end="")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that kubectl might take for a number or a switch, such as 1e-3 or `n`, and PyYAML would not."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_plain = re.fullmatch(r"[A-Za-z/][\w./-]+|--?[a-z][\w=.-]*", data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _with_value(word: str, values: dict[str, Any]) -> str:
+    flag = word.partition("=")[0]
+    return f"{flag}={values[flag]}" if flag in values else word
+
+
+def _require(flag: str, value: str | None, pattern: str, wanted: str) -> None:
+    if value is not None and not re.fullmatch(pattern, value, re.ASCII):
+        raise InputError(f"{flag} must be {wanted}, not {value!r}.")
+
+
+def _check_arguments(context: typer.Context, command: str, arguments: list[str]) -> None:
+    """Refuse here what every pod would refuse at every restart."""
+    from graphshard.launcher.torchrun.seat import require_no_launcher_flags
+    from graphshard.launcher.workflows.settings import TrainFlags, settings_from
+
+    root: Any = context.find_root().command
+    given = root.commands[command].make_context(f"graphshard {command}", list(arguments)).params
+    flags = {key: value for key, value in given.items() if key in TrainFlags.model_fields}
+    flags = {key: list(value) if isinstance(value, tuple) else value for key, value in flags.items()}
+    require_no_launcher_flags(settings_from(TrainFlags, flags))

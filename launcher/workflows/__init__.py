@@ -1,0 +1,1 @@
+"""`train` and `predict` from settings to files, for the commands and the Python functions alike."""

@@ -1,0 +1,158 @@
+"""Jobs under plain torchrun on two test hosts, and the command of a Kubernetes pod."""
+
+import json
+import re
+import shutil
+import signal
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from tests.support import SCRIPTS, TORCHRUN, Gate, assert_same_weights, cli, losses, processes, running, wait_for
+
+pytestmark = pytest.mark.cluster
+
+
+@contextmanager
+def torchrun(cluster, *command, each=1, restarts=0, env=None, folders=(None, None)):
+    meeting = f"--nnodes 2 --nproc-per-node {each} --max-restarts {restarts} --master-addr {cluster.hosts[0].ip}"
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                running(
+                    meeting,
+                    f"--node-rank {index}",
+                    *command,
+                    program=TORCHRUN,
+                    prefix=cluster.hosts[index].command(),
+                    env=cluster.environment | (env[index] if env else {}),
+                    cwd=folders[index],
+                )
+            )
+            for index in range(2)
+        ]
+
+
+def finished(cluster, hosts, succeeds=True):
+    statuses, printed = zip(*(host.finish() for host in hosts), strict=True)
+    assert [status == 0 for status in statuses] == [succeeds] * 2, "\n".join(printed)
+    wait_for(lambda: not cluster.job_processes(), 15)
+    return printed
+
+
+@pytest.fixture(scope="module")
+def launched(cluster, plain, tmp_path_factory):
+    gate = Gate(tmp_path_factory.mktemp("launched"))
+    cli("train", plain.parts(4), gate.flags, cluster.over_ssh(2), **cluster.on_head)
+    return gate.run
+
+
+def test_killed_processes_and_a_restart_give_the_launchers_weights(cluster, plain, launched, tmp_path):
+    gate = Gate(tmp_path, limit=3)
+    with torchrun(
+        cluster, "-m graphshard train", plain.parts(4), gate.flags, "--scratch", tmp_path / "s", restarts=2
+    ) as hosts:
+        hosts[0].until(gate.reached)
+        processes(gate.run, "server")[1].kill()
+        gate.hold_at(10)
+        hosts[0].until(gate.reached)
+        processes(gate.run, "trainer")[1].kill()
+        hosts[0].until(lambda: "Resuming from the checkpoint at step 8" in hosts[0].printed())
+        gate.open()
+        printed = finished(cluster, hosts)[0]
+    assert re.search(r"Rank 1 on host \S+ \(parts 2 to 3\) died", printed) and "Restarting it" in printed
+    assert losses(gate.run) == losses(launched) and (gate.run / "report.html").exists()
+    assert_same_weights(gate.run, launched)
+    assert not list((tmp_path / "s").iterdir())
+
+
+def test_a_lost_link_and_a_killed_torchrun_leave_nothing(cluster, plain, tmp_path):
+    gate = Gate(tmp_path, limit=2)
+    with torchrun(cluster, "-m graphshard train", plain.parts(4), gate.flags, "--timeout 15") as hosts:
+        hosts[0].until(gate.reached)
+        with cluster.link_cut(1):
+            hosts[1].process.kill()
+            assert "is lost: nothing has come from it" in finished(cluster, hosts, succeeds=False)[0]
+
+
+def test_python_on_private_disks_with_two_trainers_a_host(cluster, typed, tmp_path):
+    """Each host has only its own parts, and embeddings and predictions still reach rank 0's folder."""
+    folders = [tmp_path / name for name in "ab"]
+    for folder, others in zip(folders, ("*-000[23]", "*-000[01]"), strict=True):
+        shutil.copytree(typed.parts(4), folder / "parts", ignore=shutil.ignore_patterns(others))
+    (tmp_path / "both.py").write_text(
+        "import graphshard as gs\n"
+        "run = gs.train('parts', out='run', hidden=8, epochs=1, batch_size=5, device='cpu')\n"
+        "print('kept', run.metrics['epoch'])\n"
+        "gs.predict(run, out='p.parquet', graph='parts', device='cpu')\n"
+    )
+    with torchrun(cluster, tmp_path / "both.py", each=2, folders=folders) as hosts:
+        assert [text.count("kept 1") for text in finished(cluster, hosts)] == [2, 2]
+    assert sorted(pq.read_table(folders[0] / "p.parquet")["id"].to_pylist()) == list(range(90))
+    assert len(list(folders[0].glob("run/checkpoints/*/shard-*"))) == 4
+    assert [path.name for path in folders[1].iterdir()] == ["parts"]
+
+    with torchrun(cluster, "-m graphshard train parts --out run", folders=folders[::-1]) as hosts:
+        assert all("has a newer checkpoint in its run folder" in text for text in finished(cluster, hosts, False))
+
+
+@pytest.mark.parametrize(("how", "token"), [("own-group", {}), ("tls", {"GRAPHSHARD_TOKEN": "t" * 32})])
+def test_a_script_that_connects(cluster, typed, tmp_path, how, token):
+    with torchrun(cluster, SCRIPTS / "under_torchrun.py", typed.parts(4), tmp_path, how, env=[token] * 2) as hosts:
+        finished(cluster, hosts)
+    first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
+    assert sorted(first["seen"] + second["seen"]) == np.flatnonzero(typed.split == "train").tolist()
+    assert first["gradient"] == second["gradient"] != 0 and len(list(tmp_path.glob("run/checkpoints/*/shard-*"))) == 2
+    assert second["refusal"] == ("UNAUTHENTICATED" if how == "own-group" else None)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [(("", ""), "ZeroDivisionError: on rank 1"), (("a" * 16, "b" * 16), "another GRAPHSHARD_TOKEN")],
+)
+def test_every_host_shows_why_the_job_failed(cluster, typed, tmp_path, tokens, message):
+    env = [{"GRAPHSHARD_TOKEN": token} if token else {} for token in tokens]
+    with torchrun(cluster, SCRIPTS / "under_torchrun.py", typed.parts(4), tmp_path, "fail", env=env) as hosts:
+        assert all(message in text for text in finished(cluster, hosts, succeeds=False))
+
+
+@contextmanager
+def pods(cluster, manifest, folder):
+    """Runs each pod's command as the kubelet would, with its variables, and the name that the Service gives pod 0."""
+    secret, service, job = yaml.safe_load_all(manifest)
+    pod = job["spec"]["template"]["spec"]
+    (container,), name = pod["containers"], job["metadata"]["name"]
+    assert pod["subdomain"] == service["metadata"]["name"]
+    (folder / "hosts").write_text(f"127.0.0.1 localhost\n{cluster.hosts[0].ip} {name}-0.{pod['subdomain']}\n")
+    with ExitStack() as stack:
+        started = []
+        for index in range(job["spec"]["completions"]):
+            env = {"JOB_COMPLETION_INDEX": str(index)}
+            for item in container["env"]:
+                env[item["name"]] = item.get("value") or secret["stringData"][item["valueFrom"]["secretKeyRef"]["key"]]
+            command = [
+                re.sub(r"\$\$|\$\((\w+)\)", lambda found, env=env: env[found[1]] if found[1] else "$", word)
+                for word in container["command"] + container["args"]
+            ]
+            enter = f'hostname {name}-{index} && mount --bind "$0" /etc/hosts && exec "$@"'
+            prefix = cluster.hosts[index].command("unshare", "-mu", "sh", "-c", enter, folder / "hosts")
+            options = {"env": cluster.environment | env, "cwd": container["workingDir"]}
+            started.append(stack.enter_context(running(program=command, prefix=prefix, **options)))
+        yield started
+
+
+def test_the_pods_command_trains_and_resumes_after_an_eviction(cluster, plain, launched, tmp_path):
+    gate = Gate(tmp_path / "$(HOME) and $$", limit=2)
+    flags = ["train --name weekly --image graphshard:1 --volume data --mount", tmp_path, "--", plain.parts(4)]
+    manifest = cli("kubernetes", *flags, gate.flags).stdout
+    with pods(cluster, manifest, tmp_path) as hosts:
+        hosts[0].until(gate.reached)
+        processes(gate.run, "trainer")[1].send_signal(signal.SIGTERM)  # as its torchrun does on an eviction
+        gate.open()
+        assert "Stopped on request, at a checkpoint" in finished(cluster, hosts, succeeds=False)[0]
+    with pods(cluster, manifest, tmp_path) as hosts:
+        assert "Resuming from the checkpoint at step 3" in finished(cluster, hosts)[0]
+    assert losses(gate.run) == losses(launched)

@@ -1,0 +1,161 @@
+"""`--init-from`, and learned embeddings on a newer graph."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import graphshard as gs
+from tests.support import DATA, ROOT, cli, cut_files, losses, needs_data, read_back, result_of, table, train_here
+
+LINKS = {"task": "link", "hidden": 8, "fanout": "all", "dropout": 0, "batch_size": 100, "epochs": 1}
+SPEC = """
+nodes: {user: {file: users.csv}, item: {file: items.csv}}
+edges: {buys: {file: buys.csv, from: user, to: item, reverse: true}}
+"""
+
+
+def shop(folder, users, items, parts=2, spec=SPEC):
+    """A user's purchases depend on its ID alone. Users and items have some IDs in common."""
+    pairs = [(u, i) for u in sorted(users, key=str) for i in sorted(items) if (int(str(u).lstrip("u")) + i) % 3 == 0]
+    split = ["val" if at % 7 == 0 else "train" for at in range(len(pairs))]
+    files = {"users.csv": table("id", users), "items.csv": table("id", items), "graph.yaml": spec}
+    return cut_files(folder, {**files, "buys.csv": table("src,dst,split", *zip(*pairs, strict=True), split)}, parts)
+
+
+def vectors(task):
+    """Each learned row, by type and user's ID."""
+    table, manifest = task.embeddings, task.client.manifest
+    types = manifest.types_of(table.nodes)
+    return {
+        (manifest.node_types[kind].name, str(task.client.user_ids(kind, table.nodes[[at]])[0])): row.tolist()
+        for at, (kind, row) in enumerate(zip(types, table.tables["weight"], strict=True))
+    }
+
+
+@pytest.fixture(scope="module")
+def last_week(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    parts = shop(folder, range(20), range(12))
+    return parts, folder / "run", vectors(train_here(parts, folder / "run", **LINKS | {"epochs": 3, "lr": 0.05})._task)
+
+
+@settings(max_examples=6)
+@given(st.permutations(range(3, 26)), st.permutations(range(12)), st.booleans(), st.integers(1, 3))
+def test_embeddings_follow_their_ids(last_week, tmp_path_factory, users, items, has_text_id, parts):
+    _, run, before = last_week
+    users = [*users, "u99"] if has_text_id else users
+    swapped = SPEC.replace(
+        "user: {file: users.csv}, item: {file: items.csv}", "item: {file: items.csv}, user: {file: users.csv}"
+    )
+    newer = shop(tmp_path_factory.mktemp("newer"), users, items, parts, swapped if parts == 2 else SPEC)
+    with pytest.warns(UserWarning, match=f"user: 17 carried over, {len(users) - 17} new") as caught:
+        after = vectors(gs.load(run, graph=newer)._task)
+    assert "item: 12 carried over, 0 new" in str(caught[0].message)
+    assert {key: after[key] for key in before if key in after} == {key: before[key] for key in before if key in after}
+    fresh = [tuple(row) for key, row in after.items() if key not in before]
+    assert len(set(fresh) - set(map(tuple, before.values()))) == len(users) - 17
+
+
+def test_the_command_takes_the_runs_settings_on_two_hosts_and_resumes_without_it(last_week, tmp_path):
+    source, newer = shutil.copytree(last_week[1], tmp_path / "source"), shop(tmp_path, range(24, 1, -1), range(12))
+    flags = ["train", newer, "--out", tmp_path / "run", "--init-from", source, "--device cpu --lr 1e-12"]
+    done = cli(*flags, "--local-hosts 2 --epochs 1")
+    assert "user: 18 carried over, 5 new; item: 12 carried over, 0 new" in done.stderr
+    model = gs.load(tmp_path / "run")
+    assert (model.settings["hidden"], model.settings["task"]) == (8, "link")
+    assert vectors(model._task)["user", "7"] == pytest.approx(last_week[2]["user", "7"], abs=1e-6)
+    torch.testing.assert_close(*(torch.load(run / "model.pt") for run in (source, tmp_path / "run")))
+    shutil.rmtree(source)
+    assert "Resuming" in cli(*flags, "--epochs 2").stdout
+
+
+def test_new_classes_keep_the_old_outputs(tmp_path):
+    def graph(classes, **options):
+        rows = np.arange(30)
+        nodes = table("id,label,split", rows, np.array(classes)[rows % len(classes)], ["train"] * 30)
+        files = {"edges.csv": table("src,dst", rows, rows[::-1]), "nodes.csv": nodes, "x.npy": np.eye(30, 4, dtype="f")}
+        return cut_files(tmp_path, files, **options)
+
+    old = graph(["b", "c"])
+    then = train_here(old, tmp_path / "old", hidden=4, epochs=1)._task.network.state_dict()
+    with pytest.raises(
+        gs.InputError, match=r"labels b,c, and these are the class labels a,b,c\. Partition with --like"
+    ):
+        gs.train(graph(["a", "b", "c"]), out=tmp_path / "new", init_from=tmp_path / "old")
+    with pytest.warns(UserWarning, match="Starting from"):
+        warm = train_here(
+            graph(["a", "b", "c"], like=old), tmp_path / "new", hidden=4, lr=1e-12, init_from=str(tmp_path / "old")
+        )
+    now = warm._task.network.state_dict()
+    assert any(len(now[name]) == 3 for name in then)
+    torch.testing.assert_close({name: now[name][: len(rows)] for name, rows in then.items()}, dict(then))
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"hidden": 16}, "has --hidden 8, not 16"),
+        ({"model": "gat"}, "has --model rgcn, not gat"),
+        ({"fanout": "3,3"}, r"has 1 hop\(s\), not 2"),
+        ({"init_from": "nowhere"}, "nowhere holds no checkpoint"),
+        ({"spec": SPEC.replace(", reverse: true", "")}, "edge types buys, rev_buys, and this graph has buys"),
+    ],
+)
+def test_what_does_not_fit_is_refused_before_any_process_starts(last_week, tmp_path, changed, message):
+    parts = shop(tmp_path, range(20), range(12), spec=changed.pop("spec", SPEC))
+    with pytest.raises(gs.InputError, match=message):
+        gs.train(parts, out=tmp_path / "run", **{"init_from": last_week[1], **changed})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_format_1_run_takes_its_ids_from_its_parts(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1/typed", tmp_path / "copy")
+    old = read_back(folder / "parts")
+    before = vectors(gs.load(folder / "run", graph=folder / "parts")._task)
+    names, files, spec = [kind.name for kind in old.manifest.node_types], {}, {"nodes": {}, "edges": {}}
+    for kind in old.manifest.node_types:
+        nodes = [node for node in old.nodes if node.type == kind.name][::-1]
+        files[f"{kind.name}.csv"] = table("id", [node.id for node in nodes] + ([] if kind.features else ["newcomer"]))
+        spec["nodes"][kind.name] = {"file": f"{kind.name}.csv"}
+        if kind.features:
+            files[f"{kind.name}.npy"] = np.array([node.x for node in nodes], np.float32)
+            spec["nodes"][kind.name]["features"] = f"{kind.name}.npy"
+    for kind in old.manifest.edge_types:
+        edges = [edge for edge in old.edges if edge.type == kind.name]
+        files[f"{kind.name}.csv"] = table("src,dst", [e.src for e in edges], [e.dst for e in edges])
+        spec["edges"][kind.name] = {"file": f"{kind.name}.csv", "from": names[kind.src], "to": names[kind.dst]}
+    newer = cut_files(tmp_path, {**files, "graph.yaml": json.dumps(spec)}, 2)
+
+    (folder / "run/run.json").write_text(json.dumps({"parts": str(tmp_path / "gone")}))
+    with pytest.raises(gs.InputError, match=r"kept their IDs only in its parts\. Put those back in"):
+        gs.load(folder / "run", graph=newer)
+    (folder / "run/run.json").write_text(json.dumps({"parts": str(folder / "parts")}))
+    with pytest.warns(UserWarning, match="carried over, 1 new"):
+        after = vectors(gs.load(folder / "run", graph=newer)._task)
+    assert before and {key: after[key] for key in before} == before
+
+
+@needs_data
+def test_one_epoch_from_last_weeks_model_beats_one_from_scratch(tmp_path):
+    """The newer graph has the latest tenth of the ratings too. Both hold out the same earlier ones."""
+    ratings = pd.read_csv(DATA / "movielens_small/edges_user__rates__movie.csv.gz").sort_values("timestamp")
+    ratings["split"] = np.random.default_rng(0).choice(["train", "val", "test"], len(ratings), p=[0.96, 0.02, 0.02])
+    spec = "edges: {rates: {file: ratings.csv, from: user, to: movie, reverse: true}}\nnodes: {user: , movie: }"
+    old, new = (
+        cut_files(tmp_path, {"graph.yaml": spec, "ratings.csv": rows[["src", "dst", "split"]].to_csv(index=False)}, 2)
+        for rows in (ratings[: len(ratings) * 10 // 11], ratings)
+    )
+    chosen = LINKS | {"model": "gcn", "hidden": 32, "fanout": "10", "lr": 0.01, "batch_size": 4096, "eval_every": 9}
+    train_here(old, tmp_path / "old", **chosen | {"epochs": 4})
+    train_here(new, tmp_path / "cold", **chosen)
+    with pytest.warns(UserWarning, match=r"user: \d+ carried over, [1-9]\d* new"):
+        train_here(new, tmp_path / "warm", **chosen, init_from=str(tmp_path / "old"))
+    cold, warm = (result_of(tmp_path / name)["test"] for name in ("cold", "warm"))
+    assert warm["roc_auc"] > cold["roc_auc"] and warm["mrr"] > cold["mrr"]
+    assert losses(tmp_path / "warm")[0] < losses(tmp_path / "cold")[0]
