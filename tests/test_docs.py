@@ -1,6 +1,5 @@
 """The manual's commands run, and its flags and links exist."""
 
-import json
 import os
 import re
 import shutil
@@ -16,12 +15,13 @@ from graphshard.common.settings import validate
 from graphshard.common.yaml_files import read_yaml
 from graphshard.launcher.cli.main import build_app
 from graphshard.partition.config.spec import GraphSpec
-from tests.support import DATA, ROOT, cut, needs_data, table
+from tests.support import DATA, ROOT, cut, needs_data, result_of, table
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples/README.md"])
 TUTORIAL = ROOT / "docs/tutorial.md"
 OTHER_PROGRAMS = {"--gpus-per-node", "--gpus-per-task", "--gpus-per-socket", "--ntasks-per-gpu", "--gres", "--gpu-bind"}
-OTHER_PROGRAMS |= {"--hint", "--signal", "--workspace", "--only", "--rounds"}
+OTHER_PROGRAMS |= {"--hint", "--signal", "--workspace", "--only", "--rounds", "--no-kill"}
+OTHER_PROGRAMS |= {"--nnodes", "--nproc-per-node", "--node-rank", "--master-addr"}
 
 
 def blocks(page, *languages):
@@ -62,7 +62,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
         for line in (line for line in shown.splitlines() if "bottleneck" not in line):
             pattern = re.sub(r"\d[\d,]*", r"[\\d,]+", re.escape(line)).replace(re.escape("..."), ".*")
             assert re.search(f"^{pattern}$", printed, re.MULTILINE), f"{line}\n{printed}"
-    assert json.loads((tmp_path / "run/metrics.json").read_text())["test"]["hits@10"] == pytest.approx(0.36, abs=0.04)
+    assert result_of(tmp_path / "run")["test"]["hits@10"] == pytest.approx(0.36, abs=0.04)
 
 
 @pytest.mark.manual
@@ -83,6 +83,27 @@ def test_a_pages_commands_run(dgl, plain, tmp_path, page):
         else:
             (tmp_path / "example.yaml").write_text(text)
             validate(GraphSpec, read_yaml(tmp_path / "example.yaml"), page)
+
+
+@pytest.mark.manual
+@needs_data
+@pytest.mark.parametrize(
+    ("guide", "metric", "least", "rows"),
+    [
+        ("formula1", "roc_auc", 0.68, 859),
+        ("college-msg", "average_precision", 0.9, 2),
+        ("bitcoin-otc", "roc_auc", 0.8, 2),
+        ("movielens", "recall@10", 0.025, 6100),
+    ],
+)
+def test_a_guide_goes_from_raw_files_to_a_forecast(tmp_path, guide, metric, least, rows):
+    """With two epochs. `make accuracy` runs them in full."""
+    folder = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("data"))
+    (folder / "data").symlink_to(DATA)
+    for _, text in blocks(ROOT / f"docs/guides/{guide}.md", "bash"):
+        run_block(text.replace("--local-hosts 2", "--local-hosts 2 --epochs 2"), folder)
+    assert result_of(folder / "run")["test"][metric] > least
+    assert len((folder / "forecast.csv").read_text().splitlines()) == 1 + rows
 
 
 @pages(PAGES)

@@ -1,4 +1,4 @@
-"""Every example, on two local hosts."""
+"""The examples, on two local hosts. test_docs.py runs those that have a guide."""
 
 import json
 import re

@@ -44,6 +44,7 @@ def install_and_try(folder, python, source):
     assert "Wrote 20,000 rows" in here("graphshard demo --out demo")
     assert "--undirected" in here("partition --help")
     assert "#SBATCH --nodes=3" in here("graphshard slurm train --nodes 3 -- parts --out run")
+    assert "completions: 3" in here("graphshard kubernetes train --nodes 3 --image i --volume v -- parts --out run")
     return here
 
 
