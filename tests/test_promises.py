@@ -12,7 +12,7 @@ import graphshard as gs
 from graphshard.launcher.cli.main import build_app
 from graphshard.partition.config.spec import EdgeSpec, GraphSpec, NodeSpec
 from graphshard.server.rpc import graph_pb2
-from tests.support import ROOT, cli, losses, predict_here, read_back, train_here
+from tests.support import ROOT, cli, cut_files, losses, predict_here, read_back, train_here
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -56,7 +56,9 @@ def contents(parts):
     return {"nodes": [vars(node) for node in graph.nodes], "edges": [vars(edge) for edge in graph.edges]}
 
 
-@pytest.mark.parametrize("name", ["format-1/typed", "format-1/small-graphs", "format-2/missing-cells"])
+@pytest.mark.parametrize(
+    "name", ["format-1/typed", "format-1/small-graphs", "format-2/missing-cells", "format-3/embeddings-by-id"]
+)
 def test_released_parts_and_checkpoints_open(name, tmp_path):
     """`run` holds the first epoch of two. The fixtures must never be made again."""
     folder = shutil.copytree(FIXTURES / name, tmp_path / "copy")
@@ -68,3 +70,18 @@ def test_released_parts_and_checkpoints_open(name, tmp_path):
     assert rows == [{**row, "score": pytest.approx(row["score"], abs=1e-5)} for row in expected["predictions"]]
     train_here(parts, run, **expected["settings"], epochs=2)
     assert losses(run) == pytest.approx(expected["losses"], abs=1e-5)
+
+
+def test_a_released_checkpoint_carries_its_embeddings_by_id_without_its_parts(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-3/embeddings-by-id", tmp_path / "copy")
+    expected = json.loads((folder / "expected.json").read_text())["predictions"]
+    shutil.rmtree(folder / "parts")
+    header, *rows = (folder / "nodes.csv").read_text().splitlines()
+    files = {
+        "nodes.csv": "\n".join([header, "newcomer,,", *rows[::-1]]),
+        "edges.csv": (folder / "edges.csv").read_text(),
+    }
+    with pytest.warns(UserWarning, match="6 carried over, 1 new"):
+        model = gs.load(folder / "run", graph=cut_files(tmp_path, files))
+    found = model.predict([row["id"] for row in expected]).to_pylist()
+    assert found == [{**row, "score": pytest.approx(row["score"], abs=1e-5)} for row in expected]

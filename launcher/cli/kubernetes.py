@@ -58,7 +58,8 @@ def kubernetes(
     (container,) = pod["containers"]
     launch = {"--nnodes": nodes, "--nproc-per-node": max(gpus, 1), "--master-addr": f"{name}-0.{name}"}
     container["command"] = [_with_value(word, launch) for word in container["command"]]
-    container["args"] = [word.replace("$", "$$") for word in (command, *arguments)]  # or $(NAME) would be expanded
+    # Kubernetes expands $(NAME) and then torchrun $name, and each turns $$ into $.
+    container["args"] = [word.replace("$", "$$$$") for word in (command, *arguments)]
     container["image"], container["workingDir"], container["volumeMounts"][0]["mountPath"] = image, mount, mount
     container["env"][0]["valueFrom"]["secretKeyRef"]["name"] = name
     limits = {"nvidia.com/gpu": gpus, "cpu": cpus, "memory": memory}

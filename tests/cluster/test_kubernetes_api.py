@@ -97,6 +97,6 @@ def test_a_filled_manifest_is_stored_as_it_was_meant(create, flags):
     pod = job["spec"]["template"]
     (container,) = pod["spec"]["containers"]
     assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
-    assert container["args"] == ["train", *(word.replace("$", "$$") for word in arguments)]
+    assert container["args"] == ["train", *(word.replace("$", "$$$$") for word in arguments)]
     assert f"--nnodes={job['spec']['completions']}" in container["command"]
     assert container["resources"].get("limits", {}).get("nvidia.com/gpu") == ("8" if flags else None)

@@ -99,9 +99,11 @@ def test_python_on_private_disks_with_two_trainers_a_host(cluster, typed, tmp_pa
         assert all("has a newer checkpoint in its run folder" in text for text in finished(cluster, hosts, False))
 
 
-@pytest.mark.parametrize(("how", "token"), [("own-group", {}), ("tls", {"GRAPHSHARD_TOKEN": "t" * 32})])
-def test_a_script_that_connects(cluster, typed, tmp_path, how, token):
-    with torchrun(cluster, SCRIPTS / "under_torchrun.py", typed.parts(4), tmp_path, how, env=[token] * 2) as hosts:
+@pytest.mark.parametrize(
+    ("how", "env"), [("own-group", {"GLOO_SOCKET_IFNAME": "eth0"}), ("tls", {"GRAPHSHARD_TOKEN": "t" * 32})]
+)
+def test_a_script_that_connects(cluster, typed, tmp_path, how, env):
+    with torchrun(cluster, SCRIPTS / "under_torchrun.py", typed.parts(4), tmp_path, how, env=[env] * 2) as hosts:
         finished(cluster, hosts)
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
     assert sorted(first["seen"] + second["seen"]) == np.flatnonzero(typed.split == "train").tolist()
