@@ -33,7 +33,7 @@ FAULTS = {
     "sampling._sample": ("out[size + j] = top if taken else pick", "out[size + j] = pick", "test_sampling"),
     "relabel._by_hashing": ("out[i] = table[slot] - 1", "out[i] = count - 1", "test_sampling"),
     "cache_sets.claim": ("LOADING if is_loading[index, way] else HIT", "HIT", "test_cache"),
-    "remote_sums._choose": (" and src[edge] != node", " and src[edge] != -1", "test_fewer_rows or TestNodes"),
+    "remote_sums._choose": (" and src[end] != node", " and src[end] != -1", "test_fewer_rows or TestNodes"),
     "source_codes": ("if taken[slot] == code:", "if taken[slot] == -2:", "test_labor"),
     "load_resident": ("some := ids[start", "some := ids[::-1][start", "test_loaders"),
     "share_out": (

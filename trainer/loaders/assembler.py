@@ -85,7 +85,8 @@ class Assembler:
             rows = fetch_sums(self._client, self.stored_features[0], folded, weights)
         cost.rows["remote"] += len(rows)
         with cost.timing("copy", self.mover.device):
-            summed = Summed(*map(self.mover.move, (folded.dst, folded.counts, rows)))
+            columns = folded.dst, folded.counts, rows, folded.rest, folded.order, folded.indptr
+            summed = Summed(*map(self.mover.move, columns))
         return replace(subgraph, blocks=[replace(subgraph.blocks[0], summed=summed), *subgraph.blocks[1:]])
 
     def subgraph(

@@ -1,7 +1,7 @@
 """Has other hosts sum the outermost hop's features, so that one row travels for a node instead of one for each edge.
 
-Only a node whose sampled neighbours are all on one other host is summed there. That host adds them in the order
-that the layer would, so the result has the same bits on any cluster shape.
+A node's leading neighbours are summed there, as far as they are all on one other host. That host adds them in the
+order that the layer would, and the layer goes on from that sum, so the result has the same bits on any cluster shape.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,13 @@ from torch import Tensor
 from graphshard.common.kernel import kernel
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.gather import last_not_above, sum_runs
+from graphshard.server.kernels.sampling import concatenated_ranges
 from graphshard.server.rpc.bulk import LONGEST_RUN, Sums
 from graphshard.server.tables import Table
 from graphshard.trainer.sampling.neighbourhood import Neighbourhood
 
 Scale = Callable[[Tensor], Tensor]  # from the sources' out-degrees to their weights
+_PASSES = 2  # dropping a sum fetches its rows, which may make an earlier sum needless
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,11 @@ class Folded:
     """The edges that were taken out of a hop, to be summed where their sources are."""
 
     dst: np.ndarray  # positions among the hop's destinations
-    counts: np.ndarray  # the edges of each
+    counts: np.ndarray  # how many leading edges of each
     src: np.ndarray  # stored IDs
+    rest: np.ndarray  # these three are as in `Summed`
+    order: np.ndarray
+    indptr: np.ndarray
 
 
 def fold(
@@ -43,10 +48,19 @@ def fold(
     owner = _owners(sample.nodes, starts[:-1], client.remote_owners)
     is_free, remote = np.zeros(len(owner), np.bool_), np.flatnonzero(owner >= 0)
     is_free[remote] = is_near(sample.nodes[remote])
-    is_summed = _choose(hop.indptr, hop.src, owner, is_free, least)
-    nodes, indptr, src, *folded = _fold(sample.nodes, hop.indptr, hop.src, is_summed)
+    leading = _choose(hop.indptr, hop.src, owner, is_free, least)
+    nodes, indptr, src, *folded = _fold(sample.nodes, hop.indptr, hop.src, leading)
     hops = [*sample.hops[:-1], replace(hop, indptr=indptr, src=src, num_src=len(nodes))]
-    return Neighbourhood(nodes, hops), Folded(*folded)
+    dst, counts, ids = folded
+    return Neighbourhood(nodes, hops), Folded(dst, counts, ids, *_continuation(indptr, dst))
+
+
+def _continuation(indptr: np.ndarray, dst: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`rest`, `order` and `indptr`, as in `Summed`."""
+    rest = concatenated_ranges(indptr[dst], indptr[dst + 1])
+    before = np.append(0, np.cumsum(indptr[dst + 1] - indptr[dst]))
+    order = np.insert(len(dst) + np.arange(len(rest)), before[:-1], np.arange(len(dst)))
+    return rest, order, before + np.arange(len(before))
 
 
 def fetch_sums(client: GraphClient, table: Table, folded: Folded, weights: Tensor) -> np.ndarray:
@@ -74,48 +88,47 @@ def _owners(nodes: np.ndarray, starts: np.ndarray, owners: np.ndarray) -> np.nda
 
 @kernel
 def _choose(indptr: np.ndarray, src: np.ndarray, owner: np.ndarray, is_free: np.ndarray, least: int) -> np.ndarray:
-    """Which destinations to sum remotely. A row that is fetched anyway becomes free."""
-    is_summed = np.zeros(len(indptr) - 1, np.bool_)
-    is_free[: len(is_summed)] = True
-    for node in range(len(is_summed)):
+    """How many of each destination's leading edges to sum remotely. A row that is fetched anyway becomes free."""
+    leading = np.zeros(len(indptr) - 1, np.int64)
+    is_free[: len(leading)] = True
+    for node in range(len(leading)):
         low, high = indptr[node], indptr[node + 1]
-        is_possible = least <= high - low <= LONGEST_RUN and owner[src[low]] >= 0
-        for edge in range(low, high if is_possible else low):
-            is_possible &= owner[src[edge]] == owner[src[low]] and src[edge] != node  # some layers treat loops apart
-        is_summed[node] = is_possible
-        for edge in range(low, low if is_possible else high):
+        end, last = low, min(high, low + LONGEST_RUN)
+        while end < last and 0 <= owner[src[end]] == owner[src[low]] and src[end] != node:  # layers treat loops apart
+            end += 1
+        leading[node] = end - low if end - low >= least else 0
+        for edge in range(low + leading[node], high):
             is_free[src[edge]] = True
-    for node in range(len(is_summed)):
-        if not is_summed[node]:
-            continue
-        spared = 0
-        for edge in range(indptr[node], indptr[node + 1]):
-            spared += not is_free[src[edge]]
-        is_summed[node] = spared >= least
-        for edge in range(indptr[node], indptr[node] if is_summed[node] else indptr[node + 1]):
-            is_free[src[edge]] = True
-    return is_summed
+    for _ in range(_PASSES):
+        for node in np.flatnonzero(leading):
+            spared = 0
+            for edge in range(indptr[node], indptr[node] + leading[node]):
+                spared += not is_free[src[edge]]
+            if spared < least:
+                for edge in range(indptr[node], indptr[node] + leading[node]):
+                    is_free[src[edge]] = True
+                leading[node] = 0
+    return leading
 
 
 @kernel
-def _fold(nodes: np.ndarray, indptr: np.ndarray, src: np.ndarray, is_summed: np.ndarray) -> tuple[np.ndarray, ...]:
+def _fold(nodes: np.ndarray, indptr: np.ndarray, src: np.ndarray, leading: np.ndarray) -> tuple[np.ndarray, ...]:
     position = np.zeros(len(nodes), np.int32)
     num_dst = len(indptr) - 1
     dst, counts, ids = np.empty(num_dst, np.int64), np.empty(num_dst, np.int64), np.empty(len(src), np.int64)
     kept_indptr, kept, sums, summed, edges = np.zeros(num_dst + 1, np.int64), np.empty(len(src), np.int64), 0, 0, 0
     position[:num_dst] = 1
     for node in range(num_dst):
-        low, high = indptr[node], indptr[node + 1]
-        if is_summed[node]:
-            dst[sums], counts[sums] = node, high - low
+        low, middle, high = indptr[node], indptr[node] + leading[node], indptr[node + 1]
+        if leading[node]:
+            dst[sums], counts[sums] = node, leading[node]
             sums += 1
-            for edge in range(low, high):
+            for edge in range(low, middle):
                 ids[summed] = nodes[src[edge]]
                 summed += 1
-        else:
-            for edge in range(low, high):
-                kept[edges], position[src[edge]] = src[edge], 1
-                edges += 1
+        for edge in range(middle, high):
+            kept[edges], position[src[edge]] = src[edge], 1
+            edges += 1
         kept_indptr[node + 1] = edges
     kept_nodes, count = np.empty(len(nodes) + 1, np.int64), 0
     for i in range(len(nodes)):

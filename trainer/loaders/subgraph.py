@@ -32,11 +32,14 @@ class TypeRuns:
 
 @dataclass(frozen=True)
 class Summed:
-    """Destinations whose edges are not in their block, because another host has summed the sources' features."""
+    """Destinations whose leading edges are not in their block, because another host has summed their sources."""
 
     dst: Tensor
     counts: Tensor  # of those edges; none is a self loop
     rows: Tensor
+    rest: Tensor  # the positions of these destinations' other edges in the block
+    order: Tensor  # of `rows` and then those edges, so that each destination has a segment that starts with its sum
+    indptr: Tensor  # of those segments
 
 
 @dataclass(frozen=True)

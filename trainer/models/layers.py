@@ -46,9 +46,13 @@ def _glorot(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
 def _neighbour_sum(block: Block, h: Tensor, weights: Tensor | None, count: Tensor) -> Collected:
     """The sum over each destination's edges, and their `count`, with those added that another host has summed."""
     total = segment_sum(h, block.src, block.indptr, weights)
-    if summed := block.summed:
-        return total.index_copy_(0, summed.dst, summed.rows), count.index_copy(0, summed.dst, summed.counts)
-    return total, count
+    if not (summed := block.summed):
+        return total, count
+    rows = torch.cat([summed.rows, h[block.src[summed.rest]]])
+    if weights is not None:
+        weights = torch.cat([weights.new_ones(len(summed.dst)), weights[summed.rest]])[summed.order]
+    whole = segment_sum(rows, summed.order, summed.indptr, weights)
+    return total.index_copy_(0, summed.dst, whole), count.index_add(0, summed.dst, summed.counts)
 
 
 def _count_edges(block: Block, chosen: Tensor) -> Tensor:
