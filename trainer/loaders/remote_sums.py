@@ -100,11 +100,11 @@ def _choose(indptr: np.ndarray, src: np.ndarray, owner: np.ndarray, is_free: np.
         for edge in range(low + leading[node], high):
             is_free[src[edge]] = True
     for _ in range(_PASSES):
-        for node in np.flatnonzero(leading):
+        for node in range(len(leading)):
             spared = 0
             for edge in range(indptr[node], indptr[node] + leading[node]):
                 spared += not is_free[src[edge]]
-            if spared < least:
+            if leading[node] and spared < least:
                 for edge in range(indptr[node], indptr[node] + leading[node]):
                     is_free[src[edge]] = True
                 leading[node] = 0
