@@ -189,7 +189,8 @@ class Training:
         self._client.local.require_not_overwritten()
         if self._ranks.rank == 0:
             network = task.network.cpu()
-            weights = {"model": network.encoder.own_module().state_dict(), "head": network.head.state_dict()}
+            head = {name: weight.detach() for name, weight in network.head.named_parameters()}
+            weights = {"model": network.encoder.own_module().state_dict(), "head": head}
             write_tensors(self._supervisor.run, MODEL_FILE, weights)
             network.to(self._device)
             if breakdown:

@@ -1,5 +1,6 @@
 """`graphshard.train` and `graphshard.predict`."""
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -94,6 +95,8 @@ def predict(
 
 
 def _path(given: StrPath | None) -> Path | None:
+    if not isinstance(given, str | os.PathLike | None):
+        raise InputError(f"Expected a path, not a {type(given).__name__}. For IDs in memory, use gs.load(run).predict.")
     return None if given is None else Path(given)
 
 

@@ -96,6 +96,8 @@ class Model:
         if task == "edge":
             raise InputError("An edge model labels pairs of nodes. Call predict_pairs(src, dst).")
         if task == "link":
+            if time is not None:
+                raise InputError("Partners are found as of the graph's last time. Leave `time` out.")
             top_k = 10 if top_k is None else top_k
         elif top_k is not None or relation is not None:
             raise InputError(f"top_k and relation are for link models, and this is a {task} model.")
@@ -186,18 +188,26 @@ def _as_table(ends: dict[str, Ids], extras: dict[str, Any]) -> pa.Table:
         raise InputError("Give at least one ID.")
     for name, values in extras.items():
         if values is not None:
-            columns[name] = _as_column(name, [values] * count if np.ndim(values) == 0 else values)
+            columns[name] = _as_column(name, values if np.ndim(values) else _repeated(values, count))
     if other := next((name for name, column in columns.items() if len(column) != count), None):
         raise InputError(f"There are {count} IDs, and {len(columns[other])} values of `{other}`. Give one for each.")
     return pa.table(columns)
 
 
+def _repeated(value: Any, count: int) -> Any:
+    return np.full(count, value) if isinstance(value, np.generic) else [value] * count
+
+
 def _as_column(name: str, values: Any) -> pa.Array:
     if isinstance(values, str | int):
         raise InputError(f"Give a list of IDs, like [{values!r}].")
+    if getattr(values, "ndim", 1) != 1:
+        raise InputError(f"The values of `{name}` must be one list or column, not of shape {tuple(values.shape)}.")
+    if isinstance(values, np.ndarray) and values.dtype.kind == "M":  # Arrow has no hours, minutes or months
+        values = values.astype(np.promote_types(values.dtype, "M8[s]"))
     try:
-        return pa.array(values.cpu().numpy() if isinstance(values, torch.Tensor) else values)
-    except (pa.ArrowException, TypeError, OverflowError) as error:
+        return pa.array(values.cpu().numpy() if isinstance(values, torch.Tensor) else values, from_pandas=True)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"The values of `{name}` must be a list of one type: {error}.") from None
 
 

@@ -10,8 +10,9 @@ from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.graph.label_column import LabelColumn
 from graphshard.partition.graph.labels import LabelRows, reviewed
+from graphshard.partition.graph.like import Earlier
 from graphshard.partition.graph.splits import split_column
-from graphshard.partition.store.manifest import ALWAYS, LabelKind, Manifest, Split
+from graphshard.partition.store.manifest import ALWAYS, LabelKind, Labels, Manifest, Split
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.table import Table
 from graphshard.partition.values.times import TIME_COLUMNS, read_ticks
@@ -22,8 +23,13 @@ from graphshard.trainer.run.run_labels import RunLabels
 MAX_LABELS = 50_000_000  # every trainer holds them all
 
 
-def read_labels(manifest: Manifest, config: TrainConfig, text: TextOptions) -> tuple[RunLabels, list[str]]:
-    """The labels in `config.labels`, and remarks on what reading them skipped or assumed."""
+def read_labels(
+    manifest: Manifest, config: TrainConfig, text: TextOptions, learned: Labels | None = None
+) -> tuple[RunLabels, list[str]]:
+    """The labels in `config.labels`, and remarks on what reading them skipped or assumed.
+
+    `learned` are those of the --init-from run, whose classes keep their numbers.
+    """
     table = Table(Path(), str(config.labels), ["label", "split"], None, text)
     if table.about_rows > MAX_LABELS:
         raise InputError(f"{table.name} has over {MAX_LABELS:,} rows, the limit. Put the labels in the node table.")
@@ -42,7 +48,8 @@ def read_labels(manifest: Manifest, config: TrainConfig, text: TextOptions) -> t
     split = np.concatenate([np.empty(0, np.uint8), *splits])
     if not (split == Split.TRAIN).any():
         raise InputError(f"{table.name} has no row whose `split` is train. Add some.")
-    labels = _checked(label, split, table, config.label_kind)
+    earlier = Earlier(labels=learned, origin="the --init-from run")
+    labels = _checked(label, split, table, earlier.label_kind(config.label_kind), earlier)
     values = np.concatenate([values for _, values in labels.chunks()])
     as_bytes = pa.FixedSizeBinaryArray.from_buffers(
         pa.binary(values[0].nbytes), len(values), [None, pa.py_buffer(values)]
@@ -95,9 +102,11 @@ def _time_column(table: Table, manifest: Manifest) -> str | None:
     return names[0] if names and manifest.clock else None
 
 
-def _checked(column: LabelColumn, split: np.ndarray, table: Table, kind: LabelKind | None) -> LabelRows:
+def _checked(
+    column: LabelColumn, split: np.ndarray, table: Table, kind: LabelKind | None, earlier: Earlier
+) -> LabelRows:
     labels = column.finish(kind, table.name, lambda row: table.place(row, "label"))
-    labels = labels and reviewed(labels, split != Split.NONE, kind, "row")
+    labels = labels and earlier.renumbered(reviewed(labels, split != Split.NONE, kind, "row"))
     for row in np.flatnonzero((split != Split.NONE) & (~labels.known if labels else True))[:1]:
         raise InputError(
             f"{table.place(row, 'label')}: the row is in the {Split(split[row]).name.lower()} split, but its label is "

@@ -23,8 +23,8 @@ from graphshard.launcher.workflows.running import follow, is_follower, lead
 from graphshard.launcher.workflows.settings import TrainFlags, settings_from
 from graphshard.launcher.workflows.trained_run import checkpoints_of, locate_model, open_run
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.store.manifest import Manifest
-from graphshard.trainer.config.choices import cautions, resolve
+from graphshard.partition.store.manifest import Labels, Manifest
+from graphshard.trainer.config.choices import cautions, resolve, target_labels
 from graphshard.trainer.config.settings import CHANGEABLE_ON_RESUME, TrainConfig, saved_config
 from graphshard.trainer.run import checkpoint_index
 from graphshard.trainer.run.store import METRICS_FILE, REPORT_FILE, RUN_FILE, STEP_LOG, FileStore
@@ -56,7 +56,8 @@ def train(parts: Path, out: Path, file: Path | None, flags: Mapping[str, Any]) -
         text, manifest = only(TextOptions, typed), graph.manifest
         if text.model_fields_set and not typed.labels:
             raise InputError(f"{flag(min(text.model_fields_set))} describes the file of --labels, and none is given.")
-        labels = _labels(store, holder, manifest, given, text, before, bool(typed.labels)) if given.labels else None
+        learned, is_named = target_labels(source.trained_on, source.config) if source else None, bool(typed.labels)
+        labels = _labels(store, holder, manifest, given, text, before, learned, is_named) if given.labels else None
         if labels:
             given, manifest = labels.as_target(given, manifest)
         training, model_file = locate_model(resolve(given, manifest))
@@ -94,6 +95,7 @@ def _labels(
     config: TrainConfig,
     text: TextOptions,
     before: TrainConfig | None,
+    learned: Labels | None,
     is_named: bool,
 ) -> "RunLabels":
     """A resumed run needs no file, since it has a copy. One that is named again must equal that."""
@@ -103,7 +105,7 @@ def _labels(
     kept = RunLabels.read(store) if before and before.labels else None
     if kept and not is_named:
         return kept
-    labels, remarks = read_labels(manifest, config, text)
+    labels, remarks = read_labels(manifest, config, text, kept.labels if kept and config.init_from else learned)
     if before and labels != kept:
         raise InputError(
             f"{holder} holds a run on other labels than those in {config.labels}. Leave --labels out to resume it, or "

@@ -7,7 +7,7 @@ from graphshard.errors import InputError
 from graphshard.launcher.workflows.trained_run import TrainedRun
 from graphshard.partition.store.manifest import Manifest
 from graphshard.trainer.config.alignment import align
-from graphshard.trainer.config.choices import label_metrics, target_labels, unused_settings
+from graphshard.trainer.config.choices import has_timed_seeds, label_metrics, target_labels, unused_settings
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, TrainConfig
 
 _OF_THE_LAYERS = ("task", "model", "hidden", "heads", "order", "bases", "blocks", "decoder")
@@ -64,6 +64,11 @@ def require_same_inputs(source: TrainedRun, config: TrainConfig, graph: Manifest
             f"--init-from: this graph has other feature columns than {source.folder}, or has them in another order. "
             "List the same ones in graph.yaml."
         )
+    if (was_timed := has_timed_seeds(old, source.config)) != has_timed_seeds(graph, config):
+        raise InputError(
+            f"--init-from: the seeds of {source.folder} had {'times' if was_timed else 'no times'}, and these "
+            f"{'have none' if was_timed else 'have'}. Give the labels or the target's table the same `time` column."
+        )
     before, after = target_labels(old, source.config), target_labels(graph, config)
     if not (before and after):
         return found.remarks
@@ -72,6 +77,12 @@ def require_same_inputs(source: TrainedRun, config: TrainConfig, graph: Manifest
         raise InputError(
             f"--init-from: {source.folder} learned the {before.kind} labels {format_value(before.names[:12])}, and "
             f"these are the {after.kind} labels {format_value(after.names[:12])}. Partition with --like."
+        )
+    counts, blocks = {kept, len(after.names)}, config.blocks or 1
+    if config.task == "node" and blocks > 1 and len(counts) > 1 and not all(count % blocks for count in counts):
+        raise InputError(
+            f"--init-from: with --blocks {blocks}, the last layer of {source.folder} has no place for new classes. "
+            "Train from scratch."
         )
     new = [f"The new class(es) {format_value(after.names[kept:][:12])} start from fresh weights."]
     return found.remarks + new * (len(after.names) > kept)

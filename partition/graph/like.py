@@ -21,6 +21,7 @@ class Earlier:
 
     encoders: list[Encoder] | None = None
     labels: Labels | None = None
+    origin: str = "the --like graph"
 
     def label_kind(self, given: LabelKind | None) -> LabelKind | None:
         return given or (self.labels.kind if self.labels else None)
@@ -31,8 +32,8 @@ class Earlier:
             return labels
         if labels.kind != self.labels.kind:
             raise InputError(
-                f"The labels are {labels.kind}, and those of the --like graph are {self.labels.kind}. Give the same "
-                "label kind, or drop --like."
+                f"The labels are {labels.kind}, and those of {self.origin} are {self.labels.kind}. Give the same "
+                "label kind, or drop that flag."
             )
         if labels.kind == "regression":
             return labels
@@ -40,11 +41,11 @@ class Earlier:
         new = [name for name in labels.names if str(name) not in number]
         remarks = list(labels.remarks)
         for name in [name for name in new if labels.kind == "class" and name in NO_LABEL_NUMBERS]:
-            remarks.append(f"took {name} as no label, since the --like graph has no such class.")
+            remarks.append(f"took {name} as no label, since {self.origin} has no such class.")
             new.remove(name)
         if new:
             listed = ", ".join(map(repr, new[:5]))
-            remarks.append(f"{len(new):,} class(es) are not in the --like graph, and come after its own: {listed}.")
+            remarks.append(f"{len(new):,} class(es) are not in {self.origin}, and come after its own: {listed}.")
         number |= {str(name): index for index, name in enumerate(new, len(number))}
         is_whole = all(isinstance(name, int) for name in (*self.labels.names, *new))
         names = [int(name) for name in number] if is_whole else list(number)

@@ -14,12 +14,14 @@ _WIDTH = 32
 class WithEdgeInputs(Layer):
     """Adds a term to a layer's output: a linear map of the mean of a small MLP over each in-edge's own inputs."""
 
+    span: Tensor
+
     def __init__(self, inner: Layer, outputs: int, graph: Manifest, timed: bool, reads_features: bool) -> None:
         super().__init__()
         self.inner, self.reads_degrees, self.reads_edge_types = inner, inner.reads_degrees, inner.reads_edge_types
         self.ages = nn.Linear(_AGE_SCALES, _WIDTH, bias=False) if timed else None
-        clock = graph.clock
-        self._span = max(clock.latest - clock.earliest, 1) / 10**clock.decimals if clock else 1
+        if timed and (clock := graph.clock):  # a buffer, so that it goes with the weights to a newer graph
+            self.register_buffer("span", torch.tensor(max(clock.latest - clock.earliest, 1) / 10**clock.decimals))
         featured = {str(index): kind.features for index, kind in enumerate(graph.edge_sets) if reads_features}
         self.features = nn.ModuleDict({i: nn.Linear(f.width, _WIDTH, bias=False) for i, f in featured.items() if f})
         # Only a model that matches edge types by name may tell them apart.
@@ -32,7 +34,7 @@ class WithEdgeInputs(Layer):
         if self.ages:
             assert block.age is not None
             scales = torch.arange(_AGE_SCALES, device=h.device)
-            edges = edges + self.ages((-(block.age / self._span).log()[:, None] - scales).sigmoid())
+            edges = edges + self.ages((-(block.age / self.span).log()[:, None] - scales).sigmoid())
         for index, linear in self.features.items():
             rows = linear(block.edge_features[int(index)])
             edges = edges.index_add(0, block.edge_rows[int(index)], rows.to(edges.dtype))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from graphshard.errors import InputError
@@ -75,6 +76,16 @@ class GraphTask(Task):
             if share.size:
                 yield share.rows[:, NODE].copy(), self.network.pooled(batch, inputs), batch.y
 
+    def _pooled_with_repeats(self, graphs: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """As `_pooled`, in the order of `graphs`. A batch can hold a graph only once."""
+        first = np.sort(np.unique(graphs, return_index=True)[1])
+        pooled = self._pooled(np.stack([graphs[first]] * 3, axis=1))  # as seed rows; their keys are not used
+        if len(first) == len(graphs):
+            yield from ((nodes, h) for nodes, h, _ in pooled)
+            return
+        place = np.argsort(graphs[first])[np.unique(graphs, return_inverse=True)[1]]
+        yield graphs, torch.cat([h for _, h, _ in pooled])[place]
+
     def evaluate(self, split: Split) -> Metrics:
         results = ((self.network.head(h), y) for _, h, y in self._pooled(self._own_seeds(split)))
         return self.network.objective.measure(results, self.ranks)
@@ -93,7 +104,7 @@ class GraphTask(Task):
             graphs = np.array_split(found, self.ranks.size)[self.ranks.rank]
         else:
             graphs = ids.nodes()[placement.local_rank :: placement.trainers_per_host]
-        for nodes, h, _ in self._pooled(np.stack([graphs] * 3, axis=1)):  # as seed rows; their keys are not used
+        for nodes, h in self._pooled_with_repeats(graphs):
             columns = {"id": ids.of(nodes), **self.network.objective.columns(self.network.head(h))}
             if request.embeddings:
                 columns["embedding"] = vectors(h.cpu().numpy())

@@ -1,7 +1,7 @@
 """For each kind of label: its loss, its metrics, and what a prediction looks like."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -27,10 +27,17 @@ class Objective(nn.Module):
         super().__init__()
         self.kind, self.names, self._labels = labels.kind, labels.names, labels
         self.tally = Tally(labels)  # of the last split that was measured
-        # Regression targets are standardised, so that one --lr suits any scale.
-        self.register_buffer("mean", torch.tensor(labels.mean), persistent=False)
-        self.register_buffer("spread", torch.tensor(labels.spread), persistent=False)
+        # Regression targets are standardised, so that one --lr suits any scale. That scale goes with the weights.
+        self.register_buffer("mean", torch.tensor(labels.mean), persistent=self.kind == "regression")
+        self.register_buffer("spread", torch.tensor(labels.spread), persistent=self.kind == "regression")
         self.register_buffer("class_weights", None, persistent=False)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Checkpoints before format 3 lack the scale."""
+        super()._load_from_state_dict({**self.state_dict(prefix=prefix), **state}, prefix, *rest)
+
+    def use_scale_of(self, labels: Labels) -> None:
+        self.mean, self.spread = (torch.tensor(values).to(self.mean) for values in (labels.mean, labels.spread))
 
     def weigh_classes(self, weights: np.ndarray) -> None:
         self.class_weights = torch.tensor(weights, dtype=self.mean.dtype, device=self.mean.device)

@@ -42,6 +42,8 @@ def load_best(task: Task, checkpoints: Checkpoints, saved: Saved, exchange: File
     weights = best["weights"] if best["epoch"] else content["objects"]["model"]
     then = target_labels(Manifest.model_validate(saved.manifest["trained_on"]), task.config)
     now = target_labels(task.trained_on, task.config)
+    if then and task.objective:
+        task.objective.use_scale_of(then)
     has_new_classes = bool(then and now and len(now.names) > len(then.names))
     load_state("model", task.network, _widened(weights, task.network.state_dict()) if has_new_classes else weights)
     is_same_graph = saved.manifest["graph"] == task.client.manifest.fingerprint

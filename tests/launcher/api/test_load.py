@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -34,13 +35,14 @@ def assert_rows(found, expected):
         ("typed", {}),
         ("timed", {}),
         ("molecules", {"model": "gin"}),
+        ("molecules", {"model": "sage", "batch_size": 2}),
     ],
 )
 def test_some_ids_give_their_rows_of_predict(request, tmp_path, name, settings):
     parts = request.getfixturevalue(name).parts(2)
     with trained(parts, tmp_path, **settings) as model:
         every = predict_here(parts, tmp_path, embeddings=True)
-        for chosen in ([31, 2, 17, 2], [5]):
+        for chosen in ([31, 2, 17, 2], [5, 5], [5]):
             rows = [dict(every[at]) for at in chosen]
             ids, vectors = [row["id"] for row in rows], [row.pop("embedding") for row in rows]
             assert_rows(model.predict(ids), rows)
@@ -89,6 +91,20 @@ def test_an_edge_model_at_given_times(timed, tmp_path):
         model.predict([3])
 
 
+def test_every_spelling_of_a_time_gives_the_same_answer(tmp_path):
+    rows = np.arange(20)
+    edges = table("src,dst,time", rows, rows[::-1], np.datetime64("2024-05-20") + rows)
+    parts = cut_files(tmp_path, {"edges.csv": edges}, time="time", edge_split="0.8,0.1,0.1")
+    model = trained(parts, tmp_path / "run", task="link")
+    day, latest = model.embed([17], time="2024-06-01"), model.embed([17])
+    assert not np.allclose(day, latest)
+    for time in (*map(np.datetime64, ("2024-06", "2024-06-01", "2024-06-01T00:00")), pd.Timestamp("2024-06-01")):
+        np.testing.assert_array_equal(model.embed([17], time=time), day)
+    np.testing.assert_array_equal(model.embed([17], time=pd.NaT), latest)
+    with pytest.raises(gs.InputError, match="Leave `time` out"):
+        model.predict([17], time="2024-06-01")
+
+
 def test_only_the_nodes_within_reach_are_read(tmp_path, monkeypatch):
     rows = np.arange(500)
     nodes = table("id,label,split,colour", rows, rows % 2, ["train"] * 500, np.array(["red", "blue"])[rows % 2])
@@ -117,6 +133,8 @@ def test_mistakes_are_named_and_leave_the_model_usable(plain, tmp_path):
         (lambda: model.predict([1.5]), "IDs must be integers or text"),
         (lambda: model.predict(["n1", 2]), "a list of one type"),
         (lambda: model.predict("n1"), r"like \['n1'\]"),
+        (lambda: model.predict(pd.DataFrame({"id": ["n1"]})), r"one list or column, not of shape \(1, 1\)"),
+        (lambda: gs.predict(tmp_path, out=tmp_path / "p.csv", nodes=["n1"]), "Expected a path, not a list"),
         (lambda: model.predict([]), "at least one ID"),
         (lambda: model.predict(["n1"], time=3), "without times"),
         (lambda: model.predict(["n1"], top_k=3), "for link models"),

@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
+from graphshard.partition.store.manifest import Labels
+from graphshard.trainer.tasks.objective import Objective
 from tests.support import DATA, ROOT, cli, cut_files, losses, needs_data, read_back, result_of, table, train_here
 
 LINKS = {"task": "link", "hidden": 8, "fanout": "all", "dropout": 0, "batch_size": 100, "epochs": 1}
@@ -159,3 +161,59 @@ def test_one_epoch_from_last_weeks_model_beats_one_from_scratch(tmp_path):
     cold, warm = (result_of(tmp_path / name)["test"] for name in ("cold", "warm"))
     assert warm["roc_auc"] > cold["roc_auc"] and warm["mrr"] > cold["mrr"]
     assert losses(tmp_path / "warm")[0] < losses(tmp_path / "cold")[0]
+
+
+ROWS = np.arange(40)
+FROZEN = {"lr": 1e-12, "epochs": 1, "device": "cpu"}
+
+
+def events(folder, later=0):
+    """A timed graph, with one more edge at time `later` if that is not 0."""
+    src, dst, time = (
+        np.append(column, [last] * bool(later)) for column, last in [(ROWS, 0), (ROWS[::-1], 1), (ROWS**2, later)]
+    )
+    edges = table("src,dst,time", *(column.astype(int) for column in (src, dst, time)))
+    return cut_files(folder, {"edges.csv": edges, "x.npy": np.eye(40, 4, dtype="f")}, time="time")
+
+
+def label_file(path, labels, timed=True):
+    columns = ROWS, labels, np.where(ROWS < 30, "train", "val")
+    path.write_text(table("id,label,split,time", *columns, [2000] * 40) if timed else table("id,label,split", *columns))
+    return str(path)
+
+
+def test_a_longer_history_and_shifted_targets_start_from_the_same_predictions(tmp_path):
+    old, first = events(tmp_path), label_file(tmp_path / "a.csv", ROWS / 7)
+    gs.train(old, out=tmp_path / "old", labels=first, hidden=4, epochs=2, device="cpu")
+    second, newer = label_file(tmp_path / "b.csv", ROWS * 3.3 + 100), events(tmp_path, 10**6)
+    for epochs in (1, 2):  # the second resumes
+        gs.train(newer, out=tmp_path / "new", labels=second, init_from=tmp_path / "old", **FROZEN | {"epochs": epochs})
+        then, now = (gs.load(tmp_path / run).predict(ROWS, time=2000)["prediction"] for run in ("old", "new"))
+        np.testing.assert_allclose(now, then, atol=1e-5)
+    baseline = json.loads((tmp_path / "new/breakdown.json").read_text())["baseline"]
+    assert baseline["answer"] == pytest.approx([14.5 * 3.3 + 100])
+
+
+def test_a_label_files_classes_keep_their_numbers_and_what_cannot_fit_is_named(tmp_path):
+    parts, source = events(tmp_path), tmp_path / "old"
+    two, three = (label_file(tmp_path / f"{names}.csv", np.resize(list(names), 40)) for names in ("bc", "abc"))
+    gs.train(parts, out=source, labels=two, hidden=4, epochs=1, device="cpu")
+    for epochs in (1, 2):
+        gs.train(parts, out=tmp_path / "new", labels=three, init_from=source, **FROZEN | {"epochs": epochs})
+    assert gs.load(tmp_path / "new").class_names == ["b", "c", "a"]
+
+    untimed = label_file(tmp_path / "untimed.csv", np.resize(list("bc"), 40), timed=False)
+    with pytest.raises(gs.InputError, match="had times, and these have none"):
+        gs.train(parts, out=tmp_path / "other", labels=untimed, init_from=source)
+    gs.train(parts, out=tmp_path / "blocks", labels=two, model="rgcn", blocks=2, hidden=4, **FROZEN)
+    with pytest.raises(gs.InputError, match=r"--blocks 2, the last layer of .* has no place for new classes"):
+        gs.train(parts, out=tmp_path / "other", labels=three, init_from=tmp_path / "blocks")
+
+
+def test_a_checkpoint_without_its_scale_takes_that_of_its_graph():
+    head = torch.nn.ModuleDict({"objective": Objective(Labels(kind="regression", names=["y"], mean=[3], spread=[2]))})
+    head.load_state_dict({})
+    assert {name: value.item() for name, value in head.state_dict().items()} == {
+        "objective.mean": 3,
+        "objective.spread": 2,
+    }
