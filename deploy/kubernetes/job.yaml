@@ -54,6 +54,8 @@ spec:
                 secretKeyRef: {name: graphshard, key: token}
             - name: PYTHONUNBUFFERED
               value: "1"
+            - name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT  # or torchrun would kill the trainers after 30 seconds
+              value: "55"
           resources:
             limits:
               nvidia.com/gpu: 1

@@ -70,6 +70,8 @@ def predict(
 ) -> Path:
     """Write a trained model's predictions as `graphshard predict` does, and return the file's path.
 
+    Under torchrun, every rank must call it. Rank 0 writes the file, and the others may return before it has.
+
     Args:
         run: The folder that `train` wrote.
         out: The .parquet, .csv or .xlsx file to write.

@@ -4,7 +4,7 @@ import atexit
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
+from typing import NoReturn, Unpack
 
 from graphshard.common.files import scratch_folder
 from graphshard.errors import InputError
@@ -68,10 +68,21 @@ def _join(seat: Seat, cluster: JobConfig, graph: Graph, run: Path | None) -> Job
         member = stack.enter_context(Member(seat, cluster, graph.folder, run, hub))
         cleanup = stack.pop_all()
 
-    def leave() -> None:
-        """For a script that never closes its job: other ranks may need this host's server until they are done."""
-        error = getattr(sys, "last_value", None)
-        cleanup.__exit__(error and type(error), error, None)
-
-    atexit.register(leave)
+    _leave_at_exit(cleanup)
     return Job(member.components, cleanup)
+
+
+def _leave_at_exit(cleanup: ExitStack) -> None:
+    """For a script that never closes its job: other ranks may need this host's server until they are done."""
+    exits, exit_now = [], sys.exit
+
+    def noting_exit(status: str | int | None = None, /) -> NoReturn:  # Python tells no exit handler the status
+        exits.append(SystemExit(status))
+        exit_now(status)
+
+    def leave() -> None:
+        error = getattr(sys, "last_value", None) or (exits[-1] if exits else None)
+        cleanup.__exit__(type(error) if error else None, error, None)
+
+    sys.exit = noting_exit
+    atexit.register(leave)

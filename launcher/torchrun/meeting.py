@@ -7,6 +7,7 @@ answers under a random key of each process: nobody can take an earlier attempt's
 import hmac
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 TOKEN_VARIABLE = "GRAPHSHARD_TOKEN"
-JOIN_SECONDS = 600
+JOIN_SECONDS, _CONNECT_SECONDS, _QUIET_SECONDS = 600, 30, 20
 _LEAST_TOKEN_LENGTH, _POLL_SECONDS = 16, 0.05
 _ATTEMPT = "graphshard/attempt"
 
@@ -66,9 +67,12 @@ def proof(token: str, about: str) -> str:
 def torchruns_store(seat: Seat) -> "Store":
     from torch.distributed import TCPStore
 
-    serves = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    address, port, limit = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timedelta(seconds=JOIN_SECONDS)
-    return TCPStore(address, port, None, serves, limit, wait_for_workers=False, multi_tenant=True)
+    is_there = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # or it is gone, with rank 0's torchrun
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    limit, serves = timedelta(seconds=_CONNECT_SECONDS if is_there else JOIN_SECONDS), seat.rank == 0 and not is_there
+    store = TCPStore(address, port, None, serves, limit, wait_for_workers=False, multi_tenant=True)
+    store.set_timeout(timedelta(seconds=JOIN_SECONDS))
+    return store
 
 
 def greet(seat: Seat, hello: Hello) -> Welcome:
@@ -104,10 +108,13 @@ def receive(seat: Seat, own: Hello, plan: Callable[[str, list[Hello]], Welcome])
 
 
 def _polls(awaited: Callable[[], str]) -> Iterator[None]:
-    deadline = time.monotonic() + JOIN_SECONDS
-    while time.monotonic() < deadline:
-        yield
-        time.sleep(_POLL_SECONDS)
+    started = time.monotonic()
+    for limit in (_QUIET_SECONDS, JOIN_SECONDS):
+        while time.monotonic() < started + limit:
+            yield
+            time.sleep(_POLL_SECONDS)
+        if limit == _QUIET_SECONDS:
+            print(f"{awaited()} has not joined the job yet. If it has failed, its output says why.", file=sys.stderr)
     raise ClusterError(
         f"{awaited()} did not join the job in {JOIN_SECONDS} seconds. Every rank must run the same command; see "
         "that one's output."

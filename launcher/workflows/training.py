@@ -21,13 +21,13 @@ from graphshard.launcher.report.tensorboard_log import TensorBoardLog
 from graphshard.launcher.workflows import warm_start
 from graphshard.launcher.workflows.running import follow, is_follower, lead
 from graphshard.launcher.workflows.settings import TrainFlags, settings_from
-from graphshard.launcher.workflows.trained_run import checkpoints_of, locate_model, open_run
+from graphshard.launcher.workflows.trained_run import about_run, checkpoints_of, locate_model, open_run
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.store.manifest import Labels, Manifest
 from graphshard.trainer.config.choices import cautions, resolve, target_labels
 from graphshard.trainer.config.settings import CHANGEABLE_ON_RESUME, TrainConfig, saved_config
 from graphshard.trainer.run import checkpoint_index
-from graphshard.trainer.run.store import METRICS_FILE, REPORT_FILE, RUN_FILE, STEP_LOG, FileStore
+from graphshard.trainer.run.store import EPOCH_LOG, METRICS_FILE, REPORT_FILE, RUN_FILE, STEP_LOG, FileStore
 from graphshard.trainer.run.url_store import open_store
 
 if TYPE_CHECKING:
@@ -43,8 +43,7 @@ def train(parts: Path, out: Path, file: Path | None, flags: Mapping[str, Any]) -
     place = settings_from(TrainFlags, flags, file, earlier_place).checkpoints or None
     store, holder = open_store(place or str(out)), place or out
     before = _settings_of_run(store, holder, graph.manifest.fingerprint)
-    if not before:
-        _require_none_left_behind(out, place)
+    _require_own_checkpoints(out, place, store, before)
     with ExitStack() as stack:
         source = stack.enter_context(open_run(Path(typed.init_from))) if typed.init_from and not before else None
         kept = warm_start.used_settings(before) if before else warm_start.inherited_settings(source) if source else {}
@@ -136,14 +135,30 @@ def _settings_of_run(store: FileStore, holder: object, fingerprint: str) -> Trai
     return saved_config(saved.manifest["config"])
 
 
-def _require_none_left_behind(out: Path, place: str | None) -> None:
-    """Starting anew would overwrite the logs of a run whose checkpoints are merely elsewhere."""
-    if (earlier := checkpoints_of(out)) == place or not (out / STEP_LOG).exists():
+def _require_own_checkpoints(out: Path, place: str | None, store: FileStore, before: TrainConfig | None) -> None:
+    """Refuse to overwrite the results in `out` because its checkpoints are elsewhere, or `place` has another run's."""
+    earlier = checkpoints_of(out)
+    if not (earlier or place) or not (out / STEP_LOG).exists() or (before and earlier == place):
         return
-    if checkpoint_index.latest(open_store(earlier or str(out)), verify=False):
+    own = checkpoint_index.latest(open_store(earlier or str(out)), verify=False)
+    if own and not before:
         raise InputError(
             f"{out} has its checkpoints in {earlier or out}, and {place or out} has none. Copy the "
             f"{checkpoint_index.FOLDER} folder there, leave --checkpoints out, or choose another --out."
+        )
+    if found := checkpoint_index.latest(store, verify=False):
+        settings = about_run(out).get("config", found.manifest["config"])
+        if found.manifest != own.manifest if own else found.manifest["config"] != settings:
+            raise InputError(
+                f"{place or out} holds other checkpoints than those of {out}, which were in {earlier or out}. Check "
+                "--checkpoints, or choose another --out."
+            )
+    elif (out / METRICS_FILE).exists() or (
+        (out / EPOCH_LOG).exists() and (out / EPOCH_LOG).read_text().count("\n") > 1
+    ):
+        raise InputError(
+            f"{out} had its checkpoints in {earlier or out}, which has none now. Mount that, give their new place "
+            "with --checkpoints, or choose another --out."
         )
 
 

@@ -121,6 +121,17 @@ def test_every_host_shows_why_the_job_failed(cluster, typed, tmp_path, tokens, m
         assert all(message in text for text in finished(cluster, hosts, succeeds=False))
 
 
+def test_an_exit_on_one_rank_ends_the_others(cluster, typed, tmp_path):
+    with torchrun(cluster, SCRIPTS / "under_torchrun.py", typed.parts(4), tmp_path, "exit") as hosts:
+        assert all("a bad value" in text for text in finished(cluster, hosts, succeeds=False))
+
+
+def test_a_mistake_that_only_rank_0_can_see_ends_the_others(cluster, tmp_path):
+    with torchrun(cluster, "-m graphshard train", tmp_path / "absent", "--out", tmp_path / "run") as hosts:
+        first, second = finished(cluster, hosts, succeeds=False)
+    assert "absent" in first and "See the output of rank 0" in second
+
+
 @contextmanager
 def pods(cluster, manifest, folder):
     """Runs each pod's command as the kubelet would, with its variables, and the name that the Service gives pod 0."""

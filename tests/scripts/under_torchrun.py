@@ -23,6 +23,8 @@ for batch in loader:
     seen += job.ids(batch).to_pylist()
     if how == "fail" and job.rank == 1:
         raise ZeroDivisionError("on rank 1")
+    if how == "exit" and job.rank == 1:
+        sys.exit("a bad value")
 job.save(embeddings=embeddings, loader=loader)
 
 refusal = None

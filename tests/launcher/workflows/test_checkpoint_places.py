@@ -126,3 +126,21 @@ def test_bad_places(place, message):
 def test_an_unknown_scheme(plain, tmp_path):
     with pytest.raises(gs.InputError, match="--checkpoints: cannot open s4://bucket"):
         gs.train(plain.parts(2), out=tmp_path, checkpoints="s4://bucket")
+
+
+def test_a_run_is_not_overwritten_from_another_runs_place_or_an_empty_one(plain, tmp_path):
+    def train(out, **settings):
+        return gs.train(plain.parts(2), out=tmp_path / out, epochs=1, device="cpu", **settings)
+
+    train("mine", hidden=4, checkpoints=str(tmp_path / "own"))
+    train("other", hidden=8, checkpoints=str(tmp_path / "others"))
+    weights = (tmp_path / "mine/model.pt").read_bytes()
+    with pytest.raises(gs.InputError, match="holds other checkpoints than those of"):
+        train("mine", checkpoints=str(tmp_path / "others"))
+    (tmp_path / "own").rename(tmp_path / "moved")
+    with pytest.raises(gs.InputError, match="holds other checkpoints than those of"):
+        train("mine", checkpoints=str(tmp_path / "others"))
+    with pytest.raises(gs.InputError, match="which has none now"):
+        train("mine")
+    assert (tmp_path / "mine/model.pt").read_bytes() == weights
+    assert train("mine", checkpoints=str(tmp_path / "moved")).metrics["epoch"] == 1
