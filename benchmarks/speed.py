@@ -102,11 +102,18 @@ def run_distdgl(trial: Trial, sampler: str) -> None:
 
 
 def measure(
-    system: str, link: str, loader_epochs: int, train_epochs: int, figures: Figures, parts: Path | None = None
+    system: str,
+    link: str,
+    loader_epochs: int,
+    train_epochs: int,
+    figures: Figures,
+    parts: Path | None = None,
+    every: float = 1,
 ) -> None:
+    """`every` is the seconds between looks at the memory."""
     with namespaces(2, LINKS[link]) as hosts, tempfile.TemporaryDirectory(dir=WORK) as folder:
         trial, started = Trial(hosts, Path(folder), loader_epochs, train_epochs, parts), time.time()
-        with MemoryMeter([host.processes for host in hosts], every=1, with_mapped=True) as memory:
+        with MemoryMeter([host.processes for host in hosts], every, with_mapped=True) as memory:
             run_distdgl(trial, PEERS[system]) if system in PEERS else run_graphshard(trial, system)
         records = [json.loads(line) for line in (trial.folder / "results.jsonl").read_text().splitlines()]
     for both in zip(*([record for record in records if record["rank"] == rank] for rank in (0, 1)), strict=True):
@@ -168,11 +175,12 @@ def meets_goals(results: Results) -> bool:
 
 
 def memory_is_flat() -> bool:
-    """Each figure is the epoch's peak, with mapped files."""
+    """Each figure is the epoch's peak, with mapped files. Nothing is timed, so the meter can look more often."""
     met, figures = [], defaultdict(list)
-    measure(CACHED, "plain", LONG_RUN, 0, figures)
-    measure(BUILT_IN, "plain", 0, LONG_RUN, figures)
+    measure(CACHED, "plain", LONG_RUN, 0, figures, every=0.1)
+    measure(BUILT_IN, "plain", 0, LONG_RUN, figures, every=0.1)
     for kind in ("loader", "train"):
+        print(f"{kind}, GB in each epoch:", *(f"{size:.3f}" for size in figures[f"{kind}_gb"]))
         early, late = figures[f"{kind}_gb"][SETTLED - 1], figures[f"{kind}_gb"][-1]
         claim = f"{kind}: {early:.3f} GB at epoch {SETTLED}, and {late:.3f} at epoch {LONG_RUN}; goal 1% more"
         met.append(check(claim, late <= 1.01 * early))
