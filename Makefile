@@ -25,9 +25,9 @@ test-manual: setup
 test-cluster: setup
 	$(BIN)/pytest -m cluster
 
-# Installs the project in fresh environments, from a wheel and from git.
+# Installs the project in fresh environments: from a wheel, from git, and with the oldest dependencies.
 test-install: setup
-	$(BIN)/pytest --numprocesses 2 -m install
+	$(BIN)/pytest -m install -k '$(ONLY)'
 
 # Checks the tests themselves: each planted fault must make one fail.
 test-faults: setup
