@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 from packaging.requirements import Requirement
@@ -15,6 +16,12 @@ from tests.support import ROOT, words
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(2400)]
 PYTHON_WITHOUT_DGL = os.environ.get("GRAPHSHARD_TEST_PYTHON_313")
+
+
+@pytest.fixture(autouse=True)
+def remove_the_environment(tmp_path):
+    yield
+    shutil.rmtree(tmp_path / "env", ignore_errors=True)  # up to 5 GB
 
 
 def run(folder, *command, status=0):
@@ -57,27 +64,28 @@ def test_an_install_works(tmp_path, source):
 
 
 def floors():
-    """Each dependency, pinned to the oldest version that pyproject.toml allows."""
+    """The oldest version that pyproject.toml allows, by dependency."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["pyg"]])
-    return [f"{each.name}=={bound.version}" for each in declared for bound in each.specifier if bound.operator == ">="]
+    return {each.name: bound.version for each in declared for bound in each.specifier if bound.operator == ">="}
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="the oldest dependencies have wheels only for Python 3.11")
-def test_the_oldest_dependencies_work(tmp_path):
+@pytest.mark.parametrize("torch", [floors()["torch"], version("torch")], ids=["oldest_torch", "current_torch"])
+def test_the_oldest_dependencies_work(tmp_path, torch):
     here = partial(run, tmp_path)
-    (tmp_path / "floors.txt").write_text("\n".join(floors()))
+    pins = floors() | {"torch": torch}
+    (tmp_path / "floors.txt").write_text("\n".join(f"{name}=={pin}" for name, pin in pins.items()))
     here([sys.executable], "-m venv env")
     packages = [f"{wheel(tmp_path)}[pyg]", "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "expecttest"]
-    here("pip install --quiet --no-compile --constraint floors.txt", packages)
-    assert here("python -c", ["import torch; print(torch.__version__)"]).startswith("2.4.0")
+    here("pip install --quiet --no-compile --no-cache-dir --constraint floors.txt", packages)
+    assert here("python -c", ["import torch; print(torch.__version__)"]).startswith(torch)
     assert "Wrote 20,000 rows" in here("graphshard demo --out demo")  # on 2 hosts
 
     # The simulated GPU then applies this torch's autocast lists. The copy keeps the checkout off the module path.
     shutil.copytree(ROOT / "tests", tmp_path / "tests")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     here("pytest tests/gpu/test_results.py tests/gpu/test_kernels.py -k", ["bf16 or kernel"])
-    shutil.rmtree(tmp_path / "env")  # 5 GB
 
 
 @pytest.mark.skipif(not PYTHON_WITHOUT_DGL, reason="set GRAPHSHARD_TEST_PYTHON_313 to a Python 3.13")
