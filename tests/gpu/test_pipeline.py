@@ -9,7 +9,7 @@ import torch
 import graphshard as gs
 from graphshard.trainer.config.choices import resolve
 from graphshard.trainer.config.settings import BUILT_IN_MODELS, TrainConfig
-from graphshard.trainer.loaders.kinds import NodeBatches
+from graphshard.trainer.features.mover import Mover
 from graphshard.trainer.loop import Training
 from tests.support import read_lines
 
@@ -54,13 +54,14 @@ def test_with_the_device_sampler_only_loader_threads_wait(simulated, plain, tmp_
 
 @pytest.mark.gpu
 def test_all_loaders_and_epochs_share_four_streams(plain):
-    used, make = set(), NodeBatches._sample
+    """Sampling and fetching both end in `finish`. They take turns, so either one alone may miss a stream."""
+    used, finish = set(), Mover.finish
 
     def note_stream(*arguments):
         used.add(torch.cuda.current_stream())
-        return make(*arguments)
+        return finish(*arguments)
 
-    with gs.connect(plain.parts(2)) as job, patch.object(NodeBatches, "_sample", note_stream):
+    with gs.connect(plain.parts(2)) as job, patch.object(Mover, "finish", note_stream):
         for loader in [gs.NodeLoader(job, split, fanout=[2], batch_size=30) for split in ("train", "val")] * 5:
             list(loader)
     assert len(used) == 4 and torch.cuda.current_stream() not in used
