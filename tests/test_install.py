@@ -79,7 +79,8 @@ def test_the_oldest_dependencies_work(tmp_path, torch):
     here([sys.executable], "-m venv env")
     packages = [f"{wheel(tmp_path)}[pyg]", "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "expecttest"]
     here("pip install --quiet --no-compile --no-cache-dir --constraint floors.txt", packages)
-    assert here("python -c", ["import torch; print(torch.__version__)"]).startswith(torch)
+    installed = here("python -c", ["import torch; print(torch.__version__)"]).split()[0]
+    assert installed in Requirement(f"torch=={torch}").specifier  # 2.4 admits 2.4.0, and not 2.4.1
     assert "Wrote 20,000 rows" in here("graphshard demo --out demo")  # on 2 hosts
 
     # The simulated GPU then applies this torch's autocast lists. The copy keeps the checkout off the module path.
