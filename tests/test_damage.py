@@ -25,7 +25,7 @@ def test_a_new_manifest_field_leaves_released_parts_valid(monkeypatch):
         added_later: int = 7
 
     monkeypatch.setattr(manifest, "Manifest", Later)
-    from graphshard.launcher.cli.inspect import inspect
+    from graphshard.launcher.cli.commands.inspect import inspect
 
     inspect(RELEASED / "parts", as_json=False, verify=True, html=None)
     assert manifest.read_manifest(RELEASED / "parts").added_later == 7

@@ -40,7 +40,8 @@ def chosen(python, **variables):
 
 
 def test_kernels_run_and_are_cached_in_a_private_folder(python, tmp_path):
-    code = "from graphshard.common.hashing import unit; print(unit(1 << 62), sum(unit.stats.cache_hits.values()))"
+    code = "from graphshard.common.compiled.hashing import unit\n"
+    code += "print(unit(1 << 62), sum(unit.stats.cache_hits.values()))"
     assert python(code) == "0.5 0"
     assert own(tmp_path).stat().st_mode & 0o777 == 0o700 and any(own(tmp_path).rglob("*.nbc"))
     assert python(f"import numba; {code}") == "0.5 1"  # though numba read its settings before we were imported

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.errors import STOPPED_EXIT_CODE, InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.trainer.components import Components

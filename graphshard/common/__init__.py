@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of graphs: files, settings, machine limits, child processes, hashing."""
+"""Plumbing that knows nothing of graphs: files, settings, machine limits, child processes."""

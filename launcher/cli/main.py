@@ -9,7 +9,7 @@ import graphshard
 from graphshard.common.files import needing_room
 from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
-from graphshard.launcher.cli import (
+from graphshard.launcher.cli.commands import (
     compare,
     demo,
     doctor,

@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.graph.label_column import LabelColumn
-from graphshard.partition.graph.labels import LabelRows, reviewed
 from graphshard.partition.graph.like import Earlier
-from graphshard.partition.graph.splits import split_column
 from graphshard.partition.store.manifest import ALWAYS, LabelKind, Labels, Manifest, Split
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.table import Table
+from graphshard.partition.targets.label_column import LabelColumn
+from graphshard.partition.targets.labels import LabelRows, reviewed
+from graphshard.partition.targets.splits import split_column
 from graphshard.partition.values.times import TIME_COLUMNS, read_ticks
 from graphshard.trainer.config.choices import labelled_type
 from graphshard.trainer.config.settings import TrainConfig

@@ -5,8 +5,8 @@
 
 import numpy as np
 
-from graphshard.common.intrinsics import prefetch_row
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.intrinsics import prefetch_row
+from graphshard.common.compiled.kernel import kernel
 
 LIMIT = 1.03
 # Moves aim below the limit. The slack lets a part take a node that it has no room for, and shed another.

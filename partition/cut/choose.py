@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from graphshard.common.arrays import windows
-from graphshard.common.hashing import Purpose, shuffled_range, stream
+from graphshard.common.compiled.hashing import Purpose, shuffled_range, stream
 from graphshard.errors import InputError
 from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.cut.balance import balance

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from graphshard.common.arrays import ArrayWriter, windows
-from graphshard.common.hashing import mix, unit
-from graphshard.common.intrinsics import prefetch_row
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import mix, unit
+from graphshard.common.compiled.intrinsics import prefetch_row
+from graphshard.common.compiled.kernel import kernel
 
 _ROUNDS = 5
 _WINDOW_ENTRIES = 2 << 20

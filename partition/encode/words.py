@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphshard.common.hashing import mix
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import mix
+from graphshard.common.compiled.kernel import kernel
 
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 

@@ -1,1 +1,1 @@
-"""From columns to nodes, edges, labels and splits."""
+"""From columns to nodes and edges."""

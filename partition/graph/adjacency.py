@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 
 from graphshard.common.arrays import ArrayWriter, windows
-from graphshard.common.hashing import mix
-from graphshard.common.intrinsics import prefetch_row
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import mix
+from graphshard.common.compiled.intrinsics import prefetch_row
+from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.graph.edge_types import EdgeTypes
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.store.manifest import SPLIT_SHIFT, Split, View, index_dtype, relations

@@ -11,22 +11,22 @@ import pyarrow.compute as pc
 
 from graphshard.common.arrays import ArrayWriter
 from graphshard.common.columns import first_true, is_text
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.errors import InputError
 from graphshard.partition.config.options import InputOptions, PartitionOptions
 from graphshard.partition.config.spec import EdgeSpec
 from graphshard.partition.encode.table_encoding import TableEncoding
-from graphshard.partition.graph.label_column import LabelColumn
-from graphshard.partition.graph.labels import LabelRows, reviewed
 from graphshard.partition.graph.like import Like
 from graphshard.partition.graph.nodes import NodeSet
-from graphshard.partition.graph.splits import SPLIT_NAMED, draw_edge_split, split_column
-from graphshard.partition.graph.time_splits import ROWS_AT_ONCE
 from graphshard.partition.store.manifest import ALWAYS, MAX_EDGE_TYPES, Clock, Split, index_dtype
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.matrices import Matrix
 from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, numbers, open_features
 from graphshard.partition.tables.table import Chunk, Table
+from graphshard.partition.targets.label_column import LabelColumn
+from graphshard.partition.targets.labels import LabelRows, reviewed
+from graphshard.partition.targets.splits import SPLIT_NAMED, draw_edge_split, split_column
+from graphshard.partition.targets.time_splits import ROWS_AT_ONCE
 from graphshard.partition.values.times import read_ticks
 from graphshard.partition.work import Work
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.graph.labels import NO_LABEL_NUMBERS, Chunks, LabelRows
 from graphshard.partition.store.encoders import Encoder
 from graphshard.partition.store.manifest import EdgeSet, LabelKind, Labels, Manifest, NodeType, read_manifest
+from graphshard.partition.targets.labels import NO_LABEL_NUMBERS, Chunks, LabelRows
 
 Entry = TypeVar("Entry", NodeType, EdgeSet)
 

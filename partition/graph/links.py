@@ -9,16 +9,16 @@ import pyarrow.compute as pc
 
 from graphshard.common.arrays import ArrayWriter
 from graphshard.common.columns import exact_integers, is_text
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.errors import InputError
 from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.config.spec import EdgeSpec, link_name
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.graph.nodes import NodeReader, NodeSet
-from graphshard.partition.graph.splits import draw_edge_split
 from graphshard.partition.store.manifest import Clock, Split, index_dtype
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.table import Chunk
+from graphshard.partition.targets.splits import draw_edge_split
 from graphshard.partition.values.cells import MISSING, filled, is_among, mask
 from graphshard.partition.work import Work
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graphshard.common.hashing import mix, unit
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import mix, unit
+from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.graph.edge_types import EdgeTypes
 from graphshard.partition.graph.edges import EdgeRows
 

@@ -8,22 +8,22 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.errors import InputError
 from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.config.spec import NodeSpec
 from graphshard.partition.encode.table_encoding import TableEncoding
-from graphshard.partition.graph import labels
-from graphshard.partition.graph.label_column import LabelColumn
-from graphshard.partition.graph.labels import LabelRows
 from graphshard.partition.graph.like import Like
-from graphshard.partition.graph.splits import draw_node_split, split_column
 from graphshard.partition.store.id_index import IdIndex
 from graphshard.partition.store.manifest import Clock, Split
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix, row_chunks
 from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, open_features
 from graphshard.partition.tables.table import Table
+from graphshard.partition.targets import labels
+from graphshard.partition.targets.label_column import LabelColumn
+from graphshard.partition.targets.labels import LabelRows
+from graphshard.partition.targets.splits import draw_node_split, split_column
 from graphshard.partition.values.times import read_ticks
 from graphshard.partition.work import Work
 

@@ -10,8 +10,8 @@ from graphshard.errors import InputError
 from graphshard.partition.graph.edges import EdgeReader, EdgeRows
 from graphshard.partition.graph.links import LinkReader
 from graphshard.partition.graph.nodes import NodeSet
-from graphshard.partition.graph.time_splits import TimeSplit, split_by_source, split_by_time
 from graphshard.partition.store.manifest import Clock, Split
+from graphshard.partition.targets.time_splits import TimeSplit, split_by_source, split_by_time
 from graphshard.partition.work import Work
 
 Readers = list[EdgeReader | LinkReader]

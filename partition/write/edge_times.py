@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.graph.nodes import NodeSet
-from graphshard.partition.graph.time_splits import ROWS_AT_ONCE
 from graphshard.partition.store.manifest import ALWAYS, Clock
+from graphshard.partition.targets.time_splits import ROWS_AT_ONCE
 
 
 @dataclass(frozen=True)

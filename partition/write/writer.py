@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from graphshard.common.arrays import ArrayWriter, map_array, save_array, windows
+from graphshard.common.compiled.intrinsics import prefetch_row
+from graphshard.common.compiled.kernel import kernel
 from graphshard.common.files import checksum, sync, write_atomically
-from graphshard.common.intrinsics import prefetch_row
-from graphshard.common.kernel import kernel
 from graphshard.partition.config.options import PartitionOptions
 from graphshard.partition.graph.adjacency import GHOST, Adjacency
 from graphshard.partition.graph.edges import EdgeRows

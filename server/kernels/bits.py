@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphshard.common.intrinsics import count_ones
-from graphshard.common.kernel import inlined_kernel, kernel
+from graphshard.common.compiled.intrinsics import count_ones
+from graphshard.common.compiled.kernel import inlined_kernel, kernel
 
 _SCAN = 1 << 22
 

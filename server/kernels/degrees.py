@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.store.manifest import ALWAYS
 from graphshard.partition.store.part import Part
 from graphshard.server.kernels.bits import members_before

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from graphshard.common.intrinsics import LINE_BYTES, copy_bytes, fence, multiply_add, prefetch, stream_line
-from graphshard.common.kernel import inlined_kernel, kernel
+from graphshard.common.compiled.intrinsics import LINE_BYTES, copy_bytes, fence, multiply_add, prefetch, stream_line
+from graphshard.common.compiled.kernel import inlined_kernel, kernel
 
 IN_ORDER = np.empty(0, np.int64)  # in place of row numbers: 0, 1, 2, ...
 Routed = tuple[np.ndarray, np.ndarray]  # positions in a list of IDs, and the IDs there

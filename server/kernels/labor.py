@@ -6,8 +6,8 @@ Each destination's sample is then as uniform as ever, but their samples overlap,
 
 import numpy as np
 
-from graphshard.common.hashing import mix, scramble
-from graphshard.common.kernel import inlined_kernel, kernel
+from graphshard.common.compiled.hashing import mix, scramble
+from graphshard.common.compiled.kernel import inlined_kernel, kernel
 
 _COUNTING_UP_TO = 128  # ranking by counting is quadratic
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graphshard.common.intrinsics import prefetch
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.intrinsics import prefetch
+from graphshard.common.compiled.kernel import kernel
 
 _AHEAD = 24
 _SCATTER = 0x2545F4914F6CDD1D

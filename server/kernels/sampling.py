@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphshard.common.hashing import mix, unit
-from graphshard.common.intrinsics import prefetch
-from graphshard.common.kernel import inlined_kernel, kernel
+from graphshard.common.compiled.hashing import mix, unit
+from graphshard.common.compiled.intrinsics import prefetch
+from graphshard.common.compiled.kernel import inlined_kernel, kernel
 from graphshard.partition.store.manifest import ALWAYS, View
 from graphshard.partition.store.part import Part
 from graphshard.server.kernels.bits import has, members_before, nth_member

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.common import hashing
+from graphshard.common.compiled import hashing
 from graphshard.partition.store.manifest import View
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.trainer.sampling.device_sampler import DeviceSampler, mix

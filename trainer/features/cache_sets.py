@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphshard.common.kernel import inlined_kernel, kernel
+from graphshard.common.compiled.kernel import inlined_kernel, kernel
 
 WAYS = 128  # slots in a set
 DEMAND_PER_SLOT = 8

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.common.hashing import Purpose, mix, stream, unit
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import Purpose, mix, stream, unit
+from graphshard.common.compiled.kernel import kernel
 from graphshard.common.machine import require_memory
 from graphshard.errors import InputError
 from graphshard.server.client import GraphClient

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import ALL, Query

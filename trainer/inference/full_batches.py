@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.common.hashing import shuffled_range
+from graphshard.common.compiled.hashing import shuffled_range
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import Neighbours, Query
 from graphshard.trainer.loaders.subgraph import Subgraph

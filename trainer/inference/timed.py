@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.common.hashing import Purpose
+from graphshard.common.compiled.hashing import Purpose
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import node_time_table
 from graphshard.trainer.features.embeddings import EmbeddingTable

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.common.machine import require_memory
 from graphshard.server.host import Selection
 from graphshard.server.kernels.sampling import Query

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.kernel import kernel
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.gather import last_not_above, sum_runs
 from graphshard.server.kernels.sampling import concatenated_ranges

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphshard.common.hashing import mix, scramble
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import mix, scramble
+from graphshard.common.compiled.kernel import kernel
 
 
 def segment_sum(rows: Tensor, index: Tensor, indptr: Tensor, weights: Tensor | None = None) -> Tensor:

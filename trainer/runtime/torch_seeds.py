@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.common.hashing import SPLITMIX, Purpose, stream
+from graphshard.common.compiled.hashing import SPLITMIX, Purpose, stream
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.trainer.config.settings import MAX_DEVICE_FANOUT

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from graphshard.common.arrays import map_array, save_array
-from graphshard.common.hashing import mix, mix_each
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import mix, mix_each
+from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.store.manifest import ALWAYS, View
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import degree_table, id_table, node_time_table

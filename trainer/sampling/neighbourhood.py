@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from graphshard.common.hashing import mix
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import mix
+from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.kernels.relabel import relabel
 from graphshard.server.kernels.sampling import Neighbours

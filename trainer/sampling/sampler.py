@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.relabel import relabel
 from graphshard.server.kernels.sampling import Query

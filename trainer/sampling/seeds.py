@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from graphshard.common.arrays import map_array, save_array
+from graphshard.common.compiled.hashing import Purpose, shuffled_range, stream
 from graphshard.common.files import fingerprint_of
-from graphshard.common.hashing import Purpose, shuffled_range, stream
 from graphshard.server.client import GraphClient
 from graphshard.server.host import Selection
 from graphshard.trainer.config.settings import Shuffle

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.partition.store.manifest import Manifest, View
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.trainer.config.choices import choose_fanouts, require_weights, window_ticks

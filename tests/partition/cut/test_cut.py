@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.common.hashing import mix, shuffled_range
+from graphshard.common.compiled.hashing import mix, shuffled_range
 from graphshard.partition.cut import choose as cut_module
 from graphshard.partition.cut.coarsen import contract, find_clusters, unweighted
 from graphshard.partition.store.manifest import read_manifest

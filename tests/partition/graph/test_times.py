@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import graphshard as gs
 from graphshard.partition.graph import edges as edge_reading
-from graphshard.partition.graph.time_splits import split_by_time
 from graphshard.partition.store.manifest import ALWAYS, SPLIT_SHIFT, Clock, read_manifest
 from graphshard.partition.store.part import Part
 from graphshard.partition.store.window import parse_window
 from graphshard.partition.tables.table import Table
+from graphshard.partition.targets.time_splits import split_by_time
 from graphshard.partition.values.times import read_ticks
 from graphshard.trainer.config.alignment import align
 from graphshard.trainer.config.settings import TrainConfig

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import graphshard as gs
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.partition.store.manifest import View
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import key_table

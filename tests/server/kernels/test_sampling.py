@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from graphshard.common.hashing import Purpose, stream
+from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.partition.store.manifest import View, read_manifest
 from graphshard.server.host import HostParts
 from graphshard.server.kernels import bits

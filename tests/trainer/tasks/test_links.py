@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import graphshard as gs
-from graphshard.common.hashing import Purpose, shuffled_range, stream
+from graphshard.common.compiled.hashing import Purpose, shuffled_range, stream
 from graphshard.partition.store.manifest import Split, View
 from graphshard.server.tables import key_table
 from graphshard.trainer.sampling.seen_graph import SeenGraph

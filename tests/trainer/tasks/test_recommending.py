@@ -10,8 +10,8 @@ from scipy.stats import chisquare
 from sklearn import metrics as reference
 
 import graphshard as gs
-from graphshard.partition.graph.time_splits import split_by_source
 from graphshard.partition.store.manifest import ALWAYS
+from graphshard.partition.targets.time_splits import split_by_source
 from tests.support import cut_files, keys_of, predict_here, read_back, result_of, table, train_here
 
 USERS, ITEMS = 30, 40

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.common.hashing import Purpose, mix_each, shuffled_range, stream
+from graphshard.common.compiled.hashing import Purpose, mix_each, shuffled_range, stream
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import id_table
 from graphshard.trainer.inference.layer_wise import Embed, Inference

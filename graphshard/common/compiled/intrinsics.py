@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from graphshard.common.kernel import inlined_kernel
+from graphshard.common.compiled.kernel import inlined_kernel
 
 LINE_BYTES = 64
 _BYTES = ir.IntType(8).as_pointer()

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from graphshard.common.kernel import inlined_kernel, kernel
+from graphshard.common.compiled.kernel import inlined_kernel, kernel
 
 SPLITMIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHUFFLE_ROUNDS = 8

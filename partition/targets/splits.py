@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.common.columns import first_true
-from graphshard.common.hashing import mix, shuffled_range, unit
-from graphshard.common.kernel import kernel
+from graphshard.common.compiled.hashing import mix, shuffled_range, unit
+from graphshard.common.compiled.kernel import kernel
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.partition.tables.table import Chunk

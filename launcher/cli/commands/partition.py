@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from graphshard.common.startup import keep_pandas_from_arrow
+from graphshard.launcher.cli.commands.inspect import print_summary
 from graphshard.launcher.cli.flags import with_flags
-from graphshard.launcher.cli.inspect import print_summary
 from graphshard.launcher.job.signals import handling_signals
 from graphshard.launcher.workflows.settings import settings_from
 from graphshard.partition.config.options import AllOptions, InputOptions, PartitionOptions

@@ -5,9 +5,9 @@ import pyarrow as pa
 
 from graphshard.errors import InputError
 from graphshard.partition.config.spec import Threshold
-from graphshard.partition.graph.labels import LabelRows, Place, from_column
 from graphshard.partition.store.manifest import LabelKind
 from graphshard.partition.tables.table import Chunk
+from graphshard.partition.targets.labels import LabelRows, Place, from_column
 from graphshard.partition.values.cells import read_numbers
 
 
