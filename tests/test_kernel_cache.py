@@ -71,5 +71,5 @@ def test_numbas_own_choices_come_first(python, tmp_path):
 
 
 def test_the_help_loads_no_numba(python):
-    code = "import sys, graphshard.launcher.cli.main; print('numba' in sys.modules)"
+    code = "import sys, graphshard.launcher.cli.main as cli; cli.build_app(); print('numba' in sys.modules)"
     assert python(code) == "False"

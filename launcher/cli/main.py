@@ -1,6 +1,8 @@
 """The `graphshard` and `partition` commands. Commands import what is heavy only when they run."""
 
 import sys
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -9,22 +11,10 @@ import graphshard
 from graphshard.common.files import needing_room
 from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
-from graphshard.launcher.cli.commands import (
-    compare,
-    demo,
-    doctor,
-    inspect,
-    kubernetes,
-    launch,
-    partition,
-    predict,
-    serve,
-    slurm,
-    train,
-)
 
-_WORKFLOW = (partition.partition, inspect.inspect, train.train, predict.predict, launch.launch, compare.compare)
-_HELPERS = (serve.serve, slurm.slurm, kubernetes.kubernetes, doctor.doctor, demo.demo)
+_WORKFLOW = ("partition", "inspect", "train", "predict", "launch", "compare")
+_HELPERS = ("serve", "slurm", "kubernetes", "doctor", "demo")
+_COMMANDS = _WORKFLOW + _HELPERS
 
 
 def _new_app() -> typer.Typer:
@@ -49,16 +39,19 @@ def _root(
     """Train graph neural networks on graphs too large for one machine."""
 
 
-def build_app() -> typer.Typer:
+def _add_command(app: typer.Typer, name: str) -> None:
+    app.command()(getattr(import_module(f"graphshard.launcher.cli.commands.{name}"), name))
+
+
+def build_app(commands: Sequence[str] = _COMMANDS) -> typer.Typer:
     app = _new_app()
     app.callback()(_root)
-    for command in _WORKFLOW + _HELPERS:
-        app.command()(command)
+    for name in commands:
+        _add_command(app, name)
     return app
 
 
 def _run(app: typer.Typer, name: str) -> None:
-    collect_garbage_seldom()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with needing_room("a file"):  # writers name their own file; this is for those inside libraries
@@ -69,10 +62,14 @@ def _run(app: typer.Typer, name: str) -> None:
 
 
 def main() -> None:
-    _run(build_app(), "graphshard")
+    collect_garbage_seldom()
+    # Only the help and a misspelt name need every command.
+    chosen = [name for name in sys.argv[1:2] if name in _COMMANDS]
+    _run(build_app(chosen or _COMMANDS), "graphshard")
 
 
 def partition_main() -> None:
+    collect_garbage_seldom()
     app = _new_app()
-    app.command()(partition.partition)
+    _add_command(app, "partition")
     _run(app, "partition")
