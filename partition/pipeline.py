@@ -15,7 +15,7 @@ from graphshard.errors import InputError
 from graphshard.partition.config.options import AllOptions, PartitionOptions
 from graphshard.partition.config.spec import GRAPH_TYPE, GraphSpec
 from graphshard.partition.cut.assignment import assign_graphs, read_assignment
-from graphshard.partition.cut.choose import cut_graph
+from graphshard.partition.cut.choose import MOST_METIS_RUNS, cut_graph
 from graphshard.partition.cut.metis import metis_standing_by
 from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
@@ -57,7 +57,7 @@ def partition(source: Any, out: Path, options: AllOptions, watcher: Watcher | No
         work = Work(scratch, options.memory or free_memory(), watcher or Watcher())
         work.require_memory(0)
         if options.parts > 1 and options.method != "random" and not options.assignment:
-            stack.enter_context(metis_standing_by())
+            stack.enter_context(metis_standing_by(MOST_METIS_RUNS))
         work.watcher.stage("Opening the input", 1)
         description = describe(source, options, work)
         with description.naming_originals():

@@ -19,6 +19,7 @@ _WHOLE_UP_TO = 8 << 20
 _CLUSTERS_PER_PART = 64  # at the least, so that METIS can still balance
 _STALLED = 0.95
 _LOPSIDED = 1.1
+MOST_METIS_RUNS = 2  # with the training nodes weighted, and without
 
 
 def deal_out(order: np.ndarray, parts: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from graphshard.errors import GraphshardError
 _ARRAYS = ("indptr", "neighbour", "edge_weight", "node_weight")
 # A backstop for a hang: METIS takes about a second for each million entries.
 _BASE_SECONDS, _SECONDS_PER_ENTRY = 600, 1e-4
-_STANDING_BY: ContextVar[subprocess.Popen[bytes] | None] = ContextVar("metis", default=None)
+_STANDING_BY: ContextVar[Iterator[subprocess.Popen[bytes]]] = ContextVar("metis")
 
 
 @contextmanager
@@ -36,26 +36,25 @@ def _child_process() -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def metis_standing_by() -> Iterator[None]:
-    """Start the process for the next `run_metis` now, so that its imports overlap the reading of the graph."""
-    with _child_process() as child:
-        _STANDING_BY.set(child)
-        try:
-            yield
-        finally:
-            _STANDING_BY.set(None)
+def metis_standing_by(runs: int) -> Iterator[None]:
+    """Start the processes for up to `runs` calls of `run_metis`, so that their imports overlap reading the graph."""
+    with ExitStack() as stack:
+        children = [stack.enter_context(_child_process()) for _ in range(runs)]
+        stack.callback(_STANDING_BY.reset, _STANDING_BY.set(iter(children)))
+        yield
 
 
 def run_metis(arrays: tuple[np.ndarray, ...], parts: int, seed: int, folder: Path) -> np.ndarray:
-    """Cut a symmetric graph without loops or repeats. `arrays` are those named in `_ARRAYS`."""
+    """Cut a symmetric graph without loops or repeats. `arrays` are those named in `_ARRAYS`.
+
+    Call it inside `metis_standing_by`.
+    """
     for name, array in zip(_ARRAYS, arrays, strict=True):
         save_array(folder / f"metis-{name}.npy", array.astype(np.int64, copy=False))
     save_array(folder / "metis-owner.npy", np.full(len(arrays[3]), -1, np.int32))  # so that a full disk shows here
-    deadline, ready = _BASE_SECONDS + _SECONDS_PER_ENTRY * len(arrays[1]), _STANDING_BY.get()
-    _STANDING_BY.set(None)
+    deadline, child = _BASE_SECONDS + _SECONDS_PER_ENTRY * len(arrays[1]), next(_STANDING_BY.get())
     try:
-        with nullcontext(ready) if ready else _child_process() as child:
-            _, errors = child.communicate(json.dumps([str(folder), parts, seed]).encode(), deadline)
+        _, errors = child.communicate(json.dumps([str(folder), parts, seed]).encode(), deadline)
     except subprocess.TimeoutExpired:
         raise GraphshardError(f"METIS did not finish in {deadline:.0f} seconds. Try another --seed.") from None
     if child.returncode:
