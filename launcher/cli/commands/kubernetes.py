@@ -17,7 +17,6 @@ _QUANTITY = r"\d+(\.\d+)?([KMGT]i|[kMGT])"
 
 
 def kubernetes(
-    context: typer.Context,
     command: Annotated[Literal["train", "predict", "launch"], typer.Argument(help="The command that the pods run.")],
     arguments: Annotated[list[str], typer.Argument(metavar="-- ARGS...", help="Its arguments. Paths are the pods'.")],
     image: Annotated[str, typer.Option(help="An image built from deploy/kubernetes/Dockerfile.")],
@@ -43,7 +42,7 @@ def kubernetes(
     _require("--memory", memory, _QUANTITY, "a size like 64Gi")
     if not mount.startswith("/") or ":" in mount or str(PurePosixPath(mount)) in ("/", "/tmp", "/dev/shm"):
         raise InputError(f"--mount must be an absolute path of its own, like /data, not {mount!r}.")
-    _check_arguments(context, command, arguments)
+    _check_arguments(command, arguments)
 
     service, job = yaml.safe_load_all((files("graphshard") / "deploy" / "kubernetes" / "job.yaml").read_text())
     token = {"apiVersion": "v1", "kind": "Secret", "metadata": {}, "immutable": True}
@@ -90,13 +89,16 @@ def _require(flag: str, value: str | None, pattern: str, wanted: str) -> None:
         raise InputError(f"{flag} must be {wanted}, not {value!r}.")
 
 
-def _check_arguments(context: typer.Context, command: str, arguments: list[str]) -> None:
+def _check_arguments(command: str, arguments: list[str]) -> None:
     """Refuse here what every pod would refuse at every restart."""
+    from graphshard.launcher.cli.commands import launch, predict, train
     from graphshard.launcher.torchrun.seat import require_no_launcher_flags
     from graphshard.launcher.workflows.settings import TrainFlags, settings_from
 
-    root: Any = context.find_root().command
-    given = root.commands[command].make_context(f"graphshard {command}", list(arguments)).params
+    functions: dict[str, Any] = {"train": train.train, "predict": predict.predict, "launch": launch.launch}
+    app = typer.Typer(add_completion=False)
+    app.command()(functions[command])
+    given = typer.main.get_command(app).make_context(f"graphshard {command}", list(arguments)).params
     flags = {key: value for key, value in given.items() if key in TrainFlags.model_fields}
     flags = {key: list(value) if isinstance(value, tuple) else value for key, value in flags.items()}
     require_no_launcher_flags(settings_from(TrainFlags, flags))
