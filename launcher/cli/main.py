@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -11,6 +10,7 @@ import graphshard
 from graphshard.common.files import needing_room
 from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
+from graphshard.launcher.cli.commands import add_command
 
 _WORKFLOW = ("partition", "inspect", "train", "predict", "launch", "compare")
 _HELPERS = ("serve", "slurm", "kubernetes", "doctor", "demo")
@@ -39,15 +39,11 @@ def _root(
     """Train graph neural networks on graphs too large for one machine."""
 
 
-def _add_command(app: typer.Typer, name: str) -> None:
-    app.command()(getattr(import_module(f"graphshard.launcher.cli.commands.{name}"), name))
-
-
 def build_app(commands: Sequence[str] = _COMMANDS) -> typer.Typer:
     app = _new_app()
     app.callback()(_root)
     for name in commands:
-        _add_command(app, name)
+        add_command(app, name)
     return app
 
 
@@ -71,5 +67,5 @@ def main() -> None:
 def partition_main() -> None:
     collect_garbage_seldom()
     app = _new_app()
-    _add_command(app, "partition")
+    add_command(app, "partition")
     _run(app, "partition")

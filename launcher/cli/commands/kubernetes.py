@@ -10,6 +10,7 @@ import typer
 import yaml
 
 from graphshard.errors import InputError
+from graphshard.launcher.cli.commands import add_command
 
 _LABEL = r"[a-z]([a-z0-9-]{0,50}[a-z0-9])?"  # a pod's host name adds its index, and may have 63 characters
 _SUBDOMAIN = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
@@ -91,13 +92,11 @@ def _require(flag: str, value: str | None, pattern: str, wanted: str) -> None:
 
 def _check_arguments(command: str, arguments: list[str]) -> None:
     """Refuse here what every pod would refuse at every restart."""
-    from graphshard.launcher.cli.commands import launch, predict, train
     from graphshard.launcher.torchrun.seat import require_no_launcher_flags
     from graphshard.launcher.workflows.settings import TrainFlags, settings_from
 
-    functions: dict[str, Any] = {"train": train.train, "predict": predict.predict, "launch": launch.launch}
     app = typer.Typer(add_completion=False)
-    app.command()(functions[command])
+    add_command(app, command)
     given = typer.main.get_command(app).make_context(f"graphshard {command}", list(arguments)).params
     flags = {key: value for key, value in given.items() if key in TrainFlags.model_fields}
     flags = {key: list(value) if isinstance(value, tuple) else value for key, value in flags.items()}
