@@ -12,6 +12,7 @@ from graphshard.common.machine import usable_cores
 from graphshard.common.settings import format_size
 from graphshard.errors import InputError
 from graphshard.partition.tables.table import Table
+from graphshard.partition.workers.group import Group
 
 # Measured on the benchmark's graphs: see docs/scaling.md.
 BASE_BYTES = 512 << 20  # Python, the libraries, and one chunk of each input
@@ -41,6 +42,7 @@ class Work:
     remarks: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)  # those that have been read
     threads: int = field(default_factory=lambda: min(usable_cores(), _MOST_THREADS))
+    group: Group = field(default_factory=Group)
     _is_abandoned: bool = False
 
     @property

@@ -1,0 +1,1 @@
+"""What lets several workers cut one graph: their exchanges, and the stages that they have finished."""
