@@ -174,10 +174,21 @@ class InThisProcess:
         program.on_success()
 
 
-def train_here(parts, out, **settings):
-    """The workflow of `graphshard train`, with its trainer in this process. Returns the finished `Training`."""
+def plain_model(parts):
+    """The quick named model for this graph. Naming a model turns off the defaults from the data."""
+    return "rgcn" if len(read_manifest(Path(parts)).edge_types) > 1 else "sage"
+
+
+def train_here(parts, out, defaults=False, **settings):
+    """The workflow of `graphshard train`, with its trainer in this process. Returns the finished `Training`.
+
+    A new run with no `model` gets `plain_model`, unless `defaults` asks for the defaults from the data.
+    """
     from graphshard.launcher.workflows.training import train
 
+    has_own_settings = settings.get("init_from") or (Path(out) / "run.json").exists()
+    if not (defaults or has_own_settings or settings.get("model")):
+        settings["model"] = plain_model(parts)
     runner = InThisProcess()
     train(Path(parts), Path(out), None, settings, runner)
     return runner.training

@@ -1,6 +1,6 @@
 """Turns a request to train into a `RunPlan`: for a new run, a warm start, or a run to resume."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +11,10 @@ from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace
 from graphshard.launcher.workflows.settings import TrainRequest
 from graphshard.launcher.workflows.trained_run import TrainedRun, with_located_model
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.store.manifest import Labels, Manifest
+from graphshard.partition.store.manifest import Labels, Manifest, Split
 from graphshard.trainer.config.label_kinds import stored_kind
 from graphshard.trainer.config.plan import CHOSEN_BY_PLAN, RunPlan, plan_resume, plan_run
+from graphshard.trainer.config.rules.choosing import Contender, plan_contenders
 from graphshard.trainer.config.settings import CHANGEABLE_ON_RESUME, TrainConfig
 from graphshard.trainer.run.checkpoint_index import Saved
 
@@ -31,6 +32,7 @@ class Start:
         source: The run of --init-from, until this run has a checkpoint of its own.
         resumes: Whether the run has such a checkpoint.
         remarks: For the user, on what was skipped or assumed.
+        contenders: For a new run, the candidates of the rules. `plan` is the first one's, until a trial has chosen.
     """
 
     plan: RunPlan
@@ -38,20 +40,24 @@ class Start:
     source: TrainedRun | None = None
     resumes: bool = False
     remarks: list[str] = field(default_factory=list)
+    contenders: list[Contender] = field(default_factory=list)
 
 
 def plan_new_run(request: TrainRequest, graph: Manifest) -> Start:
     """Plan a run from fresh weights."""
-    return _plan_first_job(request.over({}), request.text, graph, None)
+    config, graph, labels, remarks = _with_labels(request.over({}), request.text, graph, None)
+    contenders = plan_contenders(config, graph, _listed_sizes(labels))
+    return Start(with_located_model(contenders[0].plan), labels, remarks=remarks, contenders=contenders)
 
 
 def plan_warm_start(request: TrainRequest, graph: Manifest, source: TrainedRun) -> Start:
     """Plan a run from the best weights of `source`, with that run's settings for those that the request leaves out."""
     config = request.over(warm_start.inherited_settings(source.plan))
     warm_start.require_same_weights(source, config)
-    start = _plan_first_job(config, request.text, graph, source.plan.labels)
-    remarks = warm_start.require_same_inputs(source, start.plan)
-    return replace(start, source=source, remarks=start.remarks + source.remarks + remarks)
+    config, graph, labels, remarks = _with_labels(config, request.text, graph, source.plan.labels)
+    plan = with_located_model(plan_run(config, graph))
+    remarks += source.remarks + warm_start.require_same_inputs(source, plan)
+    return Start(plan, labels, source, remarks=remarks)
 
 
 def plan_resumed_run(request: TrainRequest, graph: Manifest, place: CheckpointPlace, saved: Saved) -> Start:
@@ -77,14 +83,26 @@ def plan_resumed_run(request: TrainRequest, graph: Manifest, place: CheckpointPl
     return Start(plan, labels, resumes=True, remarks=remarks)
 
 
-def _plan_first_job(config: TrainConfig, text: TextOptions, graph: Manifest, learned: Labels | None) -> Start:
-    """`learned` are the labels of a warm start's source, whose classes keep their numbers."""
-    labels = None
-    remarks: list[str] = []
-    if config.labels:
-        labels, remarks = _read_labels(config, text, graph, learned)
-        config, graph = labels.as_target(config, graph)
-    return Start(with_located_model(plan_run(config, graph)), labels, remarks=remarks)
+def _with_labels(
+    config: TrainConfig, text: TextOptions, graph: Manifest, learned: Labels | None
+) -> tuple[TrainConfig, Manifest, "RunLabels | None", list[str]]:
+    """The settings and the graph with --labels as their target, those labels, and remarks on reading them.
+
+    `learned` are the labels of a warm start's source, whose classes keep their numbers.
+    """
+    if not config.labels:
+        return config, graph, None, []
+    labels, remarks = _read_labels(config, text, graph, learned)
+    config, graph = labels.as_target(config, graph)
+    return config, graph, labels, remarks
+
+
+def _listed_sizes(labels: "RunLabels | None") -> tuple[int, int] | None:
+    """The rows of --labels in the train split and in the validation split."""
+    if not labels:
+        return None
+    splits = labels.columns["split"].to_numpy()
+    return int((splits == Split.TRAIN).sum()), int((splits == Split.VAL).sum())
 
 
 def _read_labels(
