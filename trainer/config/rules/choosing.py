@@ -8,6 +8,7 @@ from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest
 from graphshard.trainer.config.models import MODELS
 from graphshard.trainer.config.plan import RunPlan, plan_run
+from graphshard.trainer.config.rules import links, timed, untimed
 from graphshard.trainer.config.rules.facts import Facts, facts_of
 from graphshard.trainer.config.rules.proposal import Candidate, Choice, Proposal
 from graphshard.trainer.config.settings import TrainConfig
@@ -54,7 +55,11 @@ def plan_contenders(given: TrainConfig, graph: Manifest, listed_sizes: tuple[int
 
 
 def _rule_for(facts: Facts) -> Rule:
-    return lambda facts, given: Proposal()
+    if facts.task == "link":
+        return links.propose
+    if facts.timed or facts.task == "edge":
+        return timed.propose
+    return untimed.propose
 
 
 def _given_values(given: TrainConfig) -> dict[str, Any]:
