@@ -19,6 +19,7 @@ from graphshard.trainer.loaders.batch import Batch, GraphBatch, node_batch, subg
 from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.own_class import construct, load_class
+from graphshard.trainer.models.own_loss import OwnLoss, defines_loss, first_output
 from graphshard.trainer.models.pyg_arguments import pyg_arguments, pyg_data
 from graphshard.trainer.runtime.placement import Placement
 
@@ -42,6 +43,8 @@ class OwnModel(Encoder):
         has_layer_step: Whether it can be run one hop at a time.
         splits_edge_types: Whether it may take each edge type as a graph of its own.
         is_pyg: Whether it takes edges as a list, and so counts any degrees from that list.
+        own_loss: Its `loss` method, if it has one.
+        node_types: The names of the graph's node types.
     """
 
     def __init__(self, plan: RunPlan, placement: Placement, widths: dict[str, int], outputs: int) -> None:
@@ -66,6 +69,8 @@ class OwnModel(Encoder):
         }
         self.model: Any = construct(self.name, model_class, offered, config.model_args)
 
+        self.own_loss = OwnLoss(self.name, self.model) if defines_loss(self.model) else None
+        self.node_types = list(widths)
         self._outputs = outputs
         self._pools = config.task == "graph"
         self._is_typed = len(widths) > 1 or len(schema.edge_types) > 1
@@ -87,8 +92,13 @@ class OwnModel(Encoder):
         return self.model
 
     def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
+        return self.with_returned(batch, inputs)[0]
+
+    def with_returned(self, batch: Batch, inputs: Inputs) -> tuple[Tensor, Any]:
+        """The output that the task scores, and all that the user's `forward` returned."""
         subgraph = subgraph_of(batch)
-        out = self._call(batch, inputs)
+        returned = self._call(batch, inputs)
+        out = first_output(returned, self.node_types)
         self._require_tensors(out)
         if self._pools:
             rows = len(batch.index)
@@ -100,7 +110,7 @@ class OwnModel(Encoder):
                 f"{self.name} returned shape {tuple(out.shape)}, and this task needs ({rows}, {self._outputs}): "
                 f"a row for each {'graph' if self._pools else 'seed'}, `out_features` wide."
             )
-        return out
+        return out, returned
 
     def layer_step(self, hop: int, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
         """One hop, counted from the inputs, over a subgraph with one block. Hop 0 gets the inputs by node type."""
@@ -145,10 +155,10 @@ class OwnModel(Encoder):
         is_by_type = isinstance(out, dict) and out and all(isinstance(rows, Tensor) for rows in out.values())
         if is_by_type and not self._pools:
             return
-        allowed = "one tensor" if self._pools else "one tensor, or a dict of tensors by node type"
+        allowed = "a tensor" if self._pools else "a tensor, or a dict of tensors by node type"
         raise InputError(
             f"{self.name}.forward returned a {type(out).__name__}, and must return {allowed}. "
-            "To train several heads, write a loop of your own."
+            "Further outputs may follow that in a tuple."
         )
 
 

@@ -1,6 +1,7 @@
 """The modules that DDP wraps. Each joins an encoder to a head, and gives a loss for each seed of a batch."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders.batch import Batch, LinkBatch, ListedBatch
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.factory import make_encoder
+from graphshard.trainer.models.own_loss import with_first_output
+from graphshard.trainer.models.own_model import OwnModel
 from graphshard.trainer.objectives.base import Objective
 
 
@@ -20,9 +23,29 @@ class Network(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.head = head
+        if isinstance(encoder, OwnModel) and encoder.own_loss and list(head.parameters()):
+            encoder.own_loss.require_task_loss()
 
     def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
-        return self.head(self.encoder(batch, inputs), batch)
+        encoder = self.encoder
+        if not (isinstance(encoder, OwnModel) and encoder.own_loss):
+            return self.task_loss(encoder(batch, inputs), batch)
+        outputs, returned = encoder.with_returned(batch, inputs)
+        rows = (
+            batch.output_rows if isinstance(batch, ListedBatch) else torch.arange(len(outputs), device=outputs.device)
+        )
+        y = self.targets(batch.y)
+        offered = {"y": y, "task_loss": self.task_loss(outputs, batch), "rows": rows, "batch": replace(batch, y=y)}
+        returned = with_first_output(returned, outputs.index_select(0, rows), encoder.node_types)
+        return encoder.own_loss(returned, offered, len(batch.index))
+
+    def task_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The built-in loss of each seed, from the encoder's outputs."""
+        return self.head(outputs, batch)
+
+    def targets(self, y: Tensor) -> Tensor:
+        """A batch's labels, in the units of the outputs."""
+        return y
 
 
 class LabelNetwork(Network, ABC):
@@ -42,6 +65,8 @@ class LabelNetwork(Network, ABC):
 class NodeNetwork(LabelNetwork):
     """The encoder's outputs are the answers."""
 
+    head: "_NodeHead"
+
     def __init__(self, plan: RunPlan, objective: Objective, features: FeatureStack) -> None:
         width = len(objective.names)
         super().__init__(make_encoder(plan, width, features), _NodeHead(objective))
@@ -49,6 +74,9 @@ class NodeNetwork(LabelNetwork):
 
     def answers(self, rows: Tensor) -> Tensor:
         return rows[:, 0]
+
+    def targets(self, y: Tensor) -> Tensor:
+        return self.head.objective.targets(y)
 
 
 class _NodeHead(nn.Module):
@@ -75,6 +103,9 @@ class EdgeNetwork(LabelNetwork):
 
     def answers(self, rows: Tensor) -> Tensor:
         return self.head.answers(rows[:, 0], rows[:, 1])
+
+    def targets(self, y: Tensor) -> Tensor:
+        return self.head.objective.targets(y)
 
 
 class _EdgeHead(nn.Module):
@@ -111,8 +142,11 @@ class GraphNetwork(LabelNetwork):
     def answers(self, rows: Tensor) -> Tensor:
         return self.head(rows[:, 0])
 
-    def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
-        return self.objective(self.head(self.encoder(batch, inputs)), batch.y)
+    def targets(self, y: Tensor) -> Tensor:
+        return self.objective.targets(y)
+
+    def task_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self.objective(self.head(outputs), batch.y)
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
