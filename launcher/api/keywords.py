@@ -39,7 +39,7 @@ class PredictKeywords(ConnectKeywords, total=False):
 
 class TrainKeywords(PredictKeywords, total=False):
     task: Literal["node", "link", "edge", "graph"]
-    model: str
+    model: str | type
     target: str | Sequence[str]
     labels: StrPath
     label_kind: str
@@ -47,13 +47,17 @@ class TrainKeywords(PredictKeywords, total=False):
     fanout: str | int | Sequence[int | str | Mapping[str, int | str]]
     hidden: int
     batch_size: int
+    global_batch_size: int
     epochs: int
     lr: float
     lr_schedule: Literal["constant", "cosine", "linear"]
     warmup_steps: int
+    optimizer: Literal["adam", "adamw", "adagrad"]
+    weight_averaging: float
     init_from: StrPath
     weight_decay: float
     dropout: float
+    input_dropout: float
     normalize_features: bool
     featureless: Literal["learned", "degree"]
     patience: int

@@ -180,6 +180,7 @@ class Manifest(_Record):
     edge_types: list[EdgeType]
     graph_type: int | None = None  # with many small graphs: the last node type, which has a node for each graph
     view_edges: list[int]  # for each View
+    split_edges: list[list[int]] = []  # for each edge type and Split: its rows. Reverse types have none
     clock: Clock | None = None  # if any node type or edge set is timed
     fitted_before: int | None = None  # in ticks, if a timed table has encoders: they saw only earlier rows
     parts: list[PartInfo]

@@ -37,6 +37,8 @@ def _count(value: Any) -> int:
 def parse_fanout(value: Any) -> list[int | dict[str, int]]:
     """For each hop, its count or a count for each edge type. Raises ValueError if `value` is no fan-out."""
     hops = split_commas(value)
+    if hops == ["none"]:
+        return []
     if not isinstance(hops, list | tuple):
         raise ValueError("give a list with an entry for each hop, from the seeds outward")
     if len(hops) > MAX_HOPS:
@@ -72,7 +74,7 @@ class TrainConfig(Settings):
         None, description="By default node; graph or edge if only those have labels; link for vgae."
     )
     model: str | None = Field(
-        None, description=f"{', '.join(MODELS)}, or FILE.py:Class. By default sage; rgcn on typed graphs."
+        None, description=f"{', '.join(MODELS)}, FILE.py:Class or MODULE:Class. By default sage; rgcn on typed graphs."
     )
     target: Names | None = Field(None, description="The node type to label, or the edge types to predict.")
     labels: str | None = Field(
@@ -85,21 +87,31 @@ class TrainConfig(Settings):
         None, description="Of --labels: the value that stands for no label, such as -1."
     )
     fanout: Fanout = Field(
-        [15, 10], description="Neighbours to sample at each hop, from the seeds outward; `all` takes all."
+        [15, 10], description="Neighbours to sample at each hop, from the seeds outward: a count or `all`. Or `none`."
     )
     hidden: int = Field(256, ge=1, le=MAX_WIDTH, description="The width of hidden layers and learned embeddings.")
     batch_size: int = Field(1000, ge=1, description="Seed nodes, edges or graphs in a step, for each trainer.")
+    global_batch_size: int | None = Field(
+        None, ge=1, description="Seeds in a step over all trainers together, in place of --batch-size."
+    )
     epochs: int = Field(10, ge=1, description="Passes over the training seeds.")
-    lr: float = Field(0.003, gt=0, description="Adam's learning rate.")
+    lr: float = Field(0.003, gt=0, description="The learning rate.")
     lr_schedule: Literal["constant", "cosine", "linear"] = Field(
         "constant", description="cosine and linear lower the learning rate to 0 over --epochs."
     )
     warmup_steps: int = Field(0, ge=0, description="Steps over which the learning rate first rises to its value.")
+    optimizer: Literal["adam", "adamw", "adagrad"] = Field(
+        "adam", description="adamw shrinks the weights by --weight-decay apart from their gradients."
+    )
+    weight_averaging: float = Field(
+        0, ge=0, lt=1, description="Validate and keep a moving average of the weights, with this decay for each step."
+    )
     init_from: str | None = Field(
         None, description="A run whose best weights to start from. Settings that you leave out are that run's."
     )
-    weight_decay: float = Field(0, ge=0, description="Adam's L2 penalty.")
+    weight_decay: float = Field(0, ge=0, description="The optimizer's L2 penalty.")
     dropout: float = Field(0.5, ge=0, lt=1, description="The dropout rate between layers.")
+    input_dropout: float = Field(0, ge=0, lt=1, description="residual, appnp: the dropout rate of the input columns.")
     normalize_features: bool = Field(False, description="Scale each feature row to an L1 norm of 1.")
     featureless: Literal["learned", "degree"] | None = Field(
         None,
@@ -160,6 +172,7 @@ CHANGEABLE_ON_RESUME = (
     "epochs",
     "patience",
     "batch_size",
+    "global_batch_size",
     "checkpoint_every",
     "eval_every",
     "tensorboard",

@@ -1,9 +1,10 @@
-"""`--model FILE.py:Class`: loads the user's class, and constructs it."""
+"""`--model FILE.py:Class` or `MODULE:Class`: loads the user's class, and constructs it."""
 
 import importlib.util
 import inspect
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import yaml
@@ -12,6 +13,7 @@ from torch import nn
 from graphshard.common.dgl_import import prepare_dgl
 from graphshard.common.yaml_files import require_bounded
 from graphshard.errors import InputError
+from graphshard.trainer.runtime.placement import Placement
 
 _PYG_NAMES = {
     "in_channels": "in_features",
@@ -21,21 +23,37 @@ _PYG_NAMES = {
 }
 
 
-def load_class(path: Path, class_name: str) -> type[nn.Module]:
-    """Run the user's file, and return its module class of this name."""
+def load_class(name: str, placement: Placement) -> type[nn.Module]:
+    """The class that --model names. This runs the user's file, or imports the module."""
+    source, _, class_name = name.rpartition(":")
+    prepare_dgl()
+    module = _run_file(placement.user_file(Path(source))) if source.endswith(".py") else _import(source)
+    found = getattr(module, class_name, None)
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise InputError(f"{source} defines no torch.nn.Module named {class_name!r}.")
+    return found
+
+
+def _import(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"Cannot import the model's module {module} on this host: {error}. Install it on every host, or give "
+            "--model as FILE.py:Class."
+        ) from None
+
+
+def _run_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no model file {path} on this host. Put it on a shared disk, or use --stage.")
-    prepare_dgl()
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
     spec = importlib.util.spec_from_file_location("graphshard_user_model", path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
     spec.loader.exec_module(module)
-    found = getattr(module, class_name, None)
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        raise InputError(f"{path} defines no torch.nn.Module named {class_name!r}.")
-    return found
+    return module
 
 
 def construct(name: str, model_class: type[nn.Module], offered: dict[str, Any], extra: dict[str, Any]) -> nn.Module:

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from enum import Enum, auto
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,8 +51,7 @@ class OwnModel(Encoder):
         super().__init__()
         config = plan.config
         self.name = config.model or ""
-        file, _, class_name = self.name.rpartition(":")
-        model_class = load_class(placement.user_file(Path(file)), class_name)
+        model_class = load_class(self.name, placement)
         hops_per_layer = getattr(model_class, "hops_per_layer", 1)
         if len(config.fanout) % hops_per_layer:
             raise InputError(f"A layer of {self.name} spans {hops_per_layer} hops: give --fanout a multiple of that.")
