@@ -42,6 +42,10 @@ class Objective(nn.Module, ABC):
     def columns(self, outputs: Tensor) -> dict[str, "pa.Array"]:
         """The columns of the predictions table, in the user's own names and units."""
 
+    def targets(self, y: Tensor) -> Tensor:
+        """The labels in the units of the outputs."""
+        return y
+
     def sums(self, outputs: np.ndarray, y: np.ndarray) -> Sums:
         """Figures of one batch, which may be empty. They are added up over all batches and ranks."""
         return {}

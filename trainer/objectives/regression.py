@@ -32,9 +32,12 @@ class Regression(Objective):
     def use_scale_of(self, labels: Labels) -> None:
         self._scale = np.array([labels.mean, labels.spread], labels.dtype).astype(np.float64)
 
-    def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def targets(self, y: Tensor) -> Tensor:
         mean, spread = self._scale_like(y)
-        standardised = ((y - mean) / spread).nan_to_num()
+        return (y - mean) / spread
+
+    def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
+        standardised = self.targets(y).nan_to_num()
         dtype = torch.promote_types(outputs.dtype, torch.float32)
         return mean_over_known((outputs - standardised.to(dtype)).square(), y)
 
