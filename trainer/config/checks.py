@@ -35,8 +35,8 @@ def check_model(config: TrainConfig, spec: ModelSpec) -> None:
         divisor = getattr(config, option)
         if divisor and config.hidden % divisor:
             raise InputError(f"--hidden ({config.hidden}) must be a multiple of {flag(option)} ({divisor}).")
-    if not config.fanout:
-        raise InputError("--fanout needs at least one hop.")
+    if not config.fanout and not spec.is_built_in:
+        raise InputError("--fanout none is for the built-in models. Your own model needs at least one hop.")
     hops = spec.hops_per_layer(config)
     if len(config.fanout) % hops:
         options = " ".join(f"{flag(option)} {getattr(config, option)}" for option in spec.options)
@@ -83,6 +83,8 @@ def check_task(config: TrainConfig, graph: Manifest) -> None:
 def check_edge_features(config: TrainConfig, spec: ModelSpec, graph: Manifest) -> None:
     if config.edge_features and not (spec.is_built_in and any(edge_set.features for edge_set in graph.edge_sets)):
         raise InputError("--edge-features needs a graph whose edges have features, and a built-in model.")
+    if config.edge_features and not config.fanout:
+        raise InputError("--fanout none reads no edges, so --edge-features does not apply.")
 
 
 def _needs_label_file(setting: str) -> InputError:

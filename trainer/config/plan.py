@@ -100,7 +100,8 @@ def plan_run(given: TrainConfig, graph: Manifest) -> RunPlan:
     defaults = {**_task_defaults(config, graph), **spec.defaults}
     filled = {name: value for name, value in defaults.items() if not getattr(config, name)}
     if "edge_features" not in given.model_fields_set:
-        filled["edge_features"] = spec.is_built_in and times.reads_edge_features_by_default(config, graph)
+        reads_edges = spec.is_built_in and bool(config.fanout)
+        filled["edge_features"] = reads_edges and times.reads_edge_features_by_default(config, graph)
     filled["positive"] = _positive_class(config, graph)
     config = config.model_copy(update=filled)
     assert config.metric
