@@ -1,217 +1,114 @@
-"""Trains on the public graphs with two hosts, beside one-process DGL. See docs/accuracy.md for the method."""
+"""Trains on public and generated graphs, beside a baseline. See docs/accuracy.md for the method."""
 
 import argparse
 import json
+import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from queue import Queue
 from statistics import mean
 
-import numpy as np
 import pandas as pd
-import yaml
 
-from benchmarks import references
-from benchmarks.common import DATA, GRAPHSHARD, HERE, WORK, check, print_table, run
-
-FOLDER = WORK / "accuracy"
-CITATION = "--hidden 16 --lr 0.01 --weight-decay 5e-4 --epochs 200 --normalize-features"
-PHOTO = "--model sage --fanout 10,10 --hidden 64 --batch-size 256 --epochs 15"
-EXAMPLES = HERE.parent / "examples"
-BY_TIME = ("--edge-split", "0.7,0.15,0.15")
-GIN = "--model gin --fanout all,all,all --hidden 32 --dropout 0 --batch-size 16 --lr 0.003 --metric loss"
-LINK = "--task link --model rgcn --lr 0.01"
-
-
-def described(name: str, **spec: object) -> list[object]:
-    (path := FOLDER / f"{name}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
-    return [path]
-
-
-def labelled(name: str, *flags: str) -> list[object]:
-    (edges,) = (DATA / name).glob("edges.csv*")
-    files = ["--edges", edges, "--nodes", DATA / name / "nodes.csv", "--features", DATA / name / "features.npz"]
-    return [*files, "--undirected", *flags]
-
-
-def small_graphs(name: str) -> list[object]:
-    return [DATA / name, "--split", "0.6,0.2,0.2"]
-
-
-def knowledge_graph(name: str) -> list[object]:
-    files = {split: str(next((DATA / name).glob(f"{split}.csv*"))) for split in ("train", "valid", "test")}
-    return described(name, edges={"facts": {"file": files, "relation": "rel", "reverse": True}})
-
-
-def acm() -> list[object]:
-    folder = DATA / "acm"
-    nodes = {kind: {"file": str(folder / f"nodes_{kind}.csv")} for kind in ("paper", "author", "subject")}
-    for kind in ("paper", "author"):
-        nodes[kind]["features"] = str(folder / f"features_{kind}.npz")
-    edges = {
-        name: {"file": str(folder / f"edges_paper__{name}__{end}.csv"), "from": "paper", "to": end, "reverse": True}
-        for name, end in (("written_by", "author"), ("about", "subject"))
-    }
-    return described("acm", nodes=nodes, edges=edges)
-
-
-def movielens() -> list[object]:
-    folder = DATA / "movielens_small"
-    ratings = pd.read_csv(folder / "edges_user__rates__movie.csv.gz", usecols=["src", "dst"])
-    ratings["split"] = np.random.default_rng(0).choice(["train", "val", "test"], len(ratings), p=[0.85, 0.05, 0.1])
-    ratings.to_parquet(FOLDER / "ratings.parquet")
-    movies = {"file": str(folder / "nodes_movie.csv"), "features": str(folder / "features_movie.npy")}
-    return described(
-        "movielens",
-        nodes={"user": {"file": str(folder / "nodes_user.csv")}, "movie": movies},
-        edges={"rates": {"file": "ratings.parquet", "from": "user", "to": "movie", "reverse": True}},
-    )
-
-
-def example(name: str, *flags: str) -> list[object]:
-    """One of examples/, beside a link to the data as its first lines ask."""
-    (FOLDER / "data").unlink(missing_ok=True)
-    (FOLDER / "data").symlink_to(DATA)
-    return [shutil.copy(EXAMPLES / f"{name}.yaml", FOLDER / f"example-{name}.yaml"), *flags]
-
-
-def settings(name: str) -> list[object]:
-    return ["--config", EXAMPLES / f"{name}.yaml"]
+from benchmarks.accuracy_cases import CASES, GROUPS, Case
+from benchmarks.common import DATA, GRAPHSHARD, LIMIT_SECONDS, check, print_table, run
+from benchmarks.public_graphs import FOLDER
 
 
 @dataclass(frozen=True)
-class Case:
-    graph: Callable[[], list[object]]  # the arguments of `partition`
-    flags: str | list[object]  # of `train`
-    seeds: int
-    metric: str = "accuracy"
-    reference: Callable[[Path, int], dict[str, float]] | None = None  # from the parts and a seed
-    at_least: float | None = None
-    within: float | None = None  # how far below the reference it may be
-    draws_splits: bool = False  # anew for each seed, where one test set is too small to judge by
-    parts: int = 4
-    at_most: float | None = None
-    times_popularity: float | None = None  # the least ratio to the popularity baseline
+class Run:
+    parts: Path
+    folder: Path
+    score: float
+    seconds: float
 
 
-CASES = {
-    "cora-gcn": Case(
-        partial(labelled, "cora"),
-        f"--model gcn --fanout all,all {CITATION}",
-        5,
-        at_least=0.805,
-    ),
-    "cora-cheb": Case(
-        partial(labelled, "cora"),
-        f"--model cheb --order 3 --fanout all,all,all,all {CITATION} --eval-every 2",
-        3,
-        at_least=0.795,
-    ),
-    "photo-sage": Case(partial(labelled, "amazon_photo"), PHOTO, 3, reference=references.photo, within=0.01),
-    "photo-sage-labor": Case(partial(labelled, "amazon_photo"), f"{PHOTO} --sampling labor", 3),
-    "photo-sage-float16": Case(partial(labelled, "amazon_photo", "--feature-dtype", "float16"), PHOTO, 1),
-    "cora-vgae": Case(
-        partial(labelled, "cora", "--edge-split", "0.85,0.05,0.1"),
-        "--model vgae --fanout all,all --hidden 32 --dropout 0 --lr 0.01 --negatives 1 --batch-size 5000 "
-        "--epochs 200 --eval-every 10",
-        2,
-        "roc_auc",
-        at_least=0.90,
-    ),
-    "mutag-gin": Case(
-        partial(small_graphs, "tu_mutag"),
-        f"{GIN} --epochs 100",
-        6,
-        reference=partial(references.gin, "tu_mutag", 100),
-        within=0.03,
-        draws_splits=True,
-    ),
-    "aids-gin": Case(
-        partial(small_graphs, "tu_aids"),
-        f"{GIN} --epochs 20",
-        2,
-        reference=partial(references.gin, "tu_aids", 20),
-        within=0.03,
-    ),
-    "acm-rgcn": Case(
-        acm,
-        "--model rgcn --fanout all,all --hidden 64 --lr 0.005 --weight-decay 5e-4 --epochs 30",
-        3,
-        reference=references.acm,
-        within=0.02,
-    ),
-    "movielens-link": Case(
-        movielens,
-        f"{LINK} --fanout all,all --hidden 32 --dropout 0 --batch-size 4000 --epochs 10 --metric roc_auc",
-        2,
-        "roc_auc",
-        reference=lambda _, seed: references.movielens(FOLDER / "ratings.parquet", seed),
-        within=0.02,
-    ),
-    "umls-rgcn": Case(
-        partial(knowledge_graph, "umls"),
-        f"{LINK} --fanout all --hidden 64 --bases 8 --negatives 32 --batch-size 256 --epochs 16 --weight-decay 1e-3",
-        2,
-        "mrr",
-        reference=references.umls,
-        at_least=0.70,
-    ),
-    "fb15k237-rgcn": Case(
-        partial(knowledge_graph, "fb15k237"),
-        f"{LINK} --fanout 4 --hidden 128 --blocks 16 --negatives 48 --batch-size 5000 --epochs 30 --eval-every 5",
-        1,
-        "mrr",
-    ),
-    "formula1-dnf": Case(partial(example, "formula1"), settings("formula1_dnf"), 3, "roc_auc", at_least=0.72, parts=2),
-    "formula1-dnf-defaults": Case(
-        partial(example, "formula1"), "--labels data/formula1/labels_dnf.csv.gz", 3, "roc_auc", at_least=0.68, parts=2
-    ),
-    "formula1-position": Case(
-        partial(example, "formula1"), settings("formula1_position"), 3, "mae", at_most=4.2, parts=2
-    ),
-    "college-msg": Case(
-        partial(example, "college_msg", *BY_TIME),
-        settings("college_msg_link"),
-        3,
-        "average_precision",
-        at_least=0.92,
-        parts=2,
-    ),
-    "bitcoin-otc": Case(
-        partial(example, "bitcoin_otc", *BY_TIME), settings("bitcoin_otc_edge"), 3, "roc_auc", at_least=0.80, parts=2
-    ),
-    "movielens-recommend": Case(
-        partial(example, "movielens", "--edge-split", "0.8,0.1,0.1", "--split-by", "source-time"),
-        settings("movielens_recommend"),
-        3,
-        "recall@10",
-        parts=2,
-        times_popularity=1.3,
-    ),
-}
+class Cores:
+    """Runs commands side by side, each on an equal share of the cores."""
+
+    def __init__(self, jobs: int) -> None:
+        cores = sorted(os.sched_getaffinity(0))
+        self._free: Queue[list[int]] = Queue()
+        for job in range(jobs):
+            self._free.put(cores[job::jobs])
+
+    def graphshard(self, *arguments: object) -> float:
+        """Run a command, and return its seconds."""
+        cores = self._free.get(timeout=LIMIT_SECONDS)
+        try:
+            started = time.perf_counter()
+            run("taskset", "--cpu-list", ",".join(map(str, cores)), *GRAPHSHARD, *arguments, cwd=FOLDER)
+            return time.perf_counter() - started
+        finally:
+            self._free.put(cores)
 
 
-def measure(name: str, case: Case) -> dict[str, list[float]]:
-    folder = FOLDER / name
-    shutil.rmtree(folder, ignore_errors=True)
-    ours, theirs, seconds = [], [], 0.0
-    flags = case.flags.split() if isinstance(case.flags, str) else case.flags
-    for seed in range(case.seeds):
-        parts, out = folder / f"parts-{seed * case.draws_splits}", folder / f"seed-{seed}"
-        if not parts.exists():
-            run(*GRAPHSHARD, "partition", *case.graph(), "--parts", case.parts, "--seed", seed, "--out", parts)
-        theirs += [case.reference(parts, seed)[case.metric]] if case.reference else []
-        started = time.perf_counter()
-        run(*GRAPHSHARD, "train", parts, "--out", out, "--local-hosts", 2, "--seed", seed, *flags, cwd=FOLDER)
-        seconds += (time.perf_counter() - started) / case.seeds
-        test = json.loads((out / "metrics.json").read_text())["test"]
-        ours.append(test[case.metric])
-        theirs += [test[f"popularity_{case.metric}"]] if case.times_popularity else []
-    return {"ours": ours, "reference": theirs, "seconds": [seconds]}
+def parts_of(name: str, seed: int) -> Path:
+    return FOLDER / name / f"parts-{seed if CASES[name].draws_splits else 0}"
+
+
+def partition(cores: Cores, name: str, graph: list[object]) -> None:
+    case = CASES[name]
+    shutil.rmtree(FOLDER / name, ignore_errors=True)
+    for seed in range(case.seeds if case.draws_splits else 1):
+        cores.graphshard("partition", *graph, "--parts", case.parts, "--seed", seed, "--out", parts_of(name, seed))
+
+
+def train(cores: Cores, name: str, seed: int, hosts: int) -> Run:
+    case = CASES[name]
+    parts = parts_of(name, seed)
+    out = FOLDER / name / f"seed-{seed}"
+    seconds = cores.graphshard(
+        "train", parts, "--out", out, "--local-hosts", hosts, "--seed", seed, *case.flags.split()
+    )
+    score = json.loads((out / "metrics.json").read_text())["test"][case.metric]
+    return Run(parts, out, score, seconds)
+
+
+def rate_error(cores: Cores, trained: Run, case: Case) -> float:
+    """The mean probability that `predict` gives the test rows of --labels, less their share of positives."""
+    flags = case.flags.split()
+    labels = pd.read_csv(FOLDER / flags[flags.index("--labels") + 1]).query("split == 'test'")
+    asked = trained.folder.with_suffix(".asked.csv")
+    answers = trained.folder.with_suffix(".answers.csv")
+    labels[["id", "time"]].to_csv(asked, index=False)
+    cores.graphshard("predict", trained.folder, "--nodes", asked, "--out", answers)
+    return pd.read_csv(answers).probability.mean() - labels.label.mean()
+
+
+def baseline_of(case: Case, runs: list[Run]) -> tuple[str, list[float]]:
+    """The name and the scores of what the case is compared with."""
+    if case.reference:
+        return "DGL", [case.reference(trained.parts, seed)[case.metric] for seed, trained in enumerate(runs)]
+    if case.baseline:
+        name, score = case.baseline
+        return name, [score() if callable(score) else score]
+    return "", []
+
+
+def meets_goals(name: str, runs: list[Run], baseline: list[float], scores: dict[str, float], cores: Cores) -> bool:
+    case = CASES[name]
+    score = scores[name]
+    floors = [case.at_least] if case.at_least else []
+    if case.within:
+        floors.append(mean(baseline) - case.within)
+    if case.above and case.above[0] in scores:
+        floors.append(scores[case.above[0]] + case.above[1])
+    results = [check(f"{name}: {score:.4f}; at least {floor:.3f}", score >= floor) for floor in floors]
+    if case.at_most:
+        results.append(check(f"{name}: {score:.4f}; at most {case.at_most}", score <= case.at_most))
+    if case.seconds:
+        longest = max(trained.seconds for trained in runs)
+        results.append(check(f"{name}: {longest:.0f} s; at most {case.seconds}", longest <= case.seconds))
+    if case.rate_within:
+        error = mean(rate_error(cores, trained, case) for trained in runs)
+        claim = f"{name}: mean probability {error:+.3f} from the observed rate; within {case.rate_within}"
+        results.append(check(claim, abs(error) <= case.rate_within))
+    return all(results)
 
 
 def shown(values: list[float]) -> str:
@@ -219,33 +116,54 @@ def shown(values: list[float]) -> str:
     return f"{mean(values):.3f}{spread}" if values else ""
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
-    names = parser.parse_args().names or list(CASES)
-    if unknown := set(names) - set(CASES):
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join([*GROUPS, *CASES])}")
+    parser.add_argument("--hosts", type=int, default=1, help="local hosts of each run")
+    parser.add_argument("--jobs", type=int, default=1, help="runs side by side, which divide the cores")
+    arguments = parser.parse_args()
+    arguments.names = [case for name in arguments.names or GROUPS for case in GROUPS.get(name, [name])]
+    unknown = set(arguments.names) - set(CASES)
+    if unknown:
         parser.error(f"there is no case {min(unknown)}")
+    if not 1 <= arguments.jobs <= len(os.sched_getaffinity(0)):
+        parser.error("--jobs must be from 1 to the number of cores")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    names = arguments.names
     if not DATA.is_dir():
         sys.exit(f"The public graphs are not in {DATA}. Set GRAPHSHARD_TEST_DATA; see docs/accuracy.md.")
     FOLDER.mkdir(parents=True, exist_ok=True)
-    rows, met, scores = [], True, {}
+    (FOLDER / "data").unlink(missing_ok=True)
+    (FOLDER / "data").symlink_to(DATA)
+
+    cores = Cores(arguments.jobs)
+    graphs = {name: CASES[name].graph() for name in names}
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        list(pool.map(lambda name: partition(cores, name, graphs[name]), names))
+        pending = {
+            name: [pool.submit(train, cores, name, seed, arguments.hosts) for seed in range(CASES[name].seeds)]
+            for name in names
+        }
+        runs = {}
+        for name in names:
+            runs[name] = [future.result() for future in pending[name]]
+            print(name, *(f"{one.score:.4f} in {one.seconds:.0f} s;" for one in runs[name]), flush=True)
+
+    scores = {name: mean(trained.score for trained in runs[name]) for name in names}
+    rows = []
+    met = True
     for name in names:
-        case, found = CASES[name], measure(name, CASES[name])
-        rows.append(
-            [name, case.metric, case.seeds, *map(shown, (found["ours"], found["reference"])), round(*found["seconds"])]
-        )
-        goal = mean(found["reference"]) - case.within if case.within else case.at_least
-        print(*rows[-1], sep=" | ", flush=True)
-        scores[name] = mean(found["ours"])
-        if name == "photo-sage-labor" and "photo-sage" in scores:
-            goal = scores["photo-sage"] - 0.01
-        if case.times_popularity:
-            goal = case.times_popularity * mean(found["reference"])
-        if case.at_most:
-            met &= check(f"{name}: {shown(found['ours'])}; goal {case.at_most}", scores[name] <= case.at_most)
-        if goal:
-            met &= check(f"{name}: {shown(found['ours'])}; goal {goal:.3f}", mean(found["ours"]) >= goal)
-    print_table(["Case", "Test metric", "Seeds", "graphshard", "One-process DGL, or popularity", "Seconds a run"], rows)
+        case = CASES[name]
+        baseline_name, baseline = baseline_of(case, runs[name])
+        met &= meets_goals(name, runs[name], baseline, scores, cores)
+        ours = shown([trained.score for trained in runs[name]])
+        seconds = round(mean(trained.seconds for trained in runs[name]))
+        rows.append([name, case.metric, case.seeds, ours, f"{baseline_name} {shown(baseline)}", seconds])
+    print_table(["Case", "Test metric", "Seeds", "graphshard", "Baseline", "Seconds a run"], rows)
     sys.exit(0 if met else 1)
 
 
