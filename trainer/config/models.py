@@ -1,5 +1,7 @@
 """The registry of built-in models: what each one needs, stated without importing torch."""
 
+import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +14,8 @@ class ModelSpec:
     """What a run must know about a model before the model is built.
 
     Attributes:
-        layer: Its file in `trainer/models/built_in` and its class there, like `sage:Sage`. None for a user's own model.
+        layer: Its file in `trainer/models/built_in` and its class there, like `sage:Sage`: a `Layer` to stack, or a
+            whole `Stack`. None for a user's own model.
         options: The settings that belong to it. Other models refuse them.
         divisors: Those of its options that must divide --hidden.
         exclusive: Those of its options of which only one may be given.
@@ -37,8 +40,14 @@ class ModelSpec:
     def is_built_in(self) -> bool:
         return self.layer is not None
 
+    def load(self) -> Any:
+        """Import the class that `layer` names, and with it torch."""
+        return pkgutil.resolve_name(f"graphshard.trainer.models.built_in.{self.layer}")
+
 
 MODELS = {
+    "residual": ModelSpec("residual:Residual", options=("input_dropout",), reads_edge_types=True),
+    "appnp": ModelSpec("appnp:Appnp", options=("input_dropout",)),
     "sage": ModelSpec("sage:Sage"),
     "gcn": ModelSpec("gcn:Gcn"),
     "gat": ModelSpec("gat:Gat", options=("heads",), divisors=("heads",)),
@@ -61,12 +70,12 @@ DEFAULT_TYPED_MODEL = "rgcn"
 
 
 def model_spec(name: str | None) -> ModelSpec:
-    """The spec of a --model: a built-in name, or FILE.py:Class."""
+    """The spec of a --model: a built-in name, FILE.py:Class or MODULE:Class."""
     if name in MODELS:
         return MODELS[name]
-    if name and ".py:" in name:
+    if name and (".py:" in name or re.fullmatch(r"[A-Za-z_][\w.]*:\w+", name)):
         return OWN_MODEL
-    raise InputError(f"--model must be one of {', '.join(MODELS)}, or FILE.py:Class; not {name!r}.")
+    raise InputError(f"--model must be one of {', '.join(MODELS)}, or FILE.py:Class or MODULE:Class; not {name!r}.")
 
 
 def options_of_other_models(spec: ModelSpec) -> dict[str, str]:

@@ -101,7 +101,9 @@ class ByLayer(Inference):
         else:
             inputs, in_use = self._publish_inputs()
             surroundings = self._surroundings(inputs)
-        if not self._has_steps:
+        if not self._queries:
+            results = self._without_hops(self._plan(seeds.ids, reuse)[-1], inputs)
+        elif not self._has_steps:
             results = self._all_hops(self._plan(seeds.ids, reuse)[-1], inputs, surroundings)
         elif surroundings.fixed_batches:
             results = self._every_node_by_hop(seeds.ids, inputs, in_use, surroundings)
@@ -150,6 +152,16 @@ class ByLayer(Inference):
         if reuse:
             self._reused_plan = plan
         return plan
+
+    def _without_hops(self, nodes: np.ndarray, inputs: InputTables) -> Iterator[_Computed]:
+        """The outputs of a built-in model that reads only each node's own inputs."""
+        stack = self._encoder
+        assert isinstance(stack, Stack)
+        size = self._edge_budget(inputs)
+        pieces = ((Neighbourhood(nodes[start : start + size], []), False) for start in range(0, len(nodes), size))
+        for chunk in self._fetch_ahead(pieces, inputs, 0, Surroundings(), self._assembler.features.threads):
+            h = stack.enter(chunk.subgraph, chunk.h)
+            yield _Computed(chunk.outputs, *stack.finish(h, h))
 
     def _by_hop(
         self, plan: Plan, inputs: InputTables, in_use: list[ScratchTable], surroundings: Surroundings
@@ -256,7 +268,10 @@ def _stack_hop(stack: Stack, hop: int, chunks: Iterator[Chunk]) -> Iterator[_Com
         own = h[: block.num_dst]
         rows = stack.activate(hop, layer.update(collected, block, own))
         collected = None
-        yield _Computed(chunk.outputs, rows, stack.embeddings(own, rows) if is_last else None)
+        if is_last:
+            yield _Computed(chunk.outputs, *stack.finish(own, rows))
+        else:
+            yield _Computed(chunk.outputs, rows)
 
 
 def _remove_all(files: list[ScratchTable]) -> None:

@@ -5,9 +5,10 @@ from graphshard.common.settings import flag
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.schema import schema_of
 from graphshard.trainer.features.stack import FeatureStack
+from graphshard.trainer.models.built_in.no_hops import NoHops
 from graphshard.trainer.models.encoder import Encoder
 from graphshard.trainer.models.own_model import OwnModel
-from graphshard.trainer.models.stack import Stack, least_parameters
+from graphshard.trainer.models.stack import LayerStack, Stack
 from graphshard.trainer.runtime.device import free_memory_on
 
 _BYTES_PER_WEIGHT = 16  # with its gradient and Adam's two moments
@@ -23,8 +24,16 @@ def make_encoder(plan: RunPlan, outputs: int, features: FeatureStack) -> Encoder
         own_model.require_support(features.device)
         return own_model
     remedy = "Lower --hidden"
-    if plan.model.options:
+    stack = _stack_class(plan)
+    if stack is LayerStack and plan.model.options:
         remedy += f", or change {' or '.join(map(flag, plan.model.options))}"
-    size = _BYTES_PER_WEIGHT * least_parameters(plan, min(widths.values()))
+    size = _BYTES_PER_WEIGHT * stack.least_parameters(plan, min(widths.values()))
     require_memory(size, f"A model of --hidden {config.hidden}", remedy, free_memory_on(features.device))
-    return Stack(plan, widths, outputs)
+    return stack(plan, widths, outputs)
+
+
+def _stack_class(plan: RunPlan) -> type[Stack]:
+    if not plan.config.fanout:
+        return NoHops
+    named = plan.model.load()
+    return named if issubclass(named, Stack) else LayerStack

@@ -1,6 +1,7 @@
 """`Layer`: one hop of a built-in model, and the sums over neighbours that most of them share."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,9 @@ from torch import Tensor, nn
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.loaders.remote_sums import Scale
 from graphshard.trainer.loaders.subgraph import Block
-from graphshard.trainer.models.ops import WithLeadingRows, segment_sum
+from graphshard.trainer.models.ops import WithLeadingRows, relu_dropout, segment_sum
 
-Collected = tuple[Tensor, ...]  # each has a row for each destination node
+Collected = tuple[Any, ...]  # usually tensors with a row for each destination node
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,17 @@ class Layer(nn.Module):
     def forward(self, block: Block, h: Tensor) -> Tensor:
         h, own = WithLeadingRows.apply(h, block.num_dst)
         return self.update(self.collect(block, h), block, own)
+
+
+class ReluDropout(nn.Module):
+    """`relu_dropout` as a module. It overwrites its input, and the gradient of its result."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, h: Tensor) -> Tensor:
+        return relu_dropout(h, self.rate if self.training else 0)
 
 
 def glorot_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:

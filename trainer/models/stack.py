@@ -1,6 +1,6 @@
-"""`Stack`: a built-in model, made of the layers that its file in `built_in` defines."""
+"""`Stack`: what all built-in models share. `LayerStack`: one that is nothing but layers of one kind."""
 
-import pkgutil
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -11,44 +11,43 @@ from graphshard.trainer.loaders.subgraph import Block, Subgraph
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.layer import Layer, LayerShape
-from graphshard.trainer.models.ops import relu_dropout
+from graphshard.trainer.models.ops import dropout, relu_dropout
 
 
 class Stack(Encoder):
-    """Layers with a ReLU and dropout between them. On small graphs, the outputs of each graph's nodes are summed."""
+    """A built-in model: `enter`, a `Layer` for each hop, and `finish`. Inference can run it one hop at a time.
+
+    Attributes:
+        widths: The width of each node type's inputs.
+        entries: A module for each node type, which maps its inputs to rows of one width. Empty if none is needed.
+    """
 
     is_built_in = True
 
     def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
-        """`widths` are those of each node type's inputs."""
         super().__init__()
-        config = plan.config
-        self.dropout = config.dropout
-        self.type_names = list(widths)
+        self.widths = widths
+        self.dropout = plan.config.dropout
+        self.input_dropout = plan.config.input_dropout
         self.entries = nn.ModuleList()
-        inputs = widths[self.type_names[0]]
-        if len(widths) > 1:
-            # Node types differ in width and meaning, so each has its own linear map to the hidden width.
-            self.entries.extend(nn.Linear(width, config.hidden) for width in widths.values())
-            inputs = config.hidden
+        self.layers: list[Layer] = []
+        self.needs = Needs(edge_types=False, edge_features=False)
 
-        depth = _depth(plan)
-        sizes = [inputs, *[config.hidden] * (depth - 1), outputs]
-        shapes = [LayerShape(sizes[i], sizes[i + 1], len(plan.graph.edge_types), i == depth - 1) for i in range(depth)]
-        hops_of_layers = [_layer_class(plan).build(shape, config) for shape in shapes]
-        for hops, shape in zip(hops_of_layers, shapes, strict=True):
-            hops[-1] = with_edge_inputs(hops[-1], shape.outputs, plan)
-        self.layers = [hop for hops in hops_of_layers for hop in hops]
-        self.hops = nn.ModuleList(self.layers)
-        self._depth = depth
-        self._hidden_width = config.hidden
+    @classmethod
+    def least_parameters(cls, plan: RunPlan, inputs: int) -> int:
+        """A lower bound on the model's weights, if its narrowest inputs have this width."""
+        return inputs * plan.config.hidden
 
-        first = self.layers[0]
+    def set_layers(self, layers: Sequence[Layer], plan: RunPlan, takes_sums: bool = False) -> None:
+        """Take a layer for each hop, from the inputs toward the seeds, and ask the loader for what they read."""
+        self.layers = list(layers)
+        self.hops = nn.ModuleList(layers)
+        first = layers[0]
         self.needs = Needs(
             degrees=first.reads_degrees,
             edge_types=first.reads_edge_types,
-            edge_features=config.edge_features,
-            takes_sums=all(hop.sums_inputs for hop in hops_of_layers[0]) and not self.entries,
+            edge_features=plan.config.edge_features,
+            takes_sums=takes_sums,
             source_scale=first.source_scale,
         )
 
@@ -62,14 +61,17 @@ class Stack(Encoder):
             return self._apply_layers(subgraph.blocks, h)
         # Small graphs come whole, as one block that every layer reuses.
         of_nodes, _ = self._apply_layers(subgraph.blocks * len(self.layers), h)
-        pooled = of_nodes.new_zeros((len(batch.index), of_nodes.shape[1]))
-        pooled = pooled.index_add(0, batch.graph_of_node, of_nodes.relu())
+        pooled = self.pool(of_nodes, batch.graph_of_node, len(batch.index))
         return pooled, pooled
 
     def enter(self, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
-        """One matrix for all of the subgraph's nodes. Inputs by node type go through their entry maps first."""
-        if isinstance(h, dict) and self.entries:
-            h = {name: entry(h[name]) for name, entry in zip(self.type_names, self.entries, strict=True)}
+        """One matrix for all of the subgraph's nodes. Inputs by node type go through their entries first."""
+        if isinstance(h, Tensor):
+            return h
+        if self.training and self.input_dropout:
+            h = {name: dropout(h[name], self.input_dropout) for name in self.widths}
+        if self.entries:
+            h = {name: entry(h[name]) for name, entry in zip(self.widths, self.entries, strict=True)}
         return subgraph.joined(h, len(subgraph.nodes))
 
     def activate(self, hop: int, h: Tensor) -> Tensor:
@@ -78,11 +80,14 @@ class Stack(Encoder):
             return h
         return relu_dropout(h, self.dropout if self.training else 0)
 
-    def embeddings(self, last_input: Tensor, outputs: Tensor) -> Tensor:
-        """The last hidden layer. A model of one layer has none, and must not give its inputs away."""
-        if self._depth == 1:
-            return outputs
-        return last_input[:, : self._hidden_width]
+    def finish(self, last_input: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        """Some nodes' outputs and embeddings, from their rows before and after the last hop."""
+        return h, h
+
+    def pool(self, of_nodes: Tensor, graph_of_node: Tensor, graphs: int) -> Tensor:
+        """A row for each small graph, from the outputs of its nodes, which follow each other."""
+        pooled = of_nodes.new_zeros((graphs, of_nodes.shape[1]))
+        return pooled.index_add(0, graph_of_node, of_nodes.relu())
 
     def _apply_layers(self, blocks: list[Block], h: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs of the last block's destinations, and their embeddings."""
@@ -90,23 +95,48 @@ class Stack(Encoder):
         for hop, (layer, block) in enumerate(zip(self.layers, blocks, strict=True)):
             last_input = h
             h = self.activate(hop, layer(block, h))
-        return h, self.embeddings(last_input[: len(h)], h)
+        return self.finish(last_input[: len(h)], h)
 
 
-def least_parameters(plan: RunPlan, inputs: int) -> int:
-    """A lower bound on the weights of a built-in model whose narrowest inputs have this width."""
-    hidden = plan.config.hidden
-    matrices = _layer_class(plan).matrices(plan.config, len(plan.graph.edge_types))
-    wide_layers = _depth(plan)
-    if plan.config.task == "node":
-        wide_layers -= 1  # the last is only as wide as the labels
-    if not wide_layers:
-        return matrices * inputs
-    return matrices * (inputs * hidden + (wide_layers - 1) * hidden**2)
+class LayerStack(Stack):
+    """Layers of the class that the model's spec names, with a ReLU and dropout between them."""
 
+    def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
+        super().__init__(plan, widths, outputs)
+        config = plan.config
+        inputs = next(iter(self.widths.values()))
+        if len(widths) > 1:
+            # Node types differ in width and meaning, so each has its own linear map to the hidden width.
+            self.entries.extend(nn.Linear(width, config.hidden) for width in self.widths.values())
+            inputs = config.hidden
 
-def _layer_class(plan: RunPlan) -> type[Layer]:
-    return pkgutil.resolve_name(f"graphshard.trainer.models.built_in.{plan.model.layer}")
+        depth = _depth(plan)
+        sizes = [inputs, *[config.hidden] * (depth - 1), outputs]
+        shapes = [LayerShape(sizes[i], sizes[i + 1], len(plan.graph.edge_types), i == depth - 1) for i in range(depth)]
+        hops_of_layers = [plan.model.load().build(shape, config) for shape in shapes]
+        for hops, shape in zip(hops_of_layers, shapes, strict=True):
+            hops[-1] = with_edge_inputs(hops[-1], shape.outputs, plan)
+        takes_sums = all(hop.sums_inputs for hop in hops_of_layers[0]) and not self.entries
+        self.set_layers([hop for hops in hops_of_layers for hop in hops], plan, takes_sums)
+        self._depth = depth
+        self._hidden_width = config.hidden
+
+    @classmethod
+    def least_parameters(cls, plan: RunPlan, inputs: int) -> int:
+        hidden = plan.config.hidden
+        matrices = plan.model.load().matrices(plan.config, len(plan.graph.edge_types))
+        wide_layers = _depth(plan)
+        if plan.config.task == "node":
+            wide_layers -= 1  # the last is only as wide as the labels
+        if not wide_layers:
+            return matrices * inputs
+        return matrices * (inputs * hidden + (wide_layers - 1) * hidden**2)
+
+    def finish(self, last_input: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The embeddings are the last hidden layer. A model of one layer has none, and must not give its inputs away."""
+        if self._depth == 1:
+            return h, h
+        return h, last_input[:, : self._hidden_width]
 
 
 def _depth(plan: RunPlan) -> int:

@@ -88,11 +88,6 @@ def test_small_graphs_do_not_change_each_other(molecules, tmp_path):
         assert_independent(model, [f"m{row}" for row in range(41)], "probability")
 
 
-def test_two_heads_are_refused_by_name(plain, tmp_path):
-    with pytest.raises(gs.InputError, match=r"TwoHeads\.forward returned a tuple, and must return one tensor"):
-        train_here(plain.parts(2), tmp_path, **SMALL, model=own("TwoHeads"))
-
-
 @pytest.mark.parametrize(
     "settings", [{"fanout": [3]}, {"model": "cheb", "fanout": [3, 3]}, {"model": own("OneStep"), "fanout": [3, 3]}]
 )

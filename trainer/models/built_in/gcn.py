@@ -22,14 +22,23 @@ class Gcn(Layer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.linear = glorot_linear(inputs, outputs)
-        self.source_scale = lambda degree: (degree + 1).rsqrt()
+        self.source_scale = inverse_root_with_loop
 
     def collect(self, block: Block, h: Tensor) -> Collected:
         return sum_without_loops(block, h, self.source_scale)
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
-        total, count = collected
-        scales = (block.degree[: block.num_dst] + 1).rsqrt()
-        in_scale, out_scale = scales.split(1, dim=1)
-        with_loop = torch.addcmul(estimate_full_sum(total, count, block), own, out_scale)
-        return self.linear(with_loop * in_scale)
+        return self.linear(normalised_sum(collected, block, own))
+
+
+def inverse_root_with_loop(degree: Tensor) -> Tensor:
+    return (degree + 1).rsqrt()
+
+
+def normalised_sum(collected: Collected, block: Block, own: Tensor) -> Tensor:
+    """Add each node's own row to its neighbours' scaled sum, and scale the result by its in-degree."""
+    total, count = collected
+    scales = inverse_root_with_loop(block.degree[: block.num_dst])
+    in_scale, out_scale = scales.split(1, dim=1)
+    with_loop = torch.addcmul(estimate_full_sum(total, count, block), own, out_scale)
+    return with_loop * in_scale
