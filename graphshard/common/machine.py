@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import resource
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,3 +81,11 @@ def allow_many_files() -> None:
     with suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def machine_id() -> str:
+    """Text that is the same for all processes of this machine until it restarts."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return socket.gethostname()
