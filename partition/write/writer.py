@@ -22,6 +22,7 @@ from graphshard.partition.graph.nodes import NodeSet, key_starts
 from graphshard.partition.store.manifest import (
     FORMAT_VERSION,
     MANIFEST_NAME,
+    SPLIT_SHIFT,
     EdgeSet,
     EdgeType,
     Labels,
@@ -92,6 +93,7 @@ class PartWriter:
             edge_types=graph.edge_types,
             graph_type=None if graph.graph_of is None else len(graph.nodes) - 1,
             view_edges=view_edges.tolist(),
+            split_edges=_split_edges(adjacency, len(graph.edge_types)).tolist(),
             clock=graph.timeline.clock if graph.timeline else None,
             fitted_before=graph.fitted_before,
             parts=parts,
@@ -223,6 +225,16 @@ class PartWriter:
             edges_from=edges_from.tolist(),
             files=files,
         )
+
+
+def _split_edges(adjacency: Adjacency, type_count: int) -> np.ndarray:
+    """For each edge type and split, the edges that are its targets. The column of `Split.NONE` stays 0."""
+    counts = np.zeros(type_count * len(Split), np.int64)
+    for types, flags in zip(slices(adjacency.edge_type, 1 << 20), slices(adjacency.flags, 1 << 20), strict=True):
+        split = flags >> SPLIT_SHIFT & 3
+        is_target = split > 0
+        counts += np.bincount(types[is_target].astype(np.int64) * len(Split) + split[is_target], minlength=len(counts))
+    return counts.reshape(type_count, len(Split))
 
 
 @kernel

@@ -188,3 +188,11 @@ def test_label_kinds(tmp_path, cells, kind, names, values):
 def test_float16_features(plain):
     stored = read_back(plain.parts(2, feature_dtype="float16"))
     assert np.array_equal([n.x for n in stored.nodes], plain.x.astype(np.float16))
+
+
+@given(graphs(), st.sampled_from(["reverse: false", "reverse: true", "undirected: true"]))
+def test_the_manifest_counts_each_splits_targets(tmp_path, graph, settings):
+    stored = read_back(cut_drawn(tmp_path, *graph, settings))
+    targets = Counter((edge.type, edge.split) for edge in stored.edges if edge.split)
+    expected = [[targets[kind.name, split] for split in range(4)] for kind in stored.manifest.edge_types]
+    assert stored.manifest.split_edges == expected
