@@ -80,9 +80,11 @@ class TrainKeywords(PredictKeywords, total=False):
     order: int
     bases: int
     blocks: int
-    decoder: Literal["dot", "distmult", "directed"]
+    decoder: Literal["dot", "distmult", "directed", "complex"]
     negatives: int
     negatives_from: Literal["uniform", "degree", "batch"]
+    shared_negatives: bool
+    cubic_penalty: float
     exclude_targets: Literal["batch", "none"]
     candidates: int
     model_args: Mapping[str, Any]

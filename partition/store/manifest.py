@@ -148,6 +148,7 @@ class EdgeSet(_Record):
     labels: Labels | None = None
     timed: bool = False  # its rows have times of their own
     time_column: str = ""  # the table's name for them
+    ordered: bool = False  # split by each source's times, which `edge_time` holds although the graph has no clock
 
 
 class EdgeType(_Record):

@@ -8,7 +8,15 @@ from graphshard.common.settings import Settings, split_commas
 from graphshard.trainer.config.label_kinds import LABEL_KINDS
 from graphshard.trainer.config.models import MODELS
 
-LINK_SETTINGS = ("decoder", "negatives", "negatives_from", "exclude_targets", "candidates")
+LINK_SETTINGS = (
+    "decoder",
+    "negatives",
+    "negatives_from",
+    "shared_negatives",
+    "cubic_penalty",
+    "exclude_targets",
+    "candidates",
+)
 ALL = -1
 MAX_WIDTH = 1 << 20
 MAX_NEGATIVES = 1 << 20
@@ -149,14 +157,18 @@ class TrainConfig(Settings):
     order: int = Field(3, ge=2, description="cheb: the number K of polynomial terms. A layer spans K-1 hops.")
     bases: int | None = Field(None, ge=1, description="rgcn: basis matrices that the relations share.")
     blocks: int | None = Field(None, ge=1, description="rgcn: diagonal blocks in each relation's matrix.")
-    decoder: Literal["dot", "distmult", "directed"] | None = Field(
+    decoder: Literal["dot", "distmult", "directed", "complex"] | None = Field(
         None,
-        description="link: by default distmult for several edge types, else dot. directed tells a to b from b to a.",
+        description="link: how a pair is scored. directed and complex tell a to b from b to a.",
     )
     negatives: int = Field(5, ge=1, le=MAX_NEGATIVES, description="link: negatives for each training edge.")
     negatives_from: NegativeSource = Field(
         "uniform", description="link: draw them uniformly, by degree, or from the ends of the batch's other edges."
     )
+    shared_negatives: bool = Field(
+        False, description="link: all edges of a step have the same --negatives nodes, so a thousand cost little."
+    )
+    cubic_penalty: float = Field(0, ge=0, description="link: the weight of the cubes of an edge's vectors in its loss.")
     exclude_targets: Exclusion | None = Field(
         None, description="link: keep a batch's edges out of its sample. By default batch; none for vgae."
     )
