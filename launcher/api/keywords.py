@@ -71,6 +71,9 @@ class TrainKeywords(PredictKeywords, total=False):
     weighted: bool
     sampling: Literal["uniform", "labor", "latest"]
     window: str | float
+    history: bool
+    history_windows: str | Sequence[str | float]
+    label_window: str | float
     ignore_time: bool
     edge_features: bool
     class_weights: str | Sequence[float]

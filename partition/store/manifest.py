@@ -81,6 +81,7 @@ class Labels(_Record):
     spread: list[float] = []
     dtype: Literal["float32", "float64"] = "float32"  # regression only: of the stored targets
     timed: bool = False  # only for a run's own labels (`train --labels`): each has a time
+    trained_until: int | None = None  # of such labels, in ticks: the time of the last one in the train split
 
 
 class Clock(_Record):

@@ -72,6 +72,12 @@ def _check_label_kind(name: str) -> str:
     return name
 
 
+def _as_texts(value: Any) -> list[str]:
+    items = split_commas(value)
+    return [str(item) for item in items] if isinstance(items, list | tuple) else [str(items)]
+
+
+Spans = Annotated[list[str], BeforeValidator(_as_texts), Field(min_length=1, max_length=16)]
 Fanout = Annotated[list[int | dict[str, int]], BeforeValidator(parse_fanout)]
 ClassWeights = Annotated[Literal["balanced"] | list[float], BeforeValidator(_weights)]
 Names = Annotated[list[str], BeforeValidator(split_commas)]
@@ -140,6 +146,15 @@ class TrainConfig(Settings):
     )
     window: Annotated[str, BeforeValidator(str)] | None = Field(
         None, description="With times: a seed sees only edges from this long before it, such as 30d."
+    )
+    history: bool = Field(
+        False, description="With times: give each node and pair exact counts, ages and means of its past as inputs."
+    )
+    history_windows: Spans | None = Field(
+        None, description="Of --history, such as 7d,30d,365d. By default five that suit the training period."
+    )
+    label_window: Annotated[str, BeforeValidator(str)] | None = Field(
+        None, description="Of --labels: how long after its time a label is known, such as 90d. It is then history."
     )
     ignore_time: bool = Field(False, description="Train although only one of the graph and the target has times.")
     edge_features: bool = Field(
