@@ -12,11 +12,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from graphshard.common.files import needing_room, write_atomically
 from graphshard.common.messages import Message
 from graphshard.launcher.protocol.messages import Failed, Output, Process
-from graphshard.trainer.run.events import EpochDone, Notice, Result, Resumed, StepDone
+from graphshard.launcher.report.choices import choice_lines
+from graphshard.trainer.run.events import MANY_EPOCHS, Chosen, EpochDone, Notice, Result, Resumed, StepDone, Trying
 from graphshard.trainer.run.store import JOB_FILE, LOG_FOLDER
 
 _NOTEBOOK_SECONDS = 0.25  # between two updates of the progress line
 _BAR_WIDTH = 20
+_EPOCH_SECONDS = 3  # between two printed epochs, in a run of many
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
@@ -55,6 +57,7 @@ class Display:
         self._bar = Progress(*columns, console=console, transient=True, disable=not self._is_terminal)
         self._line = ""  # a notebook's progress line
         self._line_shown_at = 0.0
+        self._next_epoch_time = 0.0
         if run:
             (run / LOG_FOLDER).mkdir(exist_ok=True)
 
@@ -93,11 +96,25 @@ class Display:
             case StepDone():
                 self._show_progress(message)
             case EpochDone():
-                self.say("\n".join(epoch_lines(message)))
+                self._show_epoch(message)
+            case Trying():
+                self.say(f"Trial {message.done + 1}/{message.total}: {message.name}, for {message.steps} steps.")
+            case Chosen():
+                self.say("\n".join(choice_lines(message.choices)))
             case Resumed():
                 self.say(f"Resuming from the checkpoint at step {message.step}.")
             case Result():
                 self.say(_result_line(message))
+
+    def _show_epoch(self, epoch: EpochDone) -> None:
+        """Print an epoch's lines. In a run of many epochs, those that follow too soon are only logged."""
+        text = "\n".join(epoch_lines(epoch))
+        is_skippable = epoch.total_epochs > MANY_EPOCHS and epoch.epoch < epoch.total_epochs
+        if is_skippable and time.monotonic() < self._next_epoch_time:
+            self._log("launcher", text + "\n")
+            return
+        self._next_epoch_time = time.monotonic() + _EPOCH_SECONDS
+        self.say(text)
 
     def _list_process(self, host: int, process: Process) -> None:
         if not self._run:

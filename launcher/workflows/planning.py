@@ -14,7 +14,8 @@ from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.store.manifest import Labels, Manifest, Split
 from graphshard.trainer.config.label_kinds import stored_kind
 from graphshard.trainer.config.plan import CHOSEN_BY_PLAN, RunPlan, plan_resume, plan_run
-from graphshard.trainer.config.rules.choosing import Contender, plan_contenders
+from graphshard.trainer.config.rules.choosing import plan_with_rules
+from graphshard.trainer.config.rules.record import Choices
 from graphshard.trainer.config.settings import CHANGEABLE_ON_RESUME, TrainConfig
 from graphshard.trainer.run.checkpoint_index import Saved
 
@@ -32,7 +33,7 @@ class Start:
         source: The run of --init-from, until this run has a checkpoint of its own.
         resumes: Whether the run has such a checkpoint.
         remarks: For the user, on what was skipped or assumed.
-        contenders: For a new run, the candidates of the rules. `plan` is the first one's, until a trial has chosen.
+        choices: For a new run, what the rules propose. `plan` is that of their first candidate.
     """
 
     plan: RunPlan
@@ -40,14 +41,14 @@ class Start:
     source: TrainedRun | None = None
     resumes: bool = False
     remarks: list[str] = field(default_factory=list)
-    contenders: list[Contender] = field(default_factory=list)
+    choices: Choices | None = None
 
 
 def plan_new_run(request: TrainRequest, graph: Manifest) -> Start:
     """Plan a run from fresh weights."""
     config, graph, labels, remarks = _with_labels(request.over({}), request.text, graph, None)
-    contenders = plan_contenders(config, graph, _listed_sizes(labels))
-    return Start(with_located_model(contenders[0].plan), labels, remarks=remarks, contenders=contenders)
+    plan, choices = plan_with_rules(config, graph, _listed_sizes(labels))
+    return Start(with_located_model(plan), labels, remarks=remarks, choices=choices)
 
 
 def plan_warm_start(request: TrainRequest, graph: Manifest, source: TrainedRun) -> Start:

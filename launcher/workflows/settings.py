@@ -16,6 +16,13 @@ from graphshard.partition.config.text_options import TextOptions
 from graphshard.trainer.config.settings import TrainConfig
 
 S = TypeVar("S", bound=Settings)
+# The flag for a key replaces a config file's setting for its value.
+_RIVALS = {
+    "hosts": "local_hosts",
+    "local_hosts": "hosts",
+    "batch_size": "global_batch_size",
+    "global_batch_size": "batch_size",
+}
 
 
 class TrainFlags(TrainConfig, TextOptions, JobConfig):
@@ -53,6 +60,10 @@ class TrainRequest:
         text = only(TextOptions, checked)
         if text.model_fields_set and not checked.labels:
             raise InputError(f"{flag(min(text.model_fields_set))} describes the file of --labels, and none is given.")
+        if training.get("batch_size") and training.get("global_batch_size"):
+            raise InputError("Give --batch-size, for each trainer, or --global-batch-size, for all together; not both.")
+        if training.get("batch_size"):
+            training["global_batch_size"] = None  # or that of an earlier run would prevail
         return cls(training, text, only(JobConfig, checked))
 
     def over(self, inherited: Mapping[str, Any]) -> TrainConfig:
@@ -102,8 +113,7 @@ def _named_values(model: type[Settings], flags: Mapping[str, Any], file: Path | 
             values[name] = os.fspath(value)
         else:
             values[name] = None if _asks_for_default(value, kind) else value
-    # A flag for one kind of hosts replaces the file's setting for the other.
-    for chosen, other in (("hosts", "local_hosts"), ("local_hosts", "hosts")):
+    for chosen, other in _RIVALS.items():
         if flags.get(chosen) and values.get(chosen) and not flags.get(other):
             values.pop(other, None)
     return values

@@ -3,14 +3,31 @@
 from typing import NamedTuple
 
 from graphshard.common.messages import Message
+from graphshard.trainer.config.rules.record import Choices
 
 Metrics = dict[str, float]
+MANY_EPOCHS = 50  # a run with more neither prints nor saves each quick epoch
 
 
 class Notice(Message):
     """A warning for the user."""
 
     text: str
+
+
+class Trying(Message):
+    """A candidate's trial begins. `done` of the `total` candidates have had theirs."""
+
+    name: str
+    steps: int
+    done: int
+    total: int
+
+
+class Chosen(Message):
+    """The run's settings are settled."""
+
+    choices: Choices
 
 
 class StepDone(Message):

@@ -22,8 +22,21 @@ RUN_FILE = "run.json"
 JOB_FILE = "job.json"
 LOG_FOLDER = "logs"
 LABELS_FILE = "run-labels.parquet"
+CHOICES_FILE = "choices.json"
+TRIAL_FILE = "trial.json"
 RESULT_FILES = (METRICS_FILE, MODEL_FILE, BREAKDOWN_FILE)
-RUN_NAMES = (*RESULT_FILES, STEP_LOG, EPOCH_LOG, JOB_FILE, LOG_FOLDER, REPORT_FILE, RUN_FILE, LABELS_FILE)
+RUN_NAMES = (
+    *RESULT_FILES,
+    STEP_LOG,
+    EPOCH_LOG,
+    JOB_FILE,
+    LOG_FOLDER,
+    REPORT_FILE,
+    RUN_FILE,
+    LABELS_FILE,
+    CHOICES_FILE,
+    TRIAL_FILE,
+)
 
 
 class MissingFile(InputError):

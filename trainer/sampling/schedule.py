@@ -21,7 +21,12 @@ class Run(NamedTuple):
 
 
 def share_out(
-    sizes: Sequence[int], taken: Sequence[int], homes: Sequence[int], rank_hosts: Sequence[int], batch_size: int
+    sizes: Sequence[int],
+    taken: Sequence[int],
+    homes: Sequence[int],
+    rank_hosts: Sequence[int],
+    batch_size: int,
+    step_size: int | None = None,
 ) -> list[list[Run]]:
     """Each rank's runs of seeds for the next step. Seeds go to their pool's host, as far as its batches have room.
 
@@ -31,9 +36,10 @@ def share_out(
         homes: The host that has each pool's seeds, or `NO_HOME`.
         rank_hosts: The host of each rank.
         batch_size: The most seeds for one rank.
+        step_size: The most seeds for all ranks together.
     """
     left = [size - done for size, done in zip(sizes, taken, strict=True)]
-    total = min(sum(left), batch_size * len(rank_hosts))
+    total = min(sum(left), batch_size * len(rank_hosts), step_size or sum(left))
     room = _apportion(total, [1] * len(rank_hosts))
     # Drawing from every pool in proportion spreads a host's surplus over the epoch.
     stops = [done + count for done, count in zip(taken, _apportion(total, left), strict=True)]

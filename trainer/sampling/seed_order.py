@@ -61,13 +61,23 @@ class Step:
 class SeedOrder:
     """Shuffles seeds and plans the steps. Local shuffling has a pool for each part, and global shuffling one pool."""
 
-    def __init__(self, source: SeedSource, placement: Placement, shuffle: Shuffle, seed: int) -> None:
+    def __init__(
+        self,
+        source: SeedSource,
+        placement: Placement,
+        shuffle: Shuffle,
+        seed: int,
+        step_size: int | None = None,
+        trainers: int | None = None,
+    ) -> None:
+        """A step has at most `step_size` seeds. They go to the first `trainers` ranks, by default to all."""
+        self._step_size = step_size
         self.seed = seed
         self.shuffle = shuffle
         self._source = source
         self._placement = placement
         self._part_sizes = source.counts()
-        self._host_of_rank = [rank // placement.trainers_per_host for rank in range(placement.world_size)]
+        self._host_of_rank = [rank // placement.trainers_per_host for rank in range(trainers or placement.world_size)]
         if shuffle == "global":
             self._by_key = self._map_sorted_seeds()
             self._pool_sizes = [len(self._by_key)]
@@ -79,13 +89,21 @@ class SeedOrder:
     def __len__(self) -> int:
         return sum(self._pool_sizes)
 
+    def step_count(self, batch_size: int) -> int:
+        """The number of steps in an epoch, with at most `batch_size` seeds for a rank."""
+        room = batch_size * len(self._host_of_rank)
+        return -(-len(self) // min(room, self._step_size or room))
+
     def epoch_start(self, epoch: int, step: int) -> Position:
         return Position(epoch, step, (0,) * len(self._pool_sizes))
 
     def steps(self, position: Position, batch_size: int) -> Iterator[Step]:
         """Yield the steps from a position to the end of its epoch."""
         while sum(position.taken) < len(self):
-            runs = share_out(self._pool_sizes, position.taken, self._host_of_pool, self._host_of_rank, batch_size)
+            runs = share_out(
+                self._pool_sizes, position.taken, self._host_of_pool, self._host_of_rank, batch_size, self._step_size
+            )
+            runs += [[] for _ in range(len(runs), self._placement.world_size)]
             taken = list(position.taken)
             for of_rank in runs:
                 for run in of_rank:
@@ -120,7 +138,7 @@ class SeedOrder:
         return SeedBatch.concatenate([seeds, spare])[:count]
 
     def even_share(self) -> SeedBatch:
-        """This rank's seeds if all are shared out in one step. They are from its own host as far as possible."""
+        """This rank's seeds if all, or `step_size`, are shared out in one step. Its own host's come first."""
         if not len(self):
             return self._source.empty()
         step = next(self.steps(self.epoch_start(0, 0), len(self)))

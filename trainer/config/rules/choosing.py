@@ -1,57 +1,50 @@
-"""Applies the rules to a new run: from the user's settings to a plan for each candidate."""
+"""Applies the rules to a new run, and lays the user's flags over what they propose."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest
-from graphshard.trainer.config.models import MODELS
+from graphshard.trainer.config.models import MODELS, options_of_other_models
 from graphshard.trainer.config.plan import RunPlan, plan_run
 from graphshard.trainer.config.rules import links, timed, untimed
 from graphshard.trainer.config.rules.facts import Facts, facts_of
 from graphshard.trainer.config.rules.proposal import Candidate, Choice, Proposal
+from graphshard.trainer.config.rules.record import Choices, Contender
+from graphshard.trainer.config.rules.trial import with_trial
 from graphshard.trainer.config.settings import TrainConfig
 
 Rule = Callable[[Facts, TrainConfig], Proposal]
 
-# With any other --model, no rule applies.
 _MODELS_WITH_RULES = (None, "residual")
-# Giving the key also sets these aside, as they answer the same question.
-_ALSO_OVERRIDES = {"batch_size": ("global_batch_size",), "epochs": ("patience",)}
+_SETTINGS_OF_TASK = ("task", "target", "labels", "label_kind", "missing_label", "ignore_time")
+# Giving the key also sets aside the rules' value for the other setting, which answers the same question.
+_ALSO_OVERRIDES = {"batch_size": "global_batch_size", "epochs": "patience"}
+_SMALL_GRAPH_NODES = 250_000  # up to here, little is gained by keeping each seed on its own host
 
 
-@dataclass(frozen=True)
-class Contender:
-    """A candidate's plan, and those of its choices that the user's flags left standing."""
+def plan_with_rules(
+    given: TrainConfig, graph: Manifest, listed_sizes: tuple[int, int] | None = None
+) -> tuple[RunPlan, Choices | None]:
+    """The plan of a new run, and the rules' choices if any apply. `listed_sizes` are as in `facts_of`.
 
-    name: str
-    plan: RunPlan
-    choices: list[Choice]
-
-
-def plan_contenders(given: TrainConfig, graph: Manifest, listed_sizes: tuple[int, int] | None) -> list[Contender]:
-    """One plan, or several for a trial to choose from. `listed_sizes` are as in `facts_of`."""
-    given = _with_implied_model(given)
+    With several candidates, the plan is that of the first.
+    """
     if given.model not in _MODELS_WITH_RULES:
-        return [Contender("", plan_run(given, graph), [])]
+        return plan_run(given, graph), None
     facts = facts_of(_plan_of_task(given, graph), listed_sizes)
     proposal = _rule_for(facts)(facts, given)
-
-    contenders: list[Contender] = []
-    refusals = []
-    for candidate in _candidates_for(proposal, given.model):
-        choices = _standing([*proposal.choices, *candidate.choices], given)
-        try:
-            plan = plan_run(_with_choices(given, choices), graph)
-        except InputError as refusal:  # the candidate does not go with one of the user's flags
-            refusals.append(refusal)
-            continue
-        if all(plan.config.model_dump() != other.plan.config.model_dump() for other in contenders):
-            contenders.append(Contender(candidate.name, plan, choices))
-    if not contenders:
-        raise refusals[0]
-    return contenders if facts.validation_seeds else contenders[:1]
+    candidates = [
+        Candidate(candidate.name, _standing([*proposal.choices, *candidate.choices], given, facts))
+        for candidate in _candidates_for(proposal, given.model)
+    ]
+    contenders = _that_fit(candidates, given, graph)
+    if not contenders and _with_implied_model(given) is given:
+        contenders = _that_fit(_each_setting_left_out(candidates[0]), given, graph)[:1]
+    if not contenders or not any(contender.choices for contender in contenders):
+        return plan_run(_with_implied_model(given), graph), None
+    choices = Choices(candidates=with_trial(contenders, facts))
+    return RunPlan(choices.winner.config, graph), choices
 
 
 def _rule_for(facts: Facts) -> Rule:
@@ -67,7 +60,7 @@ def _given_values(given: TrainConfig) -> dict[str, Any]:
 
 
 def _with_implied_model(given: TrainConfig) -> TrainConfig:
-    """A model's own setting, such as --heads, names that model."""
+    """Without --model, a model's own setting, such as --heads, names that model."""
     values = _given_values(given)
     owners = [name for name, spec in MODELS.items() if any(option in values for option in spec.options)]
     if given.model or not owners:
@@ -77,8 +70,7 @@ def _with_implied_model(given: TrainConfig) -> TrainConfig:
 
 def _plan_of_task(given: TrainConfig, graph: Manifest) -> RunPlan:
     """A plan that is good for its task and target alone. Refuses the flags that describe them, if they are wrong."""
-    about_task = {"task", "target", "labels", "label_kind", "missing_label", "ignore_time"}
-    values = {name: value for name, value in _given_values(given).items() if name in about_task}
+    values = {name: value for name, value in _given_values(given).items() if name in _SETTINGS_OF_TASK}
     return plan_run(TrainConfig(**values), graph)
 
 
@@ -88,11 +80,18 @@ def _candidates_for(proposal: Proposal, model: str | None) -> Sequence[Candidate
     return of_model or proposal.candidates or [Candidate("", [])]
 
 
-def _standing(choices: Sequence[Choice], given: TrainConfig) -> list[Choice]:
-    """`choices` without the settings that the user gives, or that a later choice sets again."""
-    taken = set(_given_values(given))
-    for name in taken & _ALSO_OVERRIDES.keys():
-        taken.update(_ALSO_OVERRIDES[name])
+def _standing(choices: list[Choice], given: TrainConfig, facts: Facts) -> list[Choice]:
+    """`choices` without the settings that the user gives, that cannot apply, or that a later choice sets again."""
+    values = _given_values(given)
+    taken = {*values, *(other for name, other in _ALSO_OVERRIDES.items() if name in values)}
+    if given.model:
+        taken.update(options_of_other_models(MODELS[given.model]))
+    if not facts.validation_seeds:
+        taken.add("patience")
+    has_global_batches = "global_batch_size" in _merged(choices) and "batch_size" not in values
+    if has_global_batches and facts.nodes <= _SMALL_GRAPH_NODES and "shuffle" not in _merged(choices):
+        choices = [*choices, Choice({"shuffle": "global"}, "the graph is small, so any cluster gets the same batches")]
+
     standing = []
     for choice in reversed(choices):
         settings = {name: value for name, value in choice.settings.items() if name not in taken}
@@ -102,9 +101,31 @@ def _standing(choices: Sequence[Choice], given: TrainConfig) -> list[Choice]:
     return standing[::-1]
 
 
+def _that_fit(candidates: Sequence[Candidate], given: TrainConfig, graph: Manifest) -> list[Contender]:
+    """The candidates that go with the user's flags. Of those that the flags have made equal, only the first."""
+    contenders: list[Contender] = []
+    for candidate in candidates:
+        try:
+            config = plan_run(TrainConfig(**_merged(candidate.choices), **_given_values(given)), graph).config
+        except InputError:
+            continue
+        if all(config.model_dump() != other.config.model_dump() for other in contenders):
+            contenders.append(Contender(name=candidate.name, choices=list(candidate.choices), config=config))
+    return contenders
+
+
+def _each_setting_left_out(candidate: Candidate) -> list[Candidate]:
+    """A variant of `candidate` for each of its settings, which then has its fixed default."""
+    variants = []
+    for left_out in reversed(_merged(candidate.choices)):
+        choices = []
+        for choice in candidate.choices:
+            settings = {name: value for name, value in choice.settings.items() if name != left_out}
+            if settings:
+                choices.append(Choice(settings, choice.reason))
+        variants.append(Candidate(candidate.name, choices))
+    return variants
+
+
 def _merged(choices: Sequence[Choice]) -> dict[str, Any]:
     return {name: value for choice in choices for name, value in choice.settings.items()}
-
-
-def _with_choices(given: TrainConfig, choices: Sequence[Choice]) -> TrainConfig:
-    return TrainConfig(**_merged(choices), **_given_values(given))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from graphshard.partition.store.manifest import Features, LabelKind, Manifest, Split, View
 from graphshard.trainer.config.plan import RunPlan
 
@@ -107,7 +109,7 @@ def _edge_facts(graph: Manifest, index: int) -> EdgeFacts:
     return EdgeFacts(
         src=kind.src,
         dst=kind.dst,
-        count=_edge_count(graph, int(graph.relation_of_type[index]), Split.TRAIN),
+        count=_training_rows(graph, int(graph.relation_of_type[index])),
         feature_width=edge_set.features.width if edge_set.features else 0,
         undirected=edge_set.undirected,
         timed=edge_set.timed,
@@ -116,15 +118,20 @@ def _edge_facts(graph: Manifest, index: int) -> EdgeFacts:
 
 
 def _split_size(plan: RunPlan, split: Split) -> int:
-    if plan.seeds_are_edges:
-        return sum(_edge_count(plan.graph, index, split) for index in plan.edge_types)
-    return plan.graph.split_size(plan.node_type, split)
+    graph = plan.graph
+    if not plan.seeds_are_edges:
+        return graph.split_size(plan.node_type, split)
+    if split == Split.TRAIN:
+        return sum(_training_rows(graph, index) for index in plan.edge_types)
+    # Parts of an earlier format do not count their validation edges, so no rule relies on there being any.
+    return sum(graph.split_edges[index][split] for index in plan.edge_types) if graph.split_edges else 0
 
 
-def _edge_count(graph: Manifest, edge_type: int, split: Split) -> int:
-    """An estimate of the rows of an edge type in the train or validation split."""
+def _training_rows(graph: Manifest, edge_type: int) -> int:
+    """The rows of an edge type in the train split. Where none are counted, its even share of its table's rows."""
+    if graph.split_edges and any(graph.split_edges[edge_type]):
+        return graph.split_edges[edge_type][Split.TRAIN]
     edge_set = graph.edge_types[edge_type].edge_set
-    types_in_set = sum(kind.edge_set == edge_set and kind.reverse_of is None for kind in graph.edge_types)
-    seen_share = graph.view_edges[View.TRAIN] / max(graph.view_edges[View.ALL], 1)
-    share = seen_share if split == Split.TRAIN else (1 - seen_share) / 2
-    return round(graph.edge_sets[edge_set].rows * share / types_in_set)
+    is_forward = graph.relation_of_type == np.arange(len(graph.edge_types))
+    types_in_set = np.count_nonzero(is_forward & (graph.set_of_type == edge_set))
+    return graph.edge_sets[edge_set].rows // types_in_set
