@@ -1,5 +1,6 @@
 """`Task`: a target, the network that learns it, and inference. It is all that the training loop and `predict` use."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
@@ -104,19 +105,30 @@ class Task(ABC):
         head = {name: weight.detach() for name, weight in self.network.head.named_parameters()}
         return {"model": self.encoder.own_module().state_dict(), "head": head}
 
-    def loader(self, on_step: OnStep | None = None) -> Loader[Any]:
-        """A loader of the train split."""
+    def loader(self, on_step: OnStep | None = None, on_first_rank: bool = False) -> Loader[Any]:
+        """A loader of the train split. With `on_first_rank`, rank 0 gets all the seeds of each step."""
         config = self.config
         queries = self.target.seen.training_queries()
         assembler = make_assembler(self.target, queries, self.needs, self.features, self._scratch)
-        order = SeedOrder(self.target.source(Split.TRAIN), self.ranks.placement, config.shuffle, config.seed)
-        settings = LoaderSettings(config.batch_size, config.sampling, on_device=config.sample_on == "device")
+        trainers = 1 if on_first_rank else self.ranks.size
+        step_size = config.global_batch_size
+        batch_size = math.ceil(step_size / trainers) if step_size else config.batch_size
+        source = self.target.source(Split.TRAIN)
+        order = SeedOrder(source, self.ranks.placement, config.shuffle, config.seed, step_size, trainers)
+        settings = LoaderSettings(
+            batch_size, config.sampling, on_device=config.sample_on == "device", is_training=not on_first_rank
+        )
         pipeline = training_pipeline(self.target, order, assembler, self.ranks, settings)
-        return Loader(order, pipeline, self.features, config.batch_size, self.needs.least_seeds, on_step)
+        return Loader(order, pipeline, self.features, batch_size, self.needs.least_seeds, on_step)
 
     def inputs(self, batch: Batch) -> Inputs:
         """The batch's features, and learned rows for the node types that have none."""
         return {**batch.features, **self.embeddings.look_up(subgraph_of(batch).nodes)}
+
+    def limit_validation(self, most: int) -> None:
+        """Validate on a sample of at most `most` seeds, the same on any cluster shape. Call it before `evaluate`."""
+        order = SeedOrder(self.target.source(Split.VAL), self.ranks.placement, "global", self.config.seed, most)
+        self._validation_seeds = self.target.times.of_seeds(order.even_share())
 
     def _own_seeds(self, split: Split) -> SeedBatch:
         return self._validation_seeds if split == Split.VAL else self.target.own_seeds(split)
