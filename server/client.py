@@ -11,6 +11,7 @@ import numpy as np
 from graphshard.common.arrays import windows
 from graphshard.server.host import HostParts, Selection
 from graphshard.server.kernels.gather import IN_ORDER, Routed, route_sorted
+from graphshard.server.kernels.history import NO_PARTNERS, HistoryQuery
 from graphshard.server.kernels.sampling import UNTIMED, Neighbours, Query, concatenated_ranges, merge, times_at
 from graphshard.server.rpc.bulk import Sums
 from graphshard.server.rpc.peer import Peer
@@ -104,6 +105,26 @@ class GraphClient:
         for at, call in calls:
             degrees[at] = call.result()
         return degrees
+
+    def history(
+        self, nodes: np.ndarray, before: np.ndarray, query: HistoryQuery, partners: np.ndarray = NO_PARTNERS
+    ) -> np.ndarray:
+        """A row of figures for each node at its time or, with `partners`, for the edges from each to its node."""
+
+        def partners_at(positions: np.ndarray) -> np.ndarray:
+            return partners[positions] if len(partners) else NO_PARTNERS
+
+        local, remote = self._route(nodes)
+        calls = [
+            (at, self._start(owner.history, ids, before[at], query, partners_at(at)))
+            for owner, at, ids in self._requests(remote, bytes_per_id=8 * query.width + 24)
+        ]
+        rows = np.empty((len(nodes), query.width))
+        for at, ids in local.values():
+            rows[at] = self.local.history(ids, before[at], query, partners_at(at))
+        for at, call in calls:
+            rows[at] = call.result()
+        return rows
 
     def fetch(self, table: Table, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The rows of `ids`, written into `out` if that is given."""

@@ -15,6 +15,7 @@ from graphshard.partition.store.part import Part
 from graphshard.server.kernels.bits import bits_where, count_members, members_at
 from graphshard.server.kernels.degrees import are_counted, count_part
 from graphshard.server.kernels.gather import copy_rows, route
+from graphshard.server.kernels.history import NO_PARTNERS, HistoryQuery, Timeline, figures
 from graphshard.server.kernels.sampling import (
     ALL_VISIBLE,
     NO_CODES,
@@ -25,7 +26,8 @@ from graphshard.server.kernels.sampling import (
     sample_part,
     times_at,
 )
-from graphshard.server.tables import STORED, BadRequest, TableName, labor_table
+from graphshard.server.kernels.timelines import map_timeline
+from graphshard.server.tables import STORED, BadRequest, TableName, labor_table, timeline_folder
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -57,6 +59,7 @@ class HostParts:
         self.scratch = scratch
         self._lock = threading.Lock()
         self._job_tables: dict[Path, np.ndarray] = {}
+        self._timelines: dict[tuple[str, str, int, int], Timeline] = {}
         self._sets: dict[tuple[int, Hashable], np.ndarray] = {}
 
     def require_not_overwritten(self) -> None:
@@ -91,6 +94,40 @@ class HostParts:
             counted = self._bit_set(part.index, name, len(part["src"]), partial(are_counted, part, query))
             degrees[at] = count_part(part, nodes[at], query, counted, times_at(query, before, at))
         return degrees
+
+    def history(
+        self, nodes: np.ndarray, before: np.ndarray, query: HistoryQuery, partners: np.ndarray = NO_PARTNERS
+    ) -> np.ndarray:
+        """A row of figures for each node at its time or, with `partners`, for the edges from each to its node."""
+        if len(before) != len(nodes) or len(partners) not in (0, len(nodes)):
+            raise BadRequest("a history needs a time for each node, and a partner for each or for none")
+        groups = self._route(nodes)
+        if (self.manifest.types_of(nodes) != query.node_type).any():
+            raise BadRequest(f"give nodes that are all of type {query.node_type}")
+        out = np.empty((len(nodes), query.width))
+        for part, at in groups:
+            rows = nodes[at] - self.manifest.node_range(part.index, query.node_type).start
+            own_partners = partners[at] if len(partners) else NO_PARTNERS
+            start = 0
+            for name, columns in zip(query.timelines, query.columns, strict=True):
+                timeline = self._timeline(query.job, name, query.node_type, part.index)
+                partners_stored = len(timeline.times) if len(partners) else 0
+                if timeline.sums.shape[1] != columns or len(timeline.partners) != partners_stored:
+                    raise BadRequest(f"timeline {name!r} has other columns or partners")
+                stop = start + query.periods.width(columns)
+                out[at, start:stop] = figures(timeline, rows, before[at], query.periods, own_partners)
+                start = stop
+        return out
+
+    def _timeline(self, job: str, name: str, node_type: int, part: int) -> Timeline:
+        key = (job, name, node_type, part)
+        with self._lock:
+            if key not in self._timelines:
+                folder = timeline_folder(self.scratch, *key)
+                if not folder.exists():
+                    raise BadRequest(f"job {job} has published no timeline {name!r}")
+                self._timelines[key] = map_timeline(folder)
+            return self._timelines[key]
 
     def _check(self, nodes: np.ndarray, query: Query, before: np.ndarray) -> None:
         if query.timed and not (self.manifest.clock and query.details and len(before) == len(nodes)):

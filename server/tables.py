@@ -44,8 +44,7 @@ class TableName:
 
     def scratch_path(self, scratch: Path, part: int) -> Path:
         """The file with one part's rows of a job's table."""
-        if not all(re.fullmatch(r"\w[\w-]{0,99}", word, re.ASCII) for word in (self.job, self.name)):
-            raise BadRequest("a job or table name has characters that are not allowed")
+        _require_plain_names(self.job, self.name)
         return scratch / self.job / f"{self.stem}.part-{part}.npy"
 
 
@@ -137,6 +136,17 @@ def edge_draw_key_table(manifest: Manifest) -> Table:
     """As `node_draw_key_table`, by edge ID."""
     rows = sum(edge_set.rows for edge_set in manifest.edge_sets)
     return Table(TableName(manifest.array_name("edge_draw_key")), index_dtype(rows), ())
+
+
+def timeline_folder(scratch: Path, job: str, name: str, node_type: int, part: int) -> Path:
+    """The folder with one part's files of a timeline."""
+    _require_plain_names(job, name)
+    return scratch / job / f"{name}-{node_type}-part-{part}"
+
+
+def _require_plain_names(*names: str) -> None:
+    if not all(re.fullmatch(r"\w[\w-]{0,99}", name, re.ASCII) for name in names):
+        raise BadRequest("a job or table name has characters that are not allowed")
 
 
 def labor_table(job: str) -> TableName:

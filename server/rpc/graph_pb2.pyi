@@ -57,6 +57,30 @@ class SampleRequest(_message.Message):
     latest: bool
     def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ..., labor_job: _Optional[str] = ..., before: _Optional[_Union[Ids, _Mapping]] = ..., window: _Optional[int] = ..., latest: bool = ...) -> None: ...
 
+class HistoryRequest(_message.Message):
+    __slots__ = ("job", "node_type", "timelines", "columns", "nodes", "before", "partners", "latest", "windows", "horizon")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    TIMELINES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    PARTNERS_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    HORIZON_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    node_type: int
+    timelines: _containers.RepeatedScalarFieldContainer[str]
+    columns: _containers.RepeatedScalarFieldContainer[int]
+    nodes: Ids
+    before: Ids
+    partners: Ids
+    latest: _containers.RepeatedScalarFieldContainer[int]
+    windows: _containers.RepeatedScalarFieldContainer[int]
+    horizon: int
+    def __init__(self, job: _Optional[str] = ..., node_type: _Optional[int] = ..., timelines: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[int]] = ..., nodes: _Optional[_Union[Ids, _Mapping]] = ..., before: _Optional[_Union[Ids, _Mapping]] = ..., partners: _Optional[_Union[Ids, _Mapping]] = ..., latest: _Optional[_Iterable[int]] = ..., windows: _Optional[_Iterable[int]] = ..., horizon: _Optional[int] = ...) -> None: ...
+
 class FetchRequest(_message.Message):
     __slots__ = ("table", "index", "job", "ids")
     TABLE_FIELD_NUMBER: _ClassVar[int]

@@ -11,6 +11,7 @@ from graphshard.errors import ClusterError
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.host import Selection
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows
+from graphshard.server.kernels.history import HistoryQuery
 from graphshard.server.kernels.sampling import Neighbours, Query
 from graphshard.server.rpc import graph_pb2, wire
 from graphshard.server.rpc.bulk import Sums, pack_request
@@ -24,7 +25,7 @@ _INT64 = np.dtype(np.int64)
 
 
 class RemoteParts:
-    """`sample`, `degrees`, `seeds` and `user_ids` give what the methods of `HostParts` give on that host."""
+    """The methods give what those of `HostParts` give on that host."""
 
     def __init__(self, peer: Peer, manifest: Manifest, message_bytes: int) -> None:
         self.peer = peer
@@ -60,6 +61,22 @@ class RemoteParts:
     def degrees(self, nodes: np.ndarray, query: Query, before: np.ndarray) -> np.ndarray:
         (degrees,) = self._call("Degrees", self._sample_request(nodes, query, before))
         return degrees
+
+    def history(self, nodes: np.ndarray, before: np.ndarray, query: HistoryQuery, partners: np.ndarray) -> np.ndarray:
+        request = graph_pb2.HistoryRequest(
+            job=query.job,
+            node_type=query.node_type,
+            timelines=query.timelines,
+            columns=query.columns,
+            nodes=wire.pack_ids(nodes, self._manifest.id_dtype),
+            before=wire.pack_ids(before, _INT64),
+            partners=wire.pack_ids(partners, self._manifest.id_dtype),
+            latest=query.periods.latest,
+            windows=query.periods.windows,
+            horizon=query.periods.horizon,
+        )
+        (rows,) = self._call("History", request)
+        return rows
 
     def seeds(self, part: int, selection: Selection, indices: np.ndarray) -> tuple[int, np.ndarray]:
         request = graph_pb2.SeedsRequest(

@@ -16,6 +16,7 @@ from graphshard.errors import InputError
 from graphshard.partition.store.manifest import MAX_TICKS, Split, View
 from graphshard.server.host import HostParts, Selection
 from graphshard.server.kernels.gather import copy_from
+from graphshard.server.kernels.history import HistoryQuery, Periods
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.rpc import graph_pb2, wire
 from graphshard.server.rpc.bulk_server import BulkServer
@@ -91,6 +92,19 @@ class GraphService:
             latest=request.latest,
         )
 
+    def history(self, request: graph_pb2.HistoryRequest) -> bytes:
+        periods = Periods(tuple(request.latest), tuple(request.windows), request.horizon)
+        if max(periods.windows, default=0) > MAX_TICKS or periods.horizon > MAX_TICKS:
+            raise BadRequest("a window or the horizon is out of range")
+        if len(request.columns) != len(request.timelines):
+            raise BadRequest("give the number of columns of each timeline")
+        query = HistoryQuery(request.job, request.node_type, tuple(request.timelines), tuple(request.columns), periods)
+        nodes = wire.unpack_ids(request.nodes)
+        if 8 * query.width * len(nodes) > wire.MAX_REPLY_BYTES:
+            raise BadRequest(f"the reply would have over {wire.MAX_REPLY_BYTES:,} bytes")
+        before = wire.unpack_ids(request.before)
+        return wire.pack_arrays([self._host.history(nodes, before, query, wire.unpack_ids(request.partners))])
+
     def seeds(self, request: graph_pb2.SeedsRequest) -> bytes:
         if request.split >= len(Split):
             raise BadRequest("the split is out of range")
@@ -107,6 +121,7 @@ class GraphService:
             "Describe": self._method(self.describe, graph_pb2.DescribeRequest),
             "Sample": self._method(self.sample, graph_pb2.SampleRequest),
             "Degrees": self._method(self.degrees, graph_pb2.SampleRequest),
+            "History": self._method(self.history, graph_pb2.HistoryRequest),
             "Seeds": self._method(self.seeds, graph_pb2.SeedsRequest),
             "UserIds": self._method(self.user_ids, graph_pb2.UserIdsRequest),
         }

@@ -67,7 +67,7 @@ class Loader(Generic[B]):
 
     def __len__(self) -> int:
         """The number of steps in a whole epoch."""
-        return -(-len(self._order) // (self._batch_size * self._placement.world_size))
+        return self._order.step_count(self._batch_size)
 
     def __iter__(self) -> Iterator[B]:
         """Yield the batches that are left in the epoch. `break` ends the epoch, and an exception only pauses it."""

@@ -1,0 +1,120 @@
+"""Writes a part's timelines to scratch files, in bounded memory. Parts of any format have all that this needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from graphshard.common.arrays import ArrayWriter, map_array, windows
+from graphshard.common.files import fingerprint_of
+from graphshard.partition.store.manifest import ALWAYS, NEVER, View
+from graphshard.partition.store.part import Part
+from graphshard.server.kernels.history import Timeline, day_numbers, run_heads, running_sums
+
+_EDGES_AT_ONCE = 1 << 20
+_FEATURE_BYTES_AT_ONCE = 32 << 20
+
+FetchFeatures = Callable[[int, np.ndarray], np.ndarray]  # from a node type and IDs on any part, to their feature rows
+
+
+@dataclass(frozen=True)
+class Column:
+    """A value of each event: the feature at `position` or, with `equals`, whether the feature is that number."""
+
+    position: int
+    equals: int | None = None
+
+
+@dataclass(frozen=True)
+class TimelineSpec:
+    """Which in-edges are a timeline's events. Its edge types share their table and the types of their ends."""
+
+    edge_types: tuple[int, ...]
+    view: View
+    weighted: bool  # leave out edges of weight 0
+    day: int  # in ticks
+    edge_columns: tuple[Column, ...] = ()
+    source_columns: tuple[Column, ...] = ()  # of the row at the edge's other end
+    by_partner: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"history-{fingerprint_of({'of': repr(self)})[:16]}"
+
+    @property
+    def columns(self) -> int:
+        return len(self.edge_columns) + len(self.source_columns)
+
+
+def map_timeline(folder: Path) -> Timeline:
+    """The timeline that `write_timeline` put in `folder`."""
+    return Timeline(*(map_array(folder / f"{name}.npy") for name in Timeline._fields))
+
+
+def write_timeline(part: Part, spec: TimelineSpec, fetch: FetchFeatures, folder: Path) -> None:
+    """Write the timeline of the part's nodes that the edges end at. Only a hub's edges are sorted all at once."""
+    nodes = part.manifest.node_range(part.index, part.manifest.edge_types[spec.edge_types[0]].dst)
+    indptr = part["indptr"][nodes.start - part.start : nodes.stop - part.start + 1]
+    starts = ArrayWriter(folder / "starts.npy", np.int64)
+    partners = ArrayWriter(folder / "partners.npy", np.int64)
+    times = ArrayWriter(folder / "times.npy", np.int64)
+    days = ArrayWriter(folder / "days.npy", np.int64)
+    sums = ArrayWriter(folder / "sums.npy", np.float64, (spec.columns,))
+
+    starts.append(np.zeros(1, np.int64))
+    for first, stop in windows(indptr, _EDGES_AT_ONCE):
+        bounds = indptr[first : stop + 1].astype(np.int64)
+        edges = _events(part, spec, slice(bounds[0], bounds[-1]))
+        starts.append(times.rows + np.searchsorted(edges, bounds[1:]))
+        keys = [np.searchsorted(bounds, edges, side="right")]
+        if spec.by_partner:
+            keys.append(part["src"][edges])
+        if spec.by_partner or len(spec.edge_types) > 1:  # else they are stored in this order
+            order = np.lexsort((part["edge_time"][edges], *keys[::-1]))
+            edges = edges[order]
+            keys = [key[order] for key in keys]
+        if spec.by_partner:
+            partners.append(keys[1])
+        edge_times = part["edge_time"][edges]
+        times.append(edge_times)
+        days.append(day_numbers(edge_times, spec.day))
+        _append_sums(part, spec, fetch, edges, run_heads(*keys), sums)
+    for writer in (starts, partners, times, days, sums):
+        writer.finish()
+
+
+def _events(part: Part, spec: TimelineSpec, span: slice) -> np.ndarray:
+    """The positions of the edges in `span` that are of the spec's types and view, and have a known time."""
+    times = part["edge_time"][span]
+    chosen = np.isin(part["edge_type"][span], spec.edge_types) & (times != ALWAYS) & (times < NEVER)
+    chosen &= part["edge_flags"][span] & int(spec.view) == int(spec.view)
+    if spec.weighted:
+        chosen &= part["edge_weight"][span] > 0
+    return np.flatnonzero(chosen) + span.start
+
+
+def _append_sums(
+    part: Part, spec: TimelineSpec, fetch: FetchFeatures, edges: np.ndarray, is_head: np.ndarray, sums: ArrayWriter
+) -> None:
+    manifest = part.manifest
+    kind = manifest.edge_types[spec.edge_types[0]]
+    tables = (manifest.edge_sets[kind.edge_set].features, manifest.node_types[kind.src].features)
+    row_bytes = 8 * (spec.columns + 1) + sum(table.row_bytes for table in tables if table)
+    step = _FEATURE_BYTES_AT_ONCE // row_bytes + 1
+    total = np.zeros(spec.columns)
+    for start in range(0, len(edges), step):
+        some = edges[start : start + step]
+        values = [np.empty((len(some), 0))]
+        if spec.edge_columns:
+            rows = part[f"edge_features-{kind.edge_set}"][part["edge_row"][some]]
+            values += [_values(rows, column) for column in spec.edge_columns]
+        if spec.source_columns:
+            rows = fetch(kind.src, part["src"][some].astype(np.int64))
+            values += [_values(rows, column) for column in spec.source_columns]
+        sums.append(running_sums(np.column_stack(values), is_head[start : start + step], total))
+
+
+def _values(rows: np.ndarray, column: Column) -> np.ndarray:
+    features = rows[:, column.position]
+    return features if column.equals is None else features == column.equals
