@@ -136,7 +136,7 @@ class HostParts:
             raise BadRequest("only a timed sample has a window or latest edges")
         if query.weighted and not any(edge_set.weighted for edge_set in self.manifest.edge_sets):
             raise BadRequest("this graph has no edge weights")
-        if query.members and (query.details or self.manifest.graph_type is None):
+        if query.members and (query.details or query.undrawn or self.manifest.graph_type is None):
             raise BadRequest("members have no details, and only a set of small graphs has members")
         if query.labor and query.weighted:
             raise BadRequest("LABOR sampling takes no weights")

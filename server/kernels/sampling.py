@@ -44,11 +44,12 @@ class Query:
     timed: bool = False  # each node comes with a time, and sees only edges from strictly before it; needs `details`
     window: int = 0  # if not 0: and none from more than this many ticks before it
     latest: bool = False  # take the newest of those edges, not random ones
+    undrawn: bool = False  # also give for each edge how many more of its destination and type there were to draw
 
     @property
     def columns(self) -> int:
         """How many columns the answer's `Neighbours` has."""
-        return 1 + 2 * self.details + self.timed
+        return 1 + 2 * self.details + self.timed + self.undrawn
 
     def most_edges(self, edge_types: int) -> int | None:
         """The most edges that one node can give, or None if there is no bound."""
@@ -62,7 +63,7 @@ class Query:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The edges drawn, node after node. `columns` is src; with details, edge type and ID; and if timed, time."""
+    """The edges drawn, node after node. `columns` is src and, as the query asks: type and ID; time; undrawn edges."""
 
     counts: np.ndarray
     columns: list[np.ndarray]
@@ -118,8 +119,8 @@ def sample_part(
     edges = _Edges(part["indptr"], part.draw_keys, edge_type, visible, codes, weight)
     most = query.most_edges(types)
     limits = time_limits(part, query, before)
-    counts, positions = _sample(
-        edges, rows, query.fanout_by_type(types), ALL if most is None else most, query.state, limits
+    counts, positions, undrawn = _sample(
+        edges, rows, query.fanout_by_type(types), ALL if most is None else most, query.state, limits, query.undrawn
     )
     columns = [_take(part["src"], positions)]
     if query.details:
@@ -127,6 +128,8 @@ def sample_part(
         columns.append(positions + part.edge_start)
     if query.timed:
         columns.append(_take(part["edge_time"], positions))
+    if query.undrawn:
+        columns.append(undrawn)
     return Neighbours(counts, columns)
 
 
@@ -187,9 +190,12 @@ def _take(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 @kernel
 def _sample(
-    edges: _Edges, rows: np.ndarray, fanout: np.ndarray, most: int, state: int, limits: TimeLimits
-) -> tuple[np.ndarray, np.ndarray]:
-    """How many edges each of `rows` draws, and their positions in the part. No row draws more than `most`."""
+    edges: _Edges, rows: np.ndarray, fanout: np.ndarray, most: int, state: int, limits: TimeLimits, with_undrawn: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """How many edges each of `rows` draws, their positions in the part, and if asked the column `Query.undrawn`.
+
+    No row draws more than `most`.
+    """
     indptr, draw_keys, edge_type, visible, codes, weight = edges
     edge_time, before, window, latest = limits
     starts, stops, keys = _look_up(indptr, draw_keys, rows)
@@ -207,6 +213,7 @@ def _sample(
 
     counts = np.empty(len(rows), np.int64)
     out = np.empty(capacity + 1, np.int64)
+    undrawn = np.empty(capacity * with_undrawn, np.int64)
     size = 0
     for i in range(len(rows)):
         size_before = size
@@ -270,10 +277,13 @@ def _sample(
                 else:
                     nth = out[j] + in_gap * (out[j] >= before_gap)
                     out[j] = nth_member(visible, first_member + nth, low, high) if is_filtered else low + nth
+            if with_undrawn:
+                for j in range(size, size + wanted):
+                    undrawn[j] = choices - wanted
             size += wanted
             low = type_end
         counts[i] = size - size_before
-    return counts, out[:size]
+    return counts, out[:size], undrawn[:size]
 
 
 @kernel

@@ -28,7 +28,7 @@ class Ids(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., width: _Optional[int] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members", "labor_job", "before", "window", "latest")
+    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members", "labor_job", "before", "window", "latest", "undrawn")
     NODES_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     FANOUT_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class SampleRequest(_message.Message):
     BEFORE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     LATEST_FIELD_NUMBER: _ClassVar[int]
+    UNDRAWN_FIELD_NUMBER: _ClassVar[int]
     nodes: Ids
     view: int
     fanout: _containers.RepeatedScalarFieldContainer[int]
@@ -55,7 +56,8 @@ class SampleRequest(_message.Message):
     before: Ids
     window: int
     latest: bool
-    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ..., labor_job: _Optional[str] = ..., before: _Optional[_Union[Ids, _Mapping]] = ..., window: _Optional[int] = ..., latest: bool = ...) -> None: ...
+    undrawn: bool
+    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ..., labor_job: _Optional[str] = ..., before: _Optional[_Union[Ids, _Mapping]] = ..., window: _Optional[int] = ..., latest: bool = ..., undrawn: bool = ...) -> None: ...
 
 class HistoryRequest(_message.Message):
     __slots__ = ("job", "node_type", "timelines", "columns", "nodes", "before", "partners", "latest", "windows", "horizon")

@@ -40,7 +40,7 @@ class RemoteParts:
         while len(nodes):
             asked = 1 if received else max(1, self._message_bytes // 8)
             request = self._sample_request(nodes[:asked], query, before[:asked])
-            request.max_edges = max(1, self._message_bytes // (16 if query.details else 4))
+            request.max_edges = max(1, self._message_bytes // ((16 if query.details else 4) + 4 * query.undrawn))
             request.skip = received
             page_counts, *columns = self._call("Sample", request)
             pages.append(columns)
@@ -121,6 +121,7 @@ class RemoteParts:
             before=wire.pack_ids(before, _INT64) if query.timed else None,
             window=query.window,
             latest=query.latest,
+            undrawn=query.undrawn,
         )
 
     def _call(self, method: str, request: Message) -> list[np.ndarray]:

@@ -57,8 +57,14 @@ class GraphService:
         sample = self._host.sample(nodes, query, before)
 
         page = slice(request.skip, request.skip + request.max_edges)
-        dtypes = (self._manifest.id_dtype.name, "uint16", "int64", "int64")  # src, edge type, edge ID, time
-        columns = [column[page].astype(dtype) for column, dtype in zip(sample.columns, dtypes, strict=False)]
+        dtypes = [self._manifest.id_dtype.name]
+        if query.details:
+            dtypes += ["uint16", "int64"]  # the edge's type and ID
+        if query.timed:
+            dtypes.append("int64")
+        if query.undrawn:
+            dtypes.append(np.min_scalar_type(sample.columns[-1].max(initial=0)).name)
+        columns = [column[page].astype(dtype) for column, dtype in zip(sample.columns, dtypes, strict=True)]
         counts = sample.counts.astype(np.min_scalar_type(sample.counts.max(initial=0)))
         return wire.pack_arrays([counts, *columns])
 
@@ -90,6 +96,7 @@ class GraphService:
             timed=request.HasField("before"),
             window=request.window,
             latest=request.latest,
+            undrawn=request.undrawn,
         )
 
     def history(self, request: graph_pb2.HistoryRequest) -> bytes:

@@ -28,6 +28,7 @@ class Needs:
     degrees: bool = False
     edge_types: bool | None = None  # by default, if there are several. True also groups edges by type
     edge_features: bool = True
+    undrawn: bool = False  # how many edges of each destination and type the sample leaves out
     index: bool = False  # each output node's row in its input table
     dtype: torch.dtype = torch.float32
     normalize_features: bool = False
@@ -226,6 +227,7 @@ class Assembler:
                 edge_features=edge_features,
                 edge_rows=edge_rows,
                 runs=runs,
+                undrawn=None if hop.undrawn is None else move(hop.undrawn),
             )
 
     def _edge_features(

@@ -58,6 +58,7 @@ class Block:
     # Only in evaluation: each source's out-degree in the whole graph, in one column or one for each edge type.
     out_degree: Tensor | None = None
     runs: TypeRuns | None = None
+    undrawn: Tensor | None = None  # for each edge, how many more of its destination and type there were to draw
     summed: Summed | None = None  # only in a built-in model's outermost block
     edge_data: dict[str, Tensor] = field(default_factory=dict)  # further values for each edge, by name
     edge_rows: dict[int, Tensor] = field(default_factory=dict)  # by edge set: the positions of its edges here

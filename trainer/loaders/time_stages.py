@@ -64,7 +64,7 @@ class TimedSampler:
             nodes, group = np.divmod(codes, groups)
             edges = self.client.sample(nodes, request.query_at(depth, query), group_times[group])
             edges.columns[0] = edges.src * groups + np.repeat(group, edges.counts)
-            codes, hop = add_hop(codes, edges, self.client.manifest.num_nodes * groups)
+            codes, hop = add_hop(codes, edges, self.client.manifest.num_nodes * groups, query.undrawn)
             hops.append(hop)
         nodes, group = np.divmod(codes, groups)
         return Neighbourhood(nodes, hops, group_times[group])

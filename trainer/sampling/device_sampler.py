@@ -18,7 +18,7 @@ from graphshard.trainer.sampling.device_edges import load_edges
 from graphshard.trainer.sampling.neighbourhood import Excluded, Hop, Neighbourhood
 from graphshard.trainer.sampling.sampler import SampleRequest
 
-Edges = list[Tensor]  # each edge's destination, as a position; its source; and with details, its type and ID
+Edges = list[Tensor]  # each edge's destination, as a position, and then the columns of `Neighbours`
 _STEP, _FIRST, _SECOND = np.array(SPLITMIX).astype(np.int64).tolist()  # signed products wrap to the same bits
 
 
@@ -43,10 +43,12 @@ class DeviceSampler:
             if request.excluded:
                 edges = self._without(request.excluded, nodes, edges)
             dst, src, *details = edges
+            undrawn = details.pop() if query.undrawn else None
             edge_type, edge_id = details or (src[:0], src[:0])
             indptr = torch.searchsorted(dst, torch.arange(len(nodes) + 1, device=self._device))
             nodes, positions = _relabel(nodes, src)
-            hops.append(Hop(indptr, positions, len(nodes), edge_type, edge_id, _type_shares(dst, edge_type)))
+            shares = _type_shares(dst, edge_type)
+            hops.append(Hop(indptr, positions, len(nodes), edge_type, edge_id, shares, undrawn=undrawn))
         return Neighbourhood(nodes.cpu().numpy(), hops)
 
     def _move(self, values: np.ndarray) -> Tensor:
@@ -91,11 +93,13 @@ class DeviceSampler:
         columns = [dst_of_run[run], edges.src[chosen].long()]
         if query.details:
             columns += [run_type[run], edges.edge_id[chosen].long()]
+        if query.undrawn:
+            columns.append((choices - wanted)[run].long())
         return columns
 
     def _without(self, excluded: Excluded, nodes: Tensor, edges: Edges) -> Edges:
         """As `Excluded.remove_from`."""
-        dst, src, edge_type, _ = edges
+        dst, src, edge_type = edges[:3]
         relation = self._move(excluded.relation)[edge_type]
         excluded_codes = self._move(excluded.codes)
         dst_ids = nodes[dst]

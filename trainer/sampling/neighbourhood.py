@@ -26,6 +26,7 @@ class Hop:
     edge_id: Column
     type_share: Column  # 1 over the number of edges that have this one's destination and type
     edge_time: np.ndarray = field(default_factory=lambda: _EMPTY)  # empty unless the query asked for it
+    undrawn: Column | None = None  # see `Query.undrawn`
 
     @property
     def num_dst(self) -> int:
@@ -88,13 +89,18 @@ def type_shares(edges: Neighbours) -> np.ndarray:
     return np.repeat(1 / lengths, lengths)
 
 
-def add_hop(nodes: np.ndarray, edges: Neighbours, num_nodes: int) -> tuple[np.ndarray, Hop]:
+def add_hop(nodes: np.ndarray, edges: Neighbours, num_nodes: int, has_undrawn: bool = False) -> tuple[np.ndarray, Hop]:
     """Add the sources of `edges` to `nodes`. Returns the longer node list, and the edges as positions in it."""
+    undrawn = None
+    if has_undrawn:
+        *columns, undrawn = edges.columns
+        edges = Neighbours(edges.counts, columns)
     nodes, src = relabel(nodes, edges.src, num_nodes)
     indptr = np.zeros(len(edges.counts) + 1, np.int64)
     np.cumsum(edges.counts, out=indptr[1:])
     edge_type, edge_id = edges.columns[1:3] or (_EMPTY, _EMPTY)
-    return nodes, Hop(indptr, src, len(nodes), edge_type, edge_id, type_shares(edges), *edges.columns[3:])
+    edge_time = edges.columns[3] if len(edges.columns) > 3 else _EMPTY
+    return nodes, Hop(indptr, src, len(nodes), edge_type, edge_id, type_shares(edges), edge_time, undrawn)
 
 
 def distinct(nodes: np.ndarray, num_nodes: int) -> tuple[np.ndarray, np.ndarray]:

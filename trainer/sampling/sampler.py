@@ -50,6 +50,6 @@ class NeighbourSampler:
             edges = self.client.sample(nodes, request.query_at(depth, query))
             if request.excluded:
                 edges = request.excluded.remove_from(edges, nodes)
-            nodes, hop = add_hop(nodes, edges, self.client.manifest.num_nodes)
+            nodes, hop = add_hop(nodes, edges, self.client.manifest.num_nodes, query.undrawn)
             hops.append(hop)
         return Neighbourhood(nodes, hops)

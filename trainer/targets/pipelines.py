@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from graphshard.common.machine import require_memory
-from graphshard.server.kernels.sampling import Query
+from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.trainer.config.settings import Sampling
 from graphshard.trainer.features.degrees import Degrees
 from graphshard.trainer.features.scratch import Scratch
@@ -42,7 +42,7 @@ def training_pipeline(
     features = assembler.features
     # With times, a seed edge is hidden from itself already, as is all that does not precede it.
     excludes = isinstance(target, LinkTarget) and target.pairs.excludes_seeds and not target.timed
-    queries = _with_details(target.seen.training_queries(), excludes or assembler.wants_details)
+    queries = queries_for(target.seen.training_queries(), assembler, details=excludes)
     sampler = _training_sampler(target, queries, assembler, ranks, settings)
     fetches_ahead = settings.is_training and not isinstance(target, GraphTarget)  # a small graph lies within one part
     if fetches_ahead:
@@ -76,7 +76,7 @@ def training_pipeline(
 
 def evaluation_pipeline(target: Target, assembler: Assembler, disjoint: bool = False) -> Pipeline:
     """The stages of inference by batch. With `disjoint`, roots that have times share no node of the sample."""
-    queries = _with_details(target.evaluation_queries, assembler.wants_details)
+    queries = queries_for(target.evaluation_queries, assembler)
     listed: list[Stage] = [
         _root_stage(target),
         partial(stages.sample_neighbours, sampler=_host_sampler(target, queries, disjoint)),
@@ -96,14 +96,21 @@ def make_assembler(
     """A collective: an assembler whose degrees count the edges that `queries` could draw."""
     if not needs.degree_tables:
         return Assembler(features, needs)
+    queries = queries or [Query(view=target.seen.training_view)]  # without hops, a degree may still be an input
     if target.timed:
         return Assembler(features, needs, [time_stages.DegreesInTime(target.client, query) for query in queries])
     tables = Degrees(scratch).in_and_out(queries)
     return Assembler(features, needs, [StoredDegrees(target.client, table) for table in tables])
 
 
-def _with_details(queries: list[Query], details: bool) -> list[Query]:
-    return [replace(query, details=query.details or details) for query in queries]
+def queries_for(queries: list[Query], assembler: Assembler, details: bool = False) -> list[Query]:
+    """`queries`, asking for the columns that the assembler's model reads, and for `details` in any case."""
+    details = details or assembler.wants_details
+    asked = []
+    for query in queries:
+        is_sample = any(count not in (0, ALL) for count in query.fanout)
+        asked.append(replace(query, details=query.details or details, undrawn=assembler.needs.undrawn and is_sample))
+    return asked
 
 
 def _root_stage(target: Target) -> Stage:
@@ -116,6 +123,8 @@ def _root_stage(target: Target) -> Stage:
 def _training_sampler(
     target: Target, queries: list[Query], assembler: Assembler, ranks: Ranks, settings: LoaderSettings
 ) -> Sampler:
+    if not queries:
+        return _host_sampler(target, queries)
     if settings.on_device:
         return DeviceSampler(target.client, queries, assembler.mover.device)
     if settings.sampling == "labor":
