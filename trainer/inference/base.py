@@ -1,15 +1,17 @@
 """`Inference`: the one way to a model's outputs outside training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graphshard.trainer.features.embeddings import EmbeddingTable
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.loaders.assembler import Assembler
+from graphshard.trainer.models.encoder import Encoder
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 from graphshard.trainer.targets.base import Target
 
@@ -29,7 +31,19 @@ class Inference(ABC):
 
     shows_hidden: bool
 
-    def __init__(self, target: Target, assembler: Assembler, scratch: Scratch) -> None:
+    def __init__(
+        self,
+        target: Target,
+        assembler: Assembler,
+        scratch: Scratch,
+        encoder: Encoder,
+        embeddings: EmbeddingTable,
+        output_types: Sequence[int],
+    ) -> None:
+        """`output_types` are the stored node types that the model gives outputs for."""
+        self._encoder = encoder
+        self._embeddings = embeddings
+        self._output_types = output_types
         self._target = target
         self._assembler = assembler
         self._scratch = scratch

@@ -33,11 +33,7 @@ class ByBatch(Inference):
         output_types: Sequence[int],
         batch_size: int,
     ) -> None:
-        """`output_types` are the stored node types that the model gives outputs for."""
-        super().__init__(target, assembler, scratch)
-        self._encoder = encoder
-        self._embeddings = embeddings
-        self._output_types = output_types
+        super().__init__(target, assembler, scratch, encoder, embeddings, output_types)
         self._batch_size = batch_size
         # A user's layers may count a node's edges in the batch, so there no two seeds share a neighbour.
         self._pipeline = evaluation_pipeline(target, assembler, disjoint=not encoder.is_built_in)

@@ -23,6 +23,7 @@ from graphshard.trainer.runtime.prefetch import run_ahead
 from graphshard.trainer.sampling.neighbourhood import Neighbourhood, add_hop, type_shares
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 from graphshard.trainer.targets.base import Target
+from graphshard.trainer.targets.pipelines import queries_for
 
 CHUNK_VALUES = 1 << 24  # edges times row width, in one chunk
 _REACH_EDGES = 1 << 21
@@ -62,14 +63,8 @@ class ByLayer(Inference):
         embeddings: EmbeddingTable,
         output_types: Sequence[int],
     ) -> None:
-        """`output_types` are the stored node types that the model gives outputs for."""
-        super().__init__(target, assembler, scratch)
-        self._encoder = encoder
-        self._embeddings = embeddings
-        self._output_types = output_types
-        self._queries = [
-            replace(query, details=query.details or assembler.wants_details) for query in target.evaluation_queries
-        ]
+        super().__init__(target, assembler, scratch, encoder, embeddings, output_types)
+        self._queries = queries_for(target.evaluation_queries, assembler)
         self._probe = None
         self._has_steps = True
         if isinstance(encoder, OwnModel):
@@ -211,13 +206,14 @@ class ByLayer(Inference):
         edges = self._client.sample(nodes, query)
         num_nodes = self._client.manifest.num_nodes
         if budget is None or len(edges.src) <= budget:
-            reached, hop = add_hop(nodes, edges, num_nodes)
+            reached, hop = add_hop(nodes, edges, num_nodes, query.undrawn)
             yield Neighbourhood(reached, [hop]), False
             return
-        shares = type_shares(edges)
+        shares = type_shares(edges) if query.details else np.empty(0)
         for start in range(0, len(edges.src), budget):
             columns = [column[start : start + budget] for column in edges.columns]
-            reached, hop = add_hop(nodes, Neighbours(np.array([len(columns[0])]), columns), num_nodes)
+            some = Neighbours(np.array([len(columns[0])]), columns)
+            reached, hop = add_hop(nodes, some, num_nodes, query.undrawn)
             hop = replace(hop, type_share=shares[start : start + budget])
             yield Neighbourhood(reached, [hop]), start + budget < len(edges.src)
 

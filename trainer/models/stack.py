@@ -133,7 +133,7 @@ class LayerStack(Stack):
         return matrices * (inputs * hidden + (wide_layers - 1) * hidden**2)
 
     def finish(self, last_input: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The embeddings are the last hidden layer. A model of one layer has none, and must not give its inputs away."""
+        """Embeddings are the last hidden layer. A model of one layer has none, and must not give its inputs away."""
         if self._depth == 1:
             return h, h
         return h, last_input[:, : self._hidden_width]

@@ -1,4 +1,4 @@
-"""Predict, then propagate by personalised PageRank (Gasteiger et al., ICLR 2019). Its hops have no weights to overfit."""
+"""Predict, then propagate by personalised PageRank (Gasteiger et al., ICLR 2019). The hops have no weights."""
 
 import torch
 from torch import Tensor, nn

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphshard.trainer.loaders.subgraph import Block, TypeRuns
@@ -17,7 +18,7 @@ class Summary(NamedTuple):
 
     rows: Tensor  # the neighbours' mean, and then their maximum
     drawn: Tensor  # how many edges those are over
-    count: Tensor  # how many there were to draw from
+    undrawn: Tensor  # how many more there were to draw
     runs: TypeRuns | None = None
     types: Tensor | None = None  # of each run
 
@@ -27,14 +28,18 @@ def summarise(block: Block, h: Tensor) -> Summary:
     indptr = block.runs.indptr if block.runs else block.indptr
     types = block.edge_type[indptr[:-1]] if block.runs else None
     drawn = indptr.diff()
-    return Summary(mean_and_max(h, block.src, indptr), drawn, drawn, block.runs, types)
+    undrawn = torch.zeros_like(drawn)
+    if block.undrawn is not None:
+        of_first_edge = F.pad(block.undrawn, (0, 1))[indptr[:-1]]
+        undrawn = of_first_edge * (drawn > 0)
+    return Summary(mean_and_max(h, block.src, indptr), drawn, undrawn, block.runs, types)
 
 
 def merge_summaries(first: Summary, second: Summary) -> Summary:
     """The summary of two successive chunks of one node's edges."""
     rows = torch.cat([first.rows, second.rows])
     drawn = torch.cat([first.drawn, second.drawn])
-    count = torch.cat([first.count, second.count])
+    undrawn = torch.cat([first.undrawn, second.undrawn])
     index = torch.arange(len(rows), device=rows.device)
     indptr = torch.arange(2, device=rows.device) * len(rows)
     runs = None
@@ -45,14 +50,14 @@ def merge_summaries(first: Summary, second: Summary) -> Summary:
         types = runs.types  # one node has one run of each type
 
     means, maxima = rows.chunk(2, dim=1)
-    all_drawn = _segment_totals(drawn, indptr)
+    all_drawn = F.pad(drawn.cumsum(0), (1, 0))[indptr].diff()
     mean = segment_sum(means, index, indptr, drawn) / all_drawn[:, None]
     _, maximum = mean_and_max(maxima, index, indptr).chunk(2, dim=1)
-    return Summary(torch.cat([mean, maximum], 1), all_drawn, _segment_totals(count, indptr), runs, types)
+    return Summary(torch.cat([mean, maximum], 1), all_drawn, undrawn[indptr[:-1]], runs, types)
 
 
 def relation_map(inputs: int, outputs: int, edge_types: int) -> nn.Module:
-    """A module that takes a `Summary` and a row for each destination, and adds each relation's message to those rows."""
+    """A module that takes a `Summary` and a row for each destination, and adds the relations' messages to the rows."""
     if edge_types > MOST_FULL_RELATIONS:
         return SharedSummaryMap(inputs, outputs, edge_types)
     return SummaryMap(inputs, outputs, max(edge_types, 1))
@@ -106,7 +111,7 @@ class SharedSummaryMap(nn.Module):
 
 def _count_code(summary: Summary) -> Tensor:
     """For a count n: 1, log n and 1/n, or zeros if n is 0. With 1/n, a threshold on a sum is linear in the mean."""
-    count = summary.count.to(summary.rows.dtype)
+    count = (summary.drawn + summary.undrawn).to(summary.rows.dtype)
     is_present = count.clamp(max=1)
     count = count.clamp(min=1)
     return torch.stack([is_present, count.log(), is_present / count], 1)
@@ -122,7 +127,3 @@ def _initial_matrices(edge_types: int, inputs: int, outputs: int) -> Tensor:
 
 def _initial_count_weights(edge_types: int, outputs: int) -> Tensor:
     return torch.randn(edge_types, _COUNT_COLUMNS, outputs) / 10
-
-
-def _segment_totals(values: Tensor, indptr: Tensor) -> Tensor:
-    return torch.cat([values.new_zeros(1), values.cumsum(0)])[indptr].diff()

@@ -1,5 +1,7 @@
 """The residual model: an encoder for each node type, a normalised residual block for each hop, and a head."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -35,6 +37,7 @@ class Residual(Stack):
         blocks = [ResidualBlock(inputs, hidden, edge_types, is_encoder=not self.entries)]
         blocks += [ResidualBlock(hidden, hidden, edge_types, is_encoder=False) for _ in config.fanout[1:]]
         self.set_layers([with_edge_inputs(block, hidden, plan) for block in blocks], plan)
+        self.needs = replace(self.needs, undrawn=True)
         self.activation = ReluDropout(config.dropout)
         self.head = output_head(outputs, config)
         self.readout = Readout(outputs) if config.task == "graph" else None
@@ -91,7 +94,8 @@ class Readout(nn.Module):
         indptr = torch.searchsorted(graph_of_node, torch.arange(graphs + 1, device=of_nodes.device))
         rows = mean_and_max(of_nodes, torch.arange(len(of_nodes), device=of_nodes.device), indptr)
         sizes = indptr.diff()
-        return self.norm(self.members(Summary(rows, sizes, sizes), self.bias.repeat(graphs, 1)))
+        summary = Summary(rows, sizes, torch.zeros_like(sizes))
+        return self.norm(self.members(summary, self.bias.repeat(graphs, 1)))
 
 
 def input_encoder(inputs: int, config: TrainConfig) -> nn.Module:
