@@ -13,7 +13,7 @@ import psutil
 
 import graphshard
 from graphshard.common.lifetime import module_command
-from graphshard.common.machine import usable_cores
+from graphshard.common.machine import machine_id, usable_cores
 from graphshard.errors import InputError
 from graphshard.launcher.protocol.messages import Address, Described, Diagnosed, Gpu, Network
 from graphshard.trainer.runtime import gpus
@@ -46,25 +46,18 @@ def _gpu_fields() -> dict[str, object]:
     }
 
 
-def _machine_id() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        return socket.gethostname()
-
-
 def _cores_id() -> str:
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     has_quota = usable_cores() < len(cores)
     container = socket.gethostname() if has_quota else ""  # a quota is one container's own
-    return f"{_machine_id()}{cores}{container}"
+    return f"{machine_id()}{cores}{container}"
 
 
 def describe_network(resolve_name: bool) -> Network:
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/net")
-    return Network(addresses=_own_addresses(resolve_name), loopback_id=_machine_id() + namespace)
+    return Network(addresses=_own_addresses(resolve_name), loopback_id=machine_id() + namespace)
 
 
 def _own_addresses(resolve_name: bool) -> list[Address]:

@@ -41,6 +41,10 @@ class Group:
         rank = self.rank if rank is None else rank
         return range(count * rank // self.size, count * (rank + 1) // self.size)
 
+    def parts_of(self, part_count: int, rank: int | None = None) -> tuple[int, ...]:
+        """The parts that this worker, or `rank`, writes."""
+        return share_parts(part_count, self.size)[self.rank if rank is None else rank]
+
     def all_to_all(self, values: Sequence[T]) -> list[T]:
         """Send `values[r]` to rank r. Returns what each rank sent to this one."""
         assert len(values) == self.size
@@ -168,6 +172,12 @@ class Group:
         assert self._transport is not None
         self.bytes_sent += sum(map(len, outgoing.values()))
         self._transport.transfer(outgoing, incoming)
+
+
+def share_parts(parts: int, hosts: int) -> list[tuple[int, ...]]:
+    """Consecutive parts for each host, in cutting as in training. With more hosts than parts, the last get none."""
+    bounds = [host * (parts // hosts) + min(host, parts % hosts) for host in range(hosts + 1)]
+    return [tuple(range(bounds[host], bounds[host + 1])) for host in range(hosts)]
 
 
 def at_position(error: InputError, *position: int) -> InputError:
