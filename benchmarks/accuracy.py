@@ -15,8 +15,8 @@ from statistics import mean
 import pandas as pd
 
 from benchmarks.accuracy_cases import CASES, GROUPS, Case
+from benchmarks.accuracy_graphs import FOLDER
 from benchmarks.common import DATA, GRAPHSHARD, LIMIT_SECONDS, check, print_table, run
-from benchmarks.public_graphs import FOLDER
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from benchmarks import accuracy_graphs as graphs
 from benchmarks import baselines, references
-from benchmarks import public_graphs as graphs
+from benchmarks.planted import KINDS
 
 CITATION = "--hidden 16 --lr 0.01 --weight-decay 5e-4 --epochs 200 --normalize-features"
 PHOTO = "--model sage --fanout 10,10 --hidden 64 --batch-size 256 --epochs 15"
@@ -102,6 +103,8 @@ DEFAULTS = {
     },
 }
 
+GENERATED = {kind.replace("_", "-"): default(partial(graphs.planted, kind), seeds=1, at_least=0.95) for kind in KINDS}
+
 TEXT = {
     "names-hashed": Case(graphs.page_names, "--model sage --fanout 10 --hidden 64", 1),
     "names-embedded": Case(
@@ -187,5 +190,5 @@ NAMED_MODELS = {
     ),
 }
 
-GROUPS = {"named": NAMED_MODELS, "defaults": DEFAULTS, "text": TEXT, "held-out": HELD_OUT}
+GROUPS = {"named": NAMED_MODELS, "defaults": DEFAULTS, "generated": GENERATED, "text": TEXT, "held-out": HELD_OUT}
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}

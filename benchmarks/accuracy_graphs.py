@@ -1,4 +1,4 @@
-"""The public graphs of `make accuracy`. Each function returns the arguments of `partition` for one."""
+"""The graphs of `make accuracy`. Each function returns the arguments of `partition` for one."""
 
 import shutil
 
@@ -7,6 +7,7 @@ import pandas as pd
 import yaml
 
 from benchmarks.common import DATA, HERE, WORK
+from benchmarks.planted import write_planted
 
 FOLDER = WORK / "accuracy"
 EXAMPLES = HERE.parent / "examples"
@@ -75,6 +76,10 @@ def page_names(*flags: str) -> list[object]:
     nodes = {"page": {"file": str(folder / "named_nodes.csv.gz"), "encode": {"name": "text"}}}
     edges = {"likes": {"file": str(folder / "edges.csv.gz"), "undirected": True}}
     return [*described("page-names", nodes=nodes, edges=edges), *flags]
+
+
+def planted(kind: str) -> list[object]:
+    return [write_planted(kind, FOLDER / f"{kind}-files")]
 
 
 def blogcatalog() -> list[object]:
