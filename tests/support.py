@@ -152,11 +152,11 @@ class InThisProcess:
 
     def __call__(self, graph, cluster, program):
         from graphshard.trainer.alone import open_alone
-        from graphshard.trainer.loop import Training
         from graphshard.trainer.predict import predict
         from graphshard.trainer.run.store import FolderStore
         from graphshard.trainer.run.supervisor import Supervisor
         from graphshard.trainer.run.url_store import open_store
+        from graphshard.trainer.selection import train
 
         supervisor = Supervisor(FolderStore(program.run), FolderStore(program.exchange))
         supervisor.shared = program.checkpoints and open_store(program.checkpoints, cluster.timeout)
@@ -167,8 +167,7 @@ class InThisProcess:
         with scratch_folder(cluster.scratch) as scratch, ExitStack() as cleanup:
             components = open_alone(graph.folder, scratch, supervisor, cleanup, cluster.device, cluster.gpu_cache)
             if program.run:
-                self.training = Training(components, program.order.config)
-                self.training.run()
+                self.training = train(components, program.order.config, getattr(program.order, "choices", None))
             else:
                 predict(components, program.order.config, program.order.request)
         program.on_success()

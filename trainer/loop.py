@@ -9,27 +9,20 @@ from typing import Any
 
 import torch
 
-from graphshard.common.compiled.hashing import Purpose, stream
 from graphshard.errors import STOPPED_EXIT_CODE, InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.trainer.components import Components
-from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import TrainConfig
-from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.learner import Learner
 from graphshard.trainer.loaders.loader import warm_up
 from graphshard.trainer.models.trained import describe_embeddings, load_best
-from graphshard.trainer.models.wrapping import wrap
 from graphshard.trainer.run.checkpoint import Checkpoints, write_tensors
-from graphshard.trainer.run.events import Metrics, Result, Resumed
+from graphshard.trainer.run.events import MANY_EPOCHS, Metrics, Result, Resumed
 from graphshard.trainer.run.logs import EpochWork, Logs
-from graphshard.trainer.run.lr_schedule import lr_scale
 from graphshard.trainer.run.metrics import epoch_score
 from graphshard.trainer.run.store import BREAKDOWN_FILE, METRICS_FILE, MODEL_FILE, RESULT_FILES, as_json
-from graphshard.trainer.run.timing import BatchCost, StepClock
-from graphshard.trainer.runtime.torch_seeds import set_seed
-from graphshard.trainer.sampling.seed_order import Step
-from graphshard.trainer.tasks.factory import make_task
-from graphshard.trainer.tasks.task import Task
+
+_CHECKPOINT_SECONDS = 5  # the least time between two epochs' checkpoints, in a run of many epochs
 
 
 @dataclass
@@ -41,33 +34,14 @@ class Best:
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-class Training:
+class Training(Learner):
     """One rank's part of a run. Making it is a collective, and so is `run`."""
 
     def __init__(self, components: Components, config: TrainConfig) -> None:
-        self._components = components
-        self._config = config
-        self._ranks = components.ranks
-        self._supervisor = components.supervisor
+        super().__init__(components, config)
         self._client = components.client
-        self._device = components.features.device
         self._checkpoints = components.checkpoints
-
-        self._task = _new_task(components, config)
-        self._sizes = {split: self._task.target.size(split) for split in (Split.TRAIN, Split.VAL, Split.TEST)}
-        if not self._sizes[Split.TRAIN]:
-            raise InputError("Nothing of the target's type is in the train split. Check the split and --target.")
-        if config.patience and not self._sizes[Split.VAL]:
-            raise InputError("--patience needs a validation split, and this graph has none. Drop it, or add one.")
-        self._task.fit()
-
-        network = self._task.network
-        self._model = wrap(network, components.scratch, self._supervisor.report, torch.distributed.is_initialized())
-        self._loader = self._task.loader(self._before_step)
-        self._optimizer = torch.optim.Adam(
-            network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
-        )
-        self._clock = StepClock(network, self._device)
+        self._next_checkpoint_time = 0.0
         self._logs = Logs(self._ranks, self._supervisor, config.epochs, len(self._loader))
         self._best = Best()
 
@@ -77,17 +51,35 @@ class Training:
         self._resume()
         self._components.tell(self._task.remark())
         warm_up(self._loader)
-        while self._loader.epoch < config.epochs and not self._has_stalled():
+        while not self._is_over():
             work = self._train_epoch()
             epoch = self._loader.epoch
             is_due = epoch % config.eval_every == 0 or epoch == config.epochs
-            val = self._evaluate(Split.VAL) if is_due else {}
-            if val and self._is_best(val):
-                self._best = Best(epoch, val, copy.deepcopy(self._task.network.state_dict()))
-                self._task.embeddings.keep_as_best()
+            val = self._validate() if is_due else {}
             self._logs.end_epoch(epoch, work, val, self._device.type == "cuda")
-            self._checkpoint()
+            if self._wants_checkpoint():
+                self._checkpoint()
         self._finish()
+
+    def _validate(self) -> Metrics:
+        """Score the weights on the validation split, and keep them if they are the best so far."""
+        with self._average.in_network():
+            val = self._evaluate(Split.VAL)
+            # With no validation split the last weights are the result, and their average needs a place.
+            is_kept = self._is_best(val) if val else self._config.weight_averaging > 0
+            if is_kept:
+                self._best = Best(self._loader.epoch, val, copy.deepcopy(self._task.network.state_dict()))
+                self._task.embeddings.keep_as_best()
+        return val
+
+    def _is_over(self) -> bool:
+        return self._loader.epoch >= self._config.epochs or self._has_stalled()
+
+    def _wants_checkpoint(self) -> bool:
+        """A collective: whether to save at the end of this epoch. A run of many epochs skips the quick ones."""
+        if self._config.epochs <= MANY_EPOCHS or self._is_over() or self._logs.stop_requested:
+            return True
+        return bool(self._ranks.largest(time.monotonic() >= self._next_checkpoint_time))
 
     def _is_best(self, val: Metrics) -> bool:
         metric = self._config.metric
@@ -100,16 +92,6 @@ class Training:
         if not patience or not self._best.epoch or epoch % self._config.eval_every:
             return False
         return epoch - self._best.epoch >= patience
-
-    def _before_step(self, step: Step, cost: BatchCost) -> None:
-        """Set the learning rate and torch's seed from the step alone, so that a checkpoint needs neither."""
-        self._step = step
-        seeds_done = sum(step.after.taken) - step.size()
-        epochs_done = step.after.epoch + seeds_done / self._sizes[Split.TRAIN]
-        self._lr_scale = lr_scale(self._config, step.after.step, epochs_done)
-        self._optimizer.param_groups[0]["lr"] = self._config.lr * self._lr_scale
-        self._clock.cost.add(cost)
-        set_seed(stream(Purpose.TORCH, self._config.seed, step.after.step, self._ranks.rank), self._device)
 
     def _train_epoch(self) -> EpochWork:
         """Train on what is left of the epoch, and return what that took."""
@@ -137,40 +119,24 @@ class Training:
         end = time.perf_counter()
         return EpochWork(self._clock.cost, seeds, steps, end - start, end, self._client.bytes_received - bytes_before)
 
-    def _train_step(self, batch: Batch) -> torch.Tensor:
-        """Update the weights and the learned embeddings on one batch, and return its loss."""
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._config.precision == "bf16"):
-            loss = batch.mean(self._model(batch, self._task.inputs(batch)))
-        self._optimizer.zero_grad()
-        loss.backward()
-        self._clock.end_backward()
-        self._task.embeddings.step(self._lr_scale)
-        self._clock.end("sync")
-        self._optimizer.step()
-        self._clock.end("compute")
-        return loss
-
     def _evaluate(self, split: Split) -> Metrics:
-        if not self._sizes[split]:
-            return {}
-        self._task.network.eval()
-        for buffer in self._task.network.buffers():  # batch norm's statistics differ a little among ranks
-            self._ranks.copy_from_first(buffer)
-        with torch.no_grad():
-            metrics = self._task.evaluate(split)
+        metrics = self._measure(split)
         if not all(map(math.isfinite, metrics.values())):
             raise InputError(f"The model's outputs on the {split.name.lower()} split are not finite. Lower --lr.")
         return metrics
 
     def _objects(self) -> dict[str, Any]:
         """All that a checkpoint saves and restores through `state_dict`."""
-        return {
+        objects = {
             "model": self._task.network,
             "optimizer": self._optimizer,
             "embeddings": self._task.embeddings,
             "loader": self._loader,
             "logs": self._logs,
         }
+        if self._config.weight_averaging:
+            objects["average"] = self._average
+        return objects
 
     def _checkpoint(self) -> None:
         """Save a checkpoint, and exit if the job was asked to stop."""
@@ -182,6 +148,7 @@ class Training:
             "trained_on": {**self._task.plan.graph.model_dump(exclude={"parts"}), "parts": []},
         }
         self._checkpoints.save({**self._objects(), "best": vars(self._best)}, notes)
+        self._next_checkpoint_time = time.monotonic() + _CHECKPOINT_SECONDS
         if self._logs.stop_requested:
             sys.exit(STOPPED_EXIT_CODE)
 
@@ -246,13 +213,3 @@ class Training:
             run.write(BREAKDOWN_FILE, as_json(breakdown))
         run.write(METRICS_FILE, as_json(result.model_dump(exclude_none=True)))
         self._supervisor.report(result)
-
-
-def _new_task(components: Components, config: TrainConfig) -> Task:
-    if not config.labels:
-        return make_task(RunPlan(config, components.manifest), components.features, components.scratch)
-    from graphshard.trainer.run.run_labels import RunLabels  # loads pyarrow, which other training does without
-
-    listed = RunLabels.read(components.supervisor.checkpoints)
-    plan = RunPlan(config, listed.applied_to(components.manifest))
-    return make_task(plan, components.features, components.scratch, listed)
