@@ -36,6 +36,7 @@ class EdgeRows:
     labels: LabelRows | None = None  # in memory
     times: RowTimes | None = None
     time_column: str = ""
+    order: np.ndarray | None = None  # after a split by source: the rows' times, which only order a source's edges
     hidden: np.ndarray | None = None  # rows that training must not see, whatever their split
     is_link: bool = False  # made from a foreign key
     dangling: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # nodes whose key points at nothing

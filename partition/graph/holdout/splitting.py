@@ -35,6 +35,7 @@ def split_graph(
     has_times = any(node_set.times for node_set in nodes) or any(table.times for table in tables)
     if clock is None or not has_times:
         return tables, None
+    tables = [replace(table, order=None) for table in tables]  # the stored times are the clock's
     return tables, _with_split_times(clock, splitter.time_splits)
 
 
@@ -161,7 +162,7 @@ class _Splitter:
         ]
 
     def _split_by_source(self, table: EdgeRows, index: int, shares: list[float]) -> EdgeRows:
-        """One source's held-out edges may be older than another's training edges, so the table keeps no times."""
+        """One source's held-out edges may be older than another's training edges, so times become a mere order."""
         work = self._work
         path = work.scratch / f"split-{index}.npy"
         if not table.is_splittable:
@@ -178,10 +179,11 @@ class _Splitter:
             )
         work.remarks.append(
             f"Split each source's {table.name} edges by time: train/val/test {'/'.join(f'{n:,}' for n in counts)}. "
-            "Their times are not stored, so a model sees the training edges, and no others."
+            "A model sees the training edges and their order, and no others."
         )
         hidden = spill([split != Split.TRAIN], work.scratch / f"hidden-{index}.npy", np.bool_)
-        return replace(table, times=None, time_column="", hidden=hidden).with_split(split.__getitem__, path)
+        ordered = replace(table, times=None, time_column="", order=table.times.own, hidden=hidden)
+        return ordered.with_split(split.__getitem__, path)
 
 
 def _labelled_times(nodes: NodeSet) -> np.ndarray:
