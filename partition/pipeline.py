@@ -1,6 +1,5 @@
 """The partitioner's stages, in order: describe, read, split, encode and sort, cut, write."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from graphshard.common.files import locked_folder, needing_room
-from graphshard.common.machine import free_memory
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.cut.assignment import assign_graphs, read_assignment
 from graphshard.partition.cut.choose import cut_graph
@@ -28,7 +25,8 @@ from graphshard.partition.graph.nodes import NodeSet, inductive_nodes, training_
 from graphshard.partition.graph.readers.inputs import Inputs
 from graphshard.partition.store.manifest import Clock, Manifest
 from graphshard.partition.work import Watcher, Work
-from graphshard.partition.write.output import new_output
+from graphshard.partition.write.output import open_work
+from graphshard.partition.workers.site import Site
 from graphshard.partition.write.timeline import Timeline
 from graphshard.partition.write.writer import FinishedGraph, PartWriter
 
@@ -39,21 +37,23 @@ class Outcome:
     remarks: list[str]  # what was merged or left out
 
 
-def partition(source: Any, out: Path, options: AllOptions, watcher: Watcher | None = None) -> Outcome:
-    """Cut a graph into the folder `out`. `source` is a path, a graph in memory, or None if `options` name the files."""
-    with needing_room(f"{out} or its --scratch files"), ExitStack() as stack:
-        folder, scratch = stack.enter_context(new_output(out, options.force))
-        if options.scratch:
-            scratch = stack.enter_context(locked_folder(options.scratch, f".{out.name}.scratch-")) / "work"
-            scratch.mkdir()
-        work = Work(scratch, options.memory or free_memory(), watcher or Watcher())
+def partition(
+    source: Any, out: Path, options: AllOptions, watcher: Watcher | None = None, site: Site | None = None
+) -> Outcome:
+    """Cut a graph into the folder `out`. Every worker of `site` calls it; by default there is one.
+
+    `source` is a path, a graph in memory, or None if `options` name the files.
+    """
+    with open_work(out, options, watcher, site) as work:
         work.require_memory(0)
         work.watcher.stage("Opening the input", 1)
         description = describe(source, options, work)
         options = options.with_split_times_of(description.spec)
         with description.naming_originals():
-            manifest = _Partitioner(description, folder, options, work).run()
-        return Outcome(manifest, list(map(description.with_original_names, work.all_remarks())))
+            manifest = _Partitioner(description, work.folder, options, work).run()
+        remarks = list(map(description.with_original_names, work.all_remarks()))
+        work.publish(manifest)
+        return Outcome(manifest, remarks)
 
 
 class _Partitioner:

@@ -125,7 +125,7 @@ def test_a_small_disk_is_refused_up_front(plain, tmp_path, monkeypatch):
 def test_a_killed_run_leaves_no_output_and_the_next_clears_up(tmp_path):
     source, out = write_graph(tmp_path / "graph", 20_000, 4), tmp_path / "parts"
     with running("partition", source, "--parts 2 --out", out, "--scratch", tmp_path / "spill") as command:
-        command.until(lambda: list(tmp_path.glob("spill/*/work/edges-0")))
+        command.until(lambda: list(tmp_path.glob("spill/*/worker-0/*/edges-0")))
         command.process.kill()
         assert command.finish()[0] == -signal.SIGKILL
     assert not out.exists()
