@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from graphshard.errors import InputError
+from graphshard.partition.config.sources import Frame
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.graph.holdout.draw_keys import with_test_classes_last
 from graphshard.partition.graph.like import Earlier
@@ -42,13 +43,17 @@ class _Rows:
 
 
 def read_labels(
-    manifest: Manifest, config: TrainConfig, text: TextOptions, learned: Labels | None = None
+    manifest: Manifest,
+    config: TrainConfig,
+    text: TextOptions,
+    learned: Labels | None = None,
+    frame: Frame | None = None,
 ) -> tuple[RunLabels, list[str]]:
-    """The labels in `config.labels`, and remarks on what reading them skipped or assumed.
+    """The labels in `frame` or else in `config.labels`, and remarks on what reading them skipped or assumed.
 
     `learned` are those of the --init-from run, whose classes keep their numbers.
     """
-    table = Table(Path(), str(config.labels), ["label", "split"], None, text)
+    table = Table(Path(), frame or str(config.labels), ["label", "split"], None, text)
     if table.about_rows > MAX_LABELS:
         raise InputError(f"{table.name} has over {MAX_LABELS:,} rows, the limit. Put the labels in the node table.")
     node_type = _node_type(table, manifest, config)

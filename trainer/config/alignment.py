@@ -47,7 +47,7 @@ def align(model: Manifest, graph: Manifest, config: TrainConfig) -> Alignment:
         columns = _match_columns(kind.name, kind.features, graph.node_types[stored].features, found.remarks)
         if columns is not None:
             found.node_columns[stored] = columns
-    if plan.reads_edge_types:
+    if plan.reads_edge_types or config.history:
         _match_edge_types(graph, found)
     if plan.reads_edge_features:
         _match_edge_features(graph, found)

@@ -1,13 +1,20 @@
 """Whether a run's seeds have times, and the settings that depend on that."""
 
 from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
 
+from graphshard.common.settings import flag
 from graphshard.errors import InputError
-from graphshard.partition.store.manifest import MAX_TICKS, Clock, Manifest
+from graphshard.partition.store.manifest import MAX_TICKS, UNIT_DECIMALS, Clock, Labels, Manifest
 from graphshard.partition.store.window import parse_window
 from graphshard.trainer.config.choices import choose_edge_types
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.config.target import labelled_type, target_labels
+
+_CALENDAR_WINDOWS = ("1s", "10s", "1min", "10min", "1h", "6h", "1d", "7d", "30d", "90d", "365d", "1095d", "3650d")
+_HISTORY_WINDOWS = 5
+_SECONDS_PER_DAY = 86_400
 
 
 def are_timed(manifest: Manifest, types: Sequence[int], edges: bool) -> bool:
@@ -53,7 +60,56 @@ def window_ticks(manifest: Manifest, timed: bool, sampling: str, window: str | N
         )
     if window is None or manifest.clock is None:
         return 0
-    return min(parse_window(str(window), manifest.clock), MAX_TICKS)
+    return span_ticks(str(window), manifest.clock, "--window")
+
+
+def span_ticks(span: str, clock: Clock, flag: str) -> int:
+    """The ticks in a span of time such as `30d`, which the user gave as `flag`."""
+    try:
+        return min(parse_window(span, clock), MAX_TICKS)
+    except InputError as error:
+        raise InputError(str(error).replace("--window", flag, 1)) from None
+
+
+def history_windows(clock: Clock, labels: Labels | None = None) -> list[str]:
+    """The five longest round spans that fit twice into the training period. A label file may end that period."""
+    span = clock.training_span
+    if labels and labels.trained_until is not None:
+        span = min(span, labels.trained_until - clock.earliest)
+    longest = max(span // 2, 1)
+    if clock.unit:
+        fitting = [window for window in _CALENDAR_WINDOWS if parse_window(window, clock) <= longest]
+        if len(fitting) >= _HISTORY_WINDOWS:
+            return fitting[-_HISTORY_WINDOWS:]
+    ticks = [digit * 10**power for power in range(19) for digit in (1, 3) if digit * 10**power <= longest]
+    return [f"{Decimal(count).scaleb(-clock.decimals).normalize():f}" for count in ticks[-_HISTORY_WINDOWS:]]
+
+
+def day_ticks(windows: Sequence[str], clock: Clock) -> int:
+    """The length of a history's active day. If no window is longer than a day, or the unit is unknown: the shortest."""
+    ticks = [span_ticks(window, clock, "--history-windows") for window in windows]
+    if clock.unit is None:
+        return min(ticks)
+    day: int = _SECONDS_PER_DAY * 10 ** (UNIT_DECIMALS[clock.unit] + clock.decimals)
+    return day if max(ticks) > day else min(ticks)
+
+
+def history_settings(config: TrainConfig, graph: Manifest) -> dict[str, Any]:
+    """A new run's `history` and `history_windows`. Refuses the settings of history that cannot work."""
+    needing = [name for name in ("history_windows", "label_window") if getattr(config, name)]
+    if not config.history and not needing:
+        return {}
+    if not config.history and "history" in config.model_fields_set:
+        raise InputError(f"{flag(needing[0])} is a setting of --history. Leave it or --no-history out.")
+    if graph.clock is None or not has_timed_seeds(graph, config):
+        raise InputError("History needs seeds that have times. Partition with a `time` column on the target's table.")
+    if config.label_window:
+        if not has_timed_labels(graph, config):
+            raise InputError("--label-window is for --labels that have a `time` column.")
+        span_ticks(config.label_window, graph.clock, "--label-window")
+    windows = config.history_windows or history_windows(graph.clock, target_labels(graph, config))
+    day_ticks(windows, graph.clock)
+    return {"history": True, "history_windows": windows}
 
 
 def check_times(config: TrainConfig, graph: Manifest) -> None:

@@ -58,6 +58,11 @@ class Batch:
         """Each seed's time as float64, if seeds have times: in seconds since 1970 UTC, or in your own numbers."""
         return self._subgraph.seed_times
 
+    @property
+    def history(self) -> dict[str, Tensor]:
+        """For each node type that has a history: a row of figures for each input node, as in `features`."""
+        return self._subgraph.history
+
     def mean(self, losses: Tensor) -> Tensor:
         """Reduce per-seed losses to one, whose gradient under DDP is the mean over all ranks' seeds.
 
@@ -120,6 +125,11 @@ class LinkBatch(Batch):
     def time(self) -> Tensor | None:
         """Each seed edge's time, as `Batch.time` gives a node's."""
         return self._time
+
+    @property
+    def pair_history(self) -> Tensor | None:
+        """With history: the figures of each pair's own past, as (seeds, 1 + negatives, figures)."""
+        return self._subgraph.pair_history
 
     def endpoints(self, outputs: Tensor | dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The source and destination vectors of each pair, both (seeds, 1 + negatives, width). Pair 0 is the edge.

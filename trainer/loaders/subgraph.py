@@ -90,10 +90,17 @@ class Subgraph:
     boundary: Block | None = None  # only in evaluation: the outermost nodes' in-edges, which give them their degrees
     seed_times: Tensor | None = None  # the time of each output node, if seeds have times
     index: Tensor | None = None  # each output node's row in its input table, if the model reads it
+    history: dict[str, Tensor] = field(default_factory=dict)  # like `features`: the figures of each node's past
+    pair_history: Tensor | None = None  # those of the pairs to score, as (seeds, pairs of a seed, figures)
 
     @property
     def num_outputs(self) -> int:
         return self.blocks[-1].num_dst if self.blocks else len(self.nodes)
+
+    def with_history(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The inputs of each node type, followed by its nodes' history if it has any."""
+        joined = {name: torch.cat([inputs[name], figures], 1) for name, figures in self.history.items()}
+        return {**inputs, **joined}
 
     def by_type(self, rows: Tensor) -> dict[str, Tensor]:
         """Split `rows`, one for each of the first nodes, into a dict by node type."""

@@ -10,6 +10,7 @@ from graphshard.partition.store.manifest import ALWAYS, NEVER, Clock
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import id_of_draw_key_table, node_time_table
+from graphshard.trainer.history.reader import HistoryReader
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.mini_batch import MiniBatch
 from graphshard.trainer.sampling.negatives import (
@@ -99,6 +100,28 @@ def add_ages(batch: MiniBatch, assembler: Assembler) -> MiniBatch:
     seed_times = assembler.mover.move(_in_units(batch.seeds.times, clock))
     subgraph = replace(batch.subgraph, blocks=blocks, seed_times=root_times)
     return replace(batch, subgraph=subgraph, seed_times=seed_times)
+
+
+def add_history(batch: MiniBatch, reader: HistoryReader, assembler: Assembler) -> MiniBatch:
+    """Give each node of the sample the figures of its past, at the time of its root."""
+    assert batch.sample.times is not None
+    with batch.cost.timing("fetch"):
+        by_type = reader.of_nodes(batch.sample.nodes, batch.sample.times)
+    history = {name: assembler.mover.move(rows).to(assembler.needs.dtype) for name, rows in by_type.items()}
+    return replace(batch, subgraph=replace(batch.subgraph, history=history))
+
+
+def add_pair_history(batch: MiniBatch, reader: HistoryReader, assembler: Assembler) -> MiniBatch:
+    """Give each pair the figures of its past. Outside training, a seed's first node pairs with each of its others."""
+    assert batch.seeds.times is not None
+    if batch.nodes.ndim == 3:
+        src, dst = batch.nodes
+    else:
+        src, dst = np.broadcast_arrays(batch.nodes[:, :1], batch.nodes[:, 1:])
+    with batch.cost.timing("fetch"):
+        rows = reader.of_pairs(src.ravel(), dst.ravel(), np.repeat(batch.seeds.times, src.shape[1]))
+    figures = assembler.mover.move(rows.reshape(*src.shape, rows.shape[1])).to(assembler.needs.dtype)
+    return replace(batch, subgraph=replace(batch.subgraph, pair_history=figures))
 
 
 def _ages(hop: Hop, node_times: np.ndarray, clock: Clock) -> np.ndarray:

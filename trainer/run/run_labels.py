@@ -3,11 +3,13 @@
 import json
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from graphshard.errors import InputError
-from graphshard.partition.store.manifest import Labels, Manifest
+from graphshard.partition.store.manifest import Labels, Manifest, Split
+from graphshard.server.tables import TableName, table_of_labels
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.run.store import LABELS_FILE, FileStore
 
@@ -24,10 +26,26 @@ class RunLabels:
     rows: pa.Array = field(compare=False)  # each one's number in the user's file, and that file, for messages
     origin: str = field(compare=False)
 
+    @property
+    def ticks(self) -> np.ndarray:
+        """Each label's time, if they have times."""
+        return self.columns["ticks"].to_numpy()
+
+    def values(self) -> np.ndarray:
+        """The labels as the parts would store them, with a row for each."""
+        table = table_of_labels(TableName("labels", self.node_type), self.labels)
+        count = len(self.columns) * table.row_bytes // table.dtype.itemsize
+        content = self.columns["y"].combine_chunks().buffers()[1]
+        return np.frombuffer(content, table.dtype, count).reshape(-1, *table.row_shape)
+
     def applied_to(self, manifest: Manifest) -> Manifest:
         """The graph as the model knows it: with these labels in place of the node type's own."""
         kinds = list(manifest.node_types)
-        kinds[self.node_type] = kinds[self.node_type].model_copy(update={"labels": self.labels})
+        labels = self.labels
+        if labels.timed:
+            is_training = self.columns["split"].to_numpy() == Split.TRAIN
+            labels = labels.model_copy(update={"trained_until": int(self.ticks[is_training].max())})
+        kinds[self.node_type] = kinds[self.node_type].model_copy(update={"labels": labels})
         return manifest.model_copy(update={"node_types": kinds})
 
     def as_target(self, config: TrainConfig, manifest: Manifest) -> tuple[TrainConfig, Manifest]:

@@ -42,6 +42,10 @@ class SeenGraph:
         """One hop over whole graphs, which every layer reuses."""
         return cls(((ALL,),), View.ALL, View.ALL)
 
+    def degree_query(self, view: View) -> Query:
+        """For a model without hops, whose input may still be a degree: the query for every edge of the view."""
+        return Query(view=view)
+
     def training_queries(self) -> list[Query]:
         """Each hop's query in training, from the seeds outward."""
         return [Query(fanout, self.training_view, weighted=self.weighted) for fanout in self.fanouts]

@@ -2,9 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.features.stack import FeatureStack
+from graphshard.trainer.history.labels import EarlierLabels
+from graphshard.trainer.history.layout import history_layout
+from graphshard.trainer.history.reader import History
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.targets.base import Target
@@ -18,18 +23,24 @@ if TYPE_CHECKING:
     from graphshard.trainer.run.run_labels import RunLabels
 
 
-def make_target(plan: RunPlan, features: FeatureStack, alignment: Alignment) -> Target:
-    """The target of a run whose seeds are in the parts, or of any run for `predict`."""
+def make_target(
+    plan: RunPlan, features: FeatureStack, alignment: Alignment, earlier: EarlierLabels | None = None
+) -> Target:
+    """The target of a run whose seeds are in the parts, or of any run for `predict`.
+
+    A run with --label-window needs its `earlier` labels, from `earlier_labels`.
+    """
     config = plan.config
+    history = _history(plan, features, alignment, earlier)
     if config.task == "graph":
         return GraphTarget(features)
     if config.task == "node":
         assert plan.labels
         times = node_times(features.client, plan.is_timed, plan.labels.timed)
         node_type = alignment.stored_node_type[plan.node_type]
-        return NodeTarget(features, (node_type,), _seen_graph(plan, features, times), times)
+        return NodeTarget(features, (node_type,), _seen_graph(plan, features, times, history), times)
     times = edge_times(features.client, plan.is_timed)
-    seen = _seen_graph(plan, features, times)
+    seen = _seen_graph(plan, features, times, history)
     if config.task == "edge":
         return EdgeTarget(features, plan.edge_types, seen, times)
     pairs = PairSettings(config.negatives, config.negatives_from, excludes_seeds=config.exclude_targets != "none")
@@ -42,14 +53,42 @@ def make_listed_target(plan: RunPlan, features: FeatureStack, ranks: Ranks, list
 
     nodes = find_listed_nodes(features, ranks, listed)
     times = listed_times(features.client, listed, nodes)
-    return ListedTarget(features, _seen_graph(plan, features, times), times, listed, nodes)
+    alignment = Alignment.identity(features.client.manifest)
+    history = _history(plan, features, alignment, _as_history(plan, features, listed, nodes))
+    return ListedTarget(features, _seen_graph(plan, features, times, history), times, listed, nodes)
 
 
-def _seen_graph(plan: RunPlan, features: FeatureStack, times: SeedTimes) -> SeenGraph:
+def earlier_labels(
+    plan: RunPlan, features: FeatureStack, alignment: Alignment, ranks: Ranks, listed: "RunLabels"
+) -> EarlierLabels | None:
+    """A collective, for `predict`: the run's labels as history. Those of nodes that this graph lacks are left out."""
+    from graphshard.trainer.targets.user_ids import UserIds  # loads pyarrow
+
+    ids = UserIds(features.client, alignment.stored_node_type[listed.node_type])
+    return _as_history(plan, features, listed, ids.find(listed.columns["id"].combine_chunks(), ranks))
+
+
+def _as_history(plan: RunPlan, features: FeatureStack, listed: "RunLabels", nodes: np.ndarray) -> EarlierLabels | None:
+    config = plan.config
+    if not config.label_window:
+        return None
+    assert plan.graph.clock and features.client.manifest.clock and config.history_windows
+    clocks = (plan.graph.clock, features.client.manifest.clock)
+    return EarlierLabels.of_run(listed, nodes, config.label_window, config.history_windows, *clocks)
+
+
+def _history(
+    plan: RunPlan, features: FeatureStack, alignment: Alignment, earlier: EarlierLabels | None
+) -> History | None:
+    layout = history_layout(plan)
+    return History(layout, features.client, alignment, earlier) if layout else None
+
+
+def _seen_graph(plan: RunPlan, features: FeatureStack, times: SeedTimes, history: History | None) -> SeenGraph:
     config = plan.config
     manifest = features.client.manifest
     if plan.seeds_are_edges:
         seen = SeenGraph.for_links(manifest, config.fanout, config.weighted, plan.graph)
     else:
         seen = SeenGraph.for_nodes(manifest, config.fanout, config.inductive, config.weighted, plan.graph)
-    return in_time(seen, manifest, times, config.sampling, config.window)
+    return in_time(seen, manifest, times, config.sampling, config.window, history)

@@ -1,5 +1,6 @@
 """The target of `train --labels`, a list in which a node may have many labels, each at its time."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,6 @@ from torch import Tensor
 
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
-from graphshard.server.tables import TableName, table_of_labels
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import ListedBatch
@@ -51,7 +51,7 @@ class ListedTarget(NodeTarget):
         self._nodes = nodes
         self._splits = listed.columns["split"].to_numpy()
         self._labels = listed.labels
-        self._values = _label_values(listed)
+        self._values = listed.values()
 
     def source(self, split: Split | None) -> ListedSeeds:
         keys = np.arange(len(self._splits)) if split is None else np.flatnonzero(self._splits == split)
@@ -59,7 +59,8 @@ class ListedTarget(NodeTarget):
         parts = np.searchsorted(part_starts, self._nodes[keys], side="right") - 1
         part_ends = np.cumsum(np.bincount(parts, minlength=len(part_starts) - 1))
         keys_by_part = np.split(keys[np.argsort(parts, kind="stable")], part_ends[:-1])
-        return ListedSeeds(f"listed-{split or 0:d}", [self._seeds(some) for some in keys_by_part])
+        digest = hashlib.sha256(np.stack([keys, self._nodes[keys]]).data).hexdigest()  # a job may have several lists
+        return ListedSeeds(f"listed-{digest[:16]}", [self._seeds(some) for some in keys_by_part])
 
     def labels(self, seeds: SeedBatch, assembler: Assembler) -> Tensor:
         return assembler.as_labels(self._labels, self._values[seeds.keys])
@@ -86,11 +87,3 @@ def find_listed_nodes(features: FeatureStack, ranks: Ranks, listed: RunLabels) -
             f"{ids[unknown[0]].as_py()!r} ({len(unknown):,} such row(s)). Drop the rows, or check --target."
         )
     return nodes
-
-
-def _label_values(listed: RunLabels) -> np.ndarray:
-    """The labels as the parts would store them, with a row for each."""
-    table = table_of_labels(TableName("labels", listed.node_type), listed.labels)
-    count = len(listed.columns) * table.row_bytes // table.dtype.itemsize
-    content = listed.columns["y"].combine_chunks().buffers()[1]
-    return np.frombuffer(content, table.dtype, count).reshape(-1, *table.row_shape)

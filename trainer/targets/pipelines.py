@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from graphshard.common.machine import require_memory
+from graphshard.partition.store.manifest import View
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.trainer.config.settings import Sampling
 from graphshard.trainer.features.degrees import Degrees
@@ -21,6 +22,7 @@ from graphshard.trainer.sampling.seed_order import SeedOrder
 from graphshard.trainer.targets.base import Target
 from graphshard.trainer.targets.graph import GraphTarget
 from graphshard.trainer.targets.link import LinkTarget
+from graphshard.trainer.targets.times import history_reader
 
 _BYTES_PER_PAIR = 128  # of its index arrays alone
 
@@ -38,7 +40,7 @@ class LoaderSettings:
 def training_pipeline(
     target: Target, order: SeedOrder, assembler: Assembler, ranks: Ranks, settings: LoaderSettings
 ) -> Pipeline:
-    """The stages of a loader. With LABOR sampling, making them is a collective."""
+    """The stages of a loader. With LABOR sampling or history, making them is a collective."""
     features = assembler.features
     # With times, a seed edge is hidden from itself already, as is all that does not precede it.
     excludes = isinstance(target, LinkTarget) and target.pairs.excludes_seeds and not target.timed
@@ -68,14 +70,13 @@ def training_pipeline(
     listed.append(partial(stages.fetch_rows, assembler=assembler))
     if sums:
         listed.append(partial(stages.fetch_remote_sums, assembler=assembler))
-    if target.timed:
-        listed.append(partial(time_stages.add_ages, assembler=assembler))
+    listed += _time_inputs(target, target.seen.training_view, assembler, ranks)
     listed.append(partial(stages.make_batch, assembler=assembler, make=target.training_batch))
     return Pipeline(listed, first_fetch, assembler.mover, features.window.steps if announces else 0)
 
 
-def evaluation_pipeline(target: Target, assembler: Assembler, disjoint: bool = False) -> Pipeline:
-    """The stages of inference by batch. With `disjoint`, roots that have times share no node of the sample."""
+def evaluation_pipeline(target: Target, assembler: Assembler, ranks: Ranks, disjoint: bool = False) -> Pipeline:
+    """A collective: the stages of inference by batch. With `disjoint`, timed roots share no node of the sample."""
     queries = queries_for(target.evaluation_queries, assembler)
     listed: list[Stage] = [
         _root_stage(target),
@@ -83,20 +84,25 @@ def evaluation_pipeline(target: Target, assembler: Assembler, disjoint: bool = F
     ]
     first_fetch = len(listed)
     listed.append(partial(stages.fetch_rows, assembler=assembler))
-    if target.timed:
-        listed.append(partial(time_stages.add_ages, assembler=assembler))
+    listed += _time_inputs(target, target.seen.evaluation_view, assembler, ranks)
     listed.append(partial(stages.make_batch, assembler=assembler, make=target.evaluation_batch))
     listed.append(partial(stages.move_positions, assembler=assembler))
     return Pipeline(listed, first_fetch, assembler.mover)
 
 
 def make_assembler(
-    target: Target, queries: list[Query], needs: Needs, features: FeatureStack, scratch: Scratch
+    target: Target,
+    queries: list[Query],
+    needs: Needs,
+    features: FeatureStack,
+    scratch: Scratch,
+    for_evaluation: bool = False,
 ) -> Assembler:
     """A collective: an assembler whose degrees count the edges that `queries` could draw."""
     if not needs.degree_tables:
         return Assembler(features, needs)
-    queries = queries or [Query(view=target.seen.training_view)]  # without hops, a degree may still be an input
+    seen = target.seen
+    queries = queries or [seen.degree_query(seen.evaluation_view if for_evaluation else seen.training_view)]
     if target.timed:
         return Assembler(features, needs, [time_stages.DegreesInTime(target.client, query) for query in queries])
     tables = Degrees(scratch).in_and_out(queries)
@@ -111,6 +117,19 @@ def queries_for(queries: list[Query], assembler: Assembler, details: bool = Fals
         is_sample = any(count not in (0, ALL) for count in query.fanout)
         asked.append(replace(query, details=query.details or details, undrawn=assembler.needs.undrawn and is_sample))
     return asked
+
+
+def _time_inputs(target: Target, view: View, assembler: Assembler, ranks: Ranks) -> list[Stage]:
+    """The stages that add ages and history to a subgraph, if the seeds have times."""
+    if not target.timed:
+        return []
+    listed: list[Stage] = [partial(time_stages.add_ages, assembler=assembler)]
+    reader = history_reader(target.seen, view, ranks)
+    if reader:
+        listed.append(partial(time_stages.add_history, reader=reader, assembler=assembler))
+    if reader and reader.has_pairs:
+        listed.append(partial(time_stages.add_pair_history, reader=reader, assembler=assembler))
+    return listed
 
 
 def _root_stage(target: Target) -> Stage:

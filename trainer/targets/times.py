@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphshard.errors import InputError
-from graphshard.partition.store.manifest import Clock, Manifest, View
+from graphshard.partition.store.manifest import ALWAYS, Clock, Manifest, View
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import edge_draw_key_table, edge_time_table, node_own_time_table
 from graphshard.trainer.config.times import window_ticks
+from graphshard.trainer.history.reader import History, HistoryReader
+from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 
@@ -18,6 +20,8 @@ if TYPE_CHECKING:  # training does without pyarrow
     import pyarrow as pa
 
     from graphshard.trainer.run.run_labels import RunLabels
+
+_NEAR_THE_END = 100  # a time is near the graph's end if it is later by at most the training period divided by this
 
 
 class SeedTimes:
@@ -34,7 +38,11 @@ class SeedTimes:
         return seeds
 
     def remark(self, given: np.ndarray | None) -> str | None:
-        """A sentence on the times that `of_queries` uses."""
+        """A sentence on the times that `of_queries` uses, and any `warning`."""
+        return None
+
+    def warning(self, given: np.ndarray | int | None) -> str | None:
+        """What the user must know if one of the given times is far past the graph's end."""
         return None
 
 
@@ -57,9 +65,18 @@ class _Timed(SeedTimes):
             return f"Predicting as of just after the graph's last event, {self._clock.format(self._clock.latest)}."
         first = self._clock.format(given.min())
         last = self._clock.format(given.max())
-        if first == last:
-            return f"Predicting as of {first}."
-        return f"Predicting as of each row's time, from {first} to {last}."
+        when = first if first == last else f"each row's time, from {first} to {last}"
+        return " ".join(filter(None, [f"Predicting as of {when}.", self.warning(given)]))
+
+    def warning(self, given: np.ndarray | int | None) -> str | None:
+        clock = self._clock
+        if given is None or np.max(given, initial=ALWAYS) <= clock.latest + 1 + clock.training_span // _NEAR_THE_END:
+            return None
+        return (
+            f"The graph ends at {clock.format(clock.latest)}, and the model takes the time from then to "
+            f"{clock.format(np.max(given))} for one in which nothing happened, which training never showed it. "
+            "Predict as of the graph's end, or on newer parts (--graph)."
+        )
 
 
 class _NodeTimes(_Timed):
@@ -112,10 +129,9 @@ def listed_times(client: GraphClient, listed: "RunLabels", nodes: np.ndarray) ->
     nodes_have_times = client.manifest.node_types[listed.node_type].timed
     if not listed.labels.timed:
         return node_times(client, nodes_have_times)
-    ticks = listed.columns["ticks"].to_numpy()
     if nodes_have_times:
-        _require_nodes_exist(client, listed, ticks, _own_times(client, nodes))
-    return _LabelTimes(client, ticks)
+        _require_nodes_exist(client, listed, listed.ticks, _own_times(client, nodes))
+    return _LabelTimes(client, listed.ticks)
 
 
 def _own_times(client: GraphClient, nodes: np.ndarray) -> np.ndarray:
@@ -143,6 +159,10 @@ class _SeenGraphInTime(SeenGraph):
 
     window: int = 0  # in ticks
     latest: bool = False
+    history: History | None = None
+
+    def degree_query(self, view: View) -> Query:
+        return Query(view=view, details=True, timed=True, window=self.window)
 
     def training_queries(self) -> list[Query]:
         return self._queries(self.training_view)
@@ -156,13 +176,26 @@ class _SeenGraphInTime(SeenGraph):
 
 
 def in_time(
-    seen: SeenGraph, manifest: Manifest, times: SeedTimes, sampling: str, window: str | float | None
+    seen: SeenGraph,
+    manifest: Manifest,
+    times: SeedTimes,
+    sampling: str,
+    window: str | float | None,
+    history: History | None = None,
 ) -> SeenGraph:
     """`seen` as seeds with `times` see it. Held-out edges are then history for the held-out seeds that follow them."""
     ticks = window_ticks(manifest, times.timed, sampling, None if window is None else str(window))
     if not times.timed:
         return seen
-    return _SeenGraphInTime(seen.fanouts, seen.training_view, View.ALL, seen.weighted, ticks, sampling == "latest")
+    latest = sampling == "latest"
+    return _SeenGraphInTime(seen.fanouts, seen.training_view, View.ALL, seen.weighted, ticks, latest, history)
+
+
+def history_reader(seen: SeenGraph, view: View, ranks: Ranks) -> HistoryReader | None:
+    """A collective: the reader of the history that `seen` has in one of its views, or None if it has none."""
+    if not isinstance(seen, _SeenGraphInTime) or seen.history is None:
+        return None
+    return HistoryReader(seen.history, view, seen.weighted, seen.window, ranks)
 
 
 def given_times(asked: "pa.Table | None") -> np.ndarray | None:
