@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from graphshard.common.dgl_import import import_dgl
     from graphshard.launcher.api.commands import Run, predict, train
     from graphshard.launcher.api.connection import connect
+    from graphshard.launcher.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.launcher.api.model import Model, load
     from graphshard.partition.api import partition_graph
     from graphshard.trainer.api.job import Embeddings, Job
-    from graphshard.trainer.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.trainer.config.schema import Schema
     from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
 
@@ -54,7 +54,7 @@ _NAMES_IN = {
     "launcher.api.commands": ["Run", "predict", "train"],
     "launcher.api.connection": ["connect"],
     "launcher.api.model": ["Model", "load"],
-    "trainer.api.loaders": ["GraphLoader", "LinkLoader", "NodeLoader"],
+    "launcher.api.loaders": ["GraphLoader", "LinkLoader", "NodeLoader"],
     "trainer.config.schema": ["Schema"],
     "trainer.loaders.batch": ["Batch", "GraphBatch", "LinkBatch"],
 }

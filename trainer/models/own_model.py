@@ -95,7 +95,7 @@ class OwnModel(Encoder):
     def with_returned(self, batch: Batch, inputs: Inputs) -> tuple[Tensor, Any]:
         """The output that the task scores, and all that the user's `forward` returned."""
         subgraph = subgraph_of(batch)
-        returned = self._call(batch, inputs)
+        returned = self._call(batch, subgraph.with_history(inputs))
         out = first_output(returned, self.node_types)
         self._require_tensors(out)
         if self._pools:

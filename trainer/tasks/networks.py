@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.features.stack import FeatureStack
+from graphshard.trainer.history.layout import pair_history_width
 from graphshard.trainer.loaders.batch import Batch, LinkBatch, ListedBatch
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.factory import make_encoder
@@ -91,18 +92,21 @@ class _NodeHead(nn.Module):
 
 
 class EdgeNetwork(LabelNetwork):
-    """An MLP answers from the outputs of an edge's two ends."""
+    """An MLP answers from the outputs of an edge's two ends, and from any history of the pair, which ends its rows."""
 
     head: "_EdgeHead"
 
     def __init__(self, plan: RunPlan, objective: Objective, features: FeatureStack) -> None:
         width = plan.config.hidden
-        head = _EdgeHead(width, objective)
+        figures = pair_history_width(plan)
+        head = _EdgeHead(width, figures, objective)
         super().__init__(make_encoder(plan, width, features), head)
-        self.width = width
+        self.width = width + figures
+        self._hidden = width
 
     def answers(self, rows: Tensor) -> Tensor:
-        return self.head.answers(rows[:, 0], rows[:, 1])
+        hidden = self._hidden
+        return self.head.answers(rows[:, 0, :hidden], rows[:, 1, :hidden], rows[:, 1, hidden:])
 
     def targets(self, y: Tensor) -> Tensor:
         return self.head.objective.targets(y)
@@ -111,17 +115,18 @@ class EdgeNetwork(LabelNetwork):
 class _EdgeHead(nn.Module):
     """Reads the source's row, the destination's, and their product. So it tells a to b from b to a."""
 
-    def __init__(self, width: int, objective: Objective) -> None:
+    def __init__(self, width: int, figures: int, objective: Objective) -> None:
         super().__init__()
         self.objective = objective
-        self.mlp = _mlp(3 * width, width, len(objective.names))
+        self.mlp = _mlp(3 * width + figures, width, len(objective.names))
 
-    def answers(self, src: Tensor, dst: Tensor) -> Tensor:
-        return self.mlp(torch.cat([src, dst, src * dst], 1))
+    def answers(self, src: Tensor, dst: Tensor, pair_history: Tensor) -> Tensor:
+        return self.mlp(torch.cat([src, dst, src * dst, pair_history], 1))
 
     def forward(self, outputs: Tensor, batch: LinkBatch) -> Tensor:
         src, dst = batch.endpoints(outputs)
-        return self.objective(self.answers(src[:, 0], dst[:, 0]), batch.y)
+        figures = src[:, :, :0] if batch.pair_history is None else batch.pair_history
+        return self.objective(self.answers(src[:, 0], dst[:, 0], figures[:, 0]), batch.y)
 
 
 class GraphNetwork(LabelNetwork):

@@ -70,7 +70,8 @@ class Task(ABC):
             degree_inputs=config.hidden if featureless and not learned_types else 0,
             alignment=alignment,
         )
-        self.assembler = make_assembler(target, target.evaluation_queries, self.needs, features, scratch)
+        queries = target.evaluation_queries
+        self.assembler = make_assembler(target, queries, self.needs, features, scratch, for_evaluation=True)
         self.inference = make_inference(target, self.assembler, scratch, self.encoder, self.embeddings, plan)
 
     @abstractmethod
