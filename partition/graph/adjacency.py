@@ -58,7 +58,7 @@ class Adjacency:
     stored: np.ndarray  # for each node: its entries that are not ghosts
     merged: int  # undirected rows that repeated an earlier one
     unmerged: int  # undirected rows that repeated a pair, but with another label, weight or features
-    withheld: int  # rows that left the training view, as reverses or repeats of held-out edges
+    withheld: int  # rows that left training, as reverses or repeats of held-out edges
 
     def rows_in_training_view(self, row_count: int) -> np.ndarray:
         """For each edge key, whether training can see that row."""
@@ -111,6 +111,7 @@ class _WindowSorter:
         self._work = work
         self._row_starts = row_starts(tables)
         self._undirected = np.array([tables[kind.edge_set].spec.undirected for kind in numbering.types], np.bool_)
+        self._is_fact = np.isin(np.arange(len(numbering.types)), numbering.facts)
 
         # Entries are alike if they have the same neighbour, the same group of types and the same tag.
         relation = relations(numbering.types)
@@ -153,7 +154,7 @@ class _WindowSorter:
             _scatter(rows, types, mirror_flags, self._row_starts[index], start, cursor, entries)
 
         tally = np.zeros(3, np.int64)
-        rules = (self._held_out_alike, self._merged_alike, self._merges_differently, self._undirected)
+        rules = (self._held_out_alike, self._merged_alike, self._merges_differently, self._undirected, self._is_fact)
         counts = (self.kept[start + 1 : stop + 1], self.stored[start:stop], tally)
         kept = _settle(entries, bounds, rules, self._is_inductive, start, counts)
         columns = [np.empty(kept, dtype) for dtype in self.dtypes.values()]
@@ -228,7 +229,8 @@ def _split_of(word: int) -> int:
 def _find_alike(entries: np.ndarray, low: int, size: int, rule: tuple, table: tuple, found: np.ndarray) -> None:
     """Group the `size` entries from `low` on that are alike by `rule`, with a hash `table` as working space.
 
-    `found[0]` gets each entry's first such entry, and `found[1]`, at that first one, their strictest split.
+    `found[0]` gets each entry's first such entry. At that first one, `found[1]` gets their strictest split, and
+    `found[2]` the strictest of those that are no mirror images.
     """
     group_of_type, tag_of_key = rule
     slots, codes, tags = table
@@ -249,9 +251,12 @@ def _find_alike(entries: np.ndarray, low: int, size: int, rule: tuple, table: tu
         if slots[slot] < 0:
             slots[slot] = i
             found[1, i] = 0
+            found[2, i] = 0
         first = slots[slot]
         found[0, i] = first
         found[1, first] = max(found[1, first], _split_of(word))
+        if not word >> _FLAGS_SHIFT & _BACKWARD:
+            found[2, first] = max(found[2, first], _split_of(word))
 
 
 @kernel
@@ -259,15 +264,15 @@ def _settle(
     entries: np.ndarray, bounds: np.ndarray, rules: tuple, is_inductive: np.ndarray, start: int, counts: tuple
 ) -> int:
     """Merge undirected repeats, work out views, and order by type, compacting `entries`. Returns how many are left."""
-    held_out_rule, merge_rule, merges_differently, undirected = rules
+    held_out_rule, merge_rule, merges_differently, undirected, is_fact = rules
     kept_counts, stored_counts, tally = counts
     longest = np.max(bounds[1:] - bounds[:-1])
     slots = np.empty(4 * longest + 4, np.int64)
     codes = np.empty(longest, np.int64)
     held_out_table = (slots, codes, np.zeros(longest, np.int64))
     merge_table = (slots, codes, np.zeros(longest, np.int64))
-    same_pair = np.empty((2, longest), np.int64)
-    same_row = np.empty((2, longest), np.int64) if merges_differently else same_pair
+    same_pair = np.empty((3, longest), np.int64)
+    same_row = np.empty((3, longest), np.int64) if merges_differently else same_pair
     kept = 0
     for node in range(len(bounds) - 1):
         low = bounds[node]
@@ -293,7 +298,8 @@ def _settle(
                 split = same_row[1, i]
 
             is_held_out = same_pair[1, same_pair[0, i]] >= _VAL
-            is_withheld = is_held_out and split < _VAL
+            is_own_fact = is_fact[edge_type] and same_pair[2, same_pair[0, i]] < _VAL
+            is_withheld = is_held_out and split < _VAL and not is_own_fact
             tally[_WITHHELD] += is_withheld and is_forward
             if is_withheld or not is_forward:
                 split = 0  # a row is a target once, and never for training if its pair is held out

@@ -18,6 +18,8 @@ class EdgeTypes:
     backward: list[np.ndarray]
     # For each type: a held-out edge takes its pair of nodes out of training in all types of the same group.
     group: np.ndarray
+    # The types whose training edge stays a target if the edge the other way is held out. It is still never sampled.
+    facts: tuple[int, ...] = ()
 
 
 def number_edge_types(tables: list[EdgeRows]) -> EdgeTypes:

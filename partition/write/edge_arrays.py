@@ -11,7 +11,7 @@ from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.graph.adjacency import GHOST, Adjacency
 from graphshard.partition.graph.edges import EdgeRows, row_starts
 from graphshard.partition.graph.holdout.draw_keys import DrawKeys
-from graphshard.partition.store.manifest import EdgeSet, Split, index_dtype
+from graphshard.partition.store.manifest import ALWAYS, EdgeSet, Split, index_dtype
 from graphshard.partition.tables.matrices import CHUNK_BYTES, Matrix
 from graphshard.partition.work import Work
 from graphshard.partition.write.layout import Layout, describe_features, slices
@@ -25,6 +25,7 @@ NamedArrays = dict[str, np.ndarray]
 def write_edges(
     layout: Layout,
     adjacency: Adjacency,
+    tables: list[EdgeRows],
     type_count: int,
     timeline: Timeline | None,
     draw_keys: DrawKeys | None,
@@ -39,13 +40,15 @@ def write_edges(
     }
     if timeline:
         writers |= {name: layout.writers(name, np.int64) for name in timeline.edge_arrays}
+    elif _have_order(tables):
+        writers["edge_time"] = layout.writers("edge_time", np.int64)
     if draw_keys:
         writers["edge_draw_key"] = layout.writers("edge_draw_key", adjacency.key.dtype)
 
     for start, stop in windows(adjacency.indptr, _WINDOW_ENTRIES):
         work.advance(stop - start)
         for part, nodes in enumerate(layout.by_part(start, stop)):
-            columns = _edges_into(nodes + start, layout, adjacency, timeline)
+            columns = _edges_into(nodes + start, layout, adjacency, tables, timeline)
             if draw_keys:
                 columns["edge_draw_key"] = draw_keys.of_edge[columns["edge_key"]]
             for name, column in columns.items():
@@ -55,7 +58,9 @@ def write_edges(
             writer.finish()
 
 
-def _edges_into(nodes: np.ndarray, layout: Layout, adjacency: Adjacency, timeline: Timeline | None) -> NamedArrays:
+def _edges_into(
+    nodes: np.ndarray, layout: Layout, adjacency: Adjacency, tables: list[EdgeRows], timeline: Timeline | None
+) -> NamedArrays:
     """The edges that end at the nodes with these keys, in stored order."""
     sizes = adjacency.stored[nodes]
     entries = _stored_entries(adjacency.indptr, adjacency.flags, nodes, sizes.sum())
@@ -66,11 +71,28 @@ def _edges_into(nodes: np.ndarray, layout: Layout, adjacency: Adjacency, timelin
         "edge_key": adjacency.key[entries],
         "edge_flags": adjacency.flags[entries],
     }
-    if timeline is None:
+    if timeline:
+        columns |= timeline.of_edges(columns["edge_key"], sources)
+    elif _have_order(tables):
+        columns["edge_time"] = _order_of(columns["edge_key"], tables)
+    else:
         return columns
-    columns |= timeline.of_edges(columns["edge_key"], sources)
     order = order_by_time(sizes, columns["edge_type"], columns["edge_time"])
     return {name: column[order] for name, column in columns.items()}
+
+
+def _have_order(tables: list[EdgeRows]) -> bool:
+    return any(table.order is not None for table in tables)
+
+
+def _order_of(keys: np.ndarray, tables: list[EdgeRows]) -> np.ndarray:
+    """The `order` of the rows with these edge keys, or `ALWAYS` where a table has none."""
+    edge_set, input_row = _input_rows(keys, row_starts(tables))
+    times = np.full(len(keys), ALWAYS)
+    for index, table in enumerate(tables):
+        if table.order is not None:
+            times[edge_set == index] = table.order[input_row[edge_set == index]]
+    return times
 
 
 def write_edge_values(layout: Layout, tables: list[EdgeRows], feature_dtype: str, work: Work) -> list[EdgeSet]:
@@ -97,6 +119,7 @@ def write_edge_values(layout: Layout, tables: list[EdgeRows], feature_dtype: str
                 labels=described_labels,
                 timed=table.times is not None,
                 time_column=table.time_column,
+                ordered=table.order is not None,
             )
         )
     starts = row_starts(tables)

@@ -155,7 +155,10 @@ class PartWriter:
 
     def _write_edges(self) -> list[EdgeSet]:
         graph = self._graph
-        write_edges(self._layout, graph.adjacency, len(graph.edge_types), graph.timeline, graph.draw_keys, self._work)
+        type_count = len(graph.edge_types)
+        write_edges(
+            self._layout, graph.adjacency, graph.tables, type_count, graph.timeline, graph.draw_keys, self._work
+        )
         return write_edge_values(self._layout, graph.tables, self._feature_dtype, self._work)
 
     def _arrays_by_key(self, degrees: np.ndarray) -> dict[str, np.ndarray]:
