@@ -1,19 +1,22 @@
 """Fits an encoder to each column of a table, or checks the table against encoders that were fitted before."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from graphshard.errors import InputError
 from graphshard.partition.encode.guess import Guess
 from graphshard.partition.encode.label_probe import LabelProbe
 from graphshard.partition.encode.rows import Piece, RowFacts
 from graphshard.partition.encode.scalar_fit import ScalarCheck, ScalarFit
+from graphshard.partition.encode.statistics import merged
 from graphshard.partition.encode.terms import MOST_VALUES, TermCheck, TermFit
 from graphshard.partition.store.encoders import ColumnKind, Encoder
 from graphshard.partition.values.cells import as_text
+from graphshard.partition.workers.group import Group
 
 TEXT_BUCKETS = 64
-Passes = Callable[[str, list[str]], Iterator[Piece]]  # a stage's name and columns, to a pass over the table
+Passes = Callable[[str, list[str]], Iterator[Piece]]  # a stage's name and columns, to a pass over this worker's rows
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,17 @@ class ColumnRequest:
     kind: ColumnKind | None = None  # None to guess it
     is_chosen: bool = False  # named in `encode`, so it is taken even if it seems to give the answer away
     earlier: Encoder | None = None  # from --like
+    prefers_text: bool = False  # phrases are text even if they repeat, as there is a model to read them
 
 
+@dataclass(eq=False)
 class TextFit:
-    """Hashing needs no statistics, so this only refuses a column that cannot be text."""
+    """Text needs no statistics, so this only refuses a column that cannot be text."""
 
-    def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+    _encoder: Encoder
+
+    def merge(self, other: "TextFit") -> None:
+        pass
 
     def add(self, piece: Piece) -> None:
         name = self._encoder.column
@@ -70,13 +77,19 @@ class _Column:
                 raise
             self.fits.remove(fit)
 
+    def merge(self, other: Any) -> None:
+        """Take in another worker's fits. One that either has given up is dropped."""
+        del self.fits[len(other.fits) :]
+        for fit, theirs in zip(self.fits, other.fits, strict=False):
+            fit.merge(theirs)
+
 
 def fit_encoders(
-    requests: list[ColumnRequest], passes: Passes, facts: RowFacts, origin: str
+    requests: list[ColumnRequest], passes: Passes, facts: RowFacts, origin: str, group: Group
 ) -> tuple[list[Encoder], list[str]]:
-    """An encoder for each request, but for guessed columns that are of no use or would leak; and remarks."""
+    """A collective: an encoder for each request, but for guessed columns that are of no use or leak; and remarks."""
     columns = [_Column(request, Guess(request.column), []) for request in requests]
-    _guess_kinds(columns, passes)
+    _guess_kinds(columns, passes, group)
     for column in columns:
         column.left_out = column.guess.obstacle if column.is_guessed else None
         if not column.left_out:
@@ -85,10 +98,10 @@ def fit_encoders(
     probe = None
     if facts.labels is not None and facts.is_training is not None and any(map(_is_automatic, columns)):
         is_usable = facts.is_training & facts.fitted_in(slice(0, len(facts.is_training)))
-        probe = LabelProbe(facts.labels, is_usable, len(columns))
+        probe = LabelProbe(facts.labels, is_usable, len(columns), group)
     _feed([(column, fit) for column in columns for fit in column.fits], passes, "Fitting encoders", probe)
-    rough = [(column, fit) for column in columns for fit in column.fits if _starts_recount(fit)]
-    _feed(rough, passes, "Counting values", None)
+    columns = merged(group, columns)
+    _recount(columns, passes, group)
 
     for column in columns:
         if column.is_guessed and not column.left_out:
@@ -107,7 +120,7 @@ def _is_automatic(column: _Column) -> bool:
     return column.is_guessed and not column.request.is_chosen
 
 
-def _guess_kinds(columns: list[_Column], passes: Passes) -> None:
+def _guess_kinds(columns: list[_Column], passes: Passes, group: Group) -> None:
     """Show their cells to the guesses of the columns that lack a kind, or the separator of their tags."""
     open_columns = [each for each in columns if each.request.kind in (None, "tags") and not each.request.earlier]
     if not open_columns:
@@ -115,6 +128,8 @@ def _guess_kinds(columns: list[_Column], passes: Passes) -> None:
     for piece in passes("Guessing columns", [column.request.column for column in open_columns]):
         for column in open_columns:
             column.guess.add(piece)
+    for column, guess in zip(open_columns, merged(group, [column.guess for column in open_columns]), strict=True):
+        column.guess = guess
 
 
 def _start_fits(column: _Column, facts: RowFacts) -> list[Fit]:
@@ -150,7 +165,7 @@ def _text_fit(name: str) -> TextFit:
     return TextFit(Encoder(column=name, kind="text", buckets=TEXT_BUCKETS))
 
 
-def _feed(fits: list[tuple[_Column, Fit]], passes: Passes, stage: str, probe: LabelProbe | None) -> None:
+def _feed(fits: Sequence[tuple[_Column, Fit]], passes: Passes, stage: str, probe: LabelProbe | None) -> None:
     if not fits:
         return
     for piece in passes(stage, [column.request.column for column, _ in fits]):
@@ -160,8 +175,13 @@ def _feed(fits: list[tuple[_Column, Fit]], passes: Passes, stage: str, probe: La
             probe.add(piece)
 
 
-def _starts_recount(fit: Fit) -> bool:
-    return isinstance(fit, TermFit | ScalarFit) and fit.common.start_recount()
+def _recount(columns: list[_Column], passes: Passes, group: Group) -> None:
+    """Count values exactly, in the columns that have too many for one pass."""
+    counting = [(column, fit) for column in columns for fit in column.fits if isinstance(fit, TermFit | ScalarFit)]
+    rough = [(column, fit) for column, fit in counting if fit.common.start_recount()]
+    _feed(rough, passes, "Counting values", None)
+    for (_, fit), common in zip(rough, merged(group, [fit.common for _, fit in rough]), strict=True):
+        fit.common = common
 
 
 def _settle_kind(column: _Column) -> str | None:
@@ -171,11 +191,12 @@ def _settle_kind(column: _Column) -> str | None:
         return "all the same"
     if not isinstance(fit, TermFit):
         return None
+    is_list_of_names = fit.learnable_share >= 0.9 and not column.request.prefers_text
     if len(column.fits) > 1 and fit.coverage < 0.9:
         column.fits.reverse()
-    elif fit.coverage < 0.5 and column.guess.has_phrases:
+    elif fit.coverage < 0.5 and column.guess.has_phrases and not is_list_of_names:
         column.fits = [_text_fit(column.request.column)]
-    elif fit.coverage < 0.1:
+    elif fit.learnable_share < 0.1:
         return "hardly repeats"
     return None
 

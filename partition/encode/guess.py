@@ -1,7 +1,7 @@
 """Guesses a column's kind from the rows that its encoder is fitted on."""
 
 import re
-from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +52,8 @@ _PATTERNS = {
     ";": ";",
     "; ": "; ",
 }
+_NUMERIC_SIGNS = ("number", "code", "compact date", "no date", "rising pair", "other comma")
+_SIGNS = ("filled", "boolean", "list", *_NUMERIC_SIGNS, *_PATTERNS)
 
 
 def are_few(strays: int, readable: int) -> bool:
@@ -59,21 +61,27 @@ def are_few(strays: int, readable: int) -> bool:
     return strays <= max(_STRAY_SHARE * (strays + readable), readable >= 3)
 
 
+@dataclass
 class Guess:
     """Counts the signs that a column's cells show."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._cells: Counter[str] = Counter()
-        self._unusable: pa.DataType | None = None
-        self._pair_example = ""
-        self._skipped_rows = False
+    name: str
+    cells: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_SIGNS, 0))
+    unusable: str = ""  # a type that cannot be encoded
+    pair_example: str = ""
+    skipped_rows: bool = False
+
+    def merge(self, other: "Guess") -> None:
+        self.cells = {sign: int(count + other.cells[sign]) for sign, count in self.cells.items()}
+        self.unusable = self.unusable or other.unusable
+        self.pair_example = self.pair_example or other.pair_example
+        self.skipped_rows |= other.skipped_rows
 
     def add(self, piece: Piece) -> None:
-        column = piece.chunk.columns[self._name]
+        column = piece.chunk.columns[self.name]
         if not piece.fitted.all():
             column = column.filter(piece.fitted)
-            self._skipped_rows = True
+            self.skipped_rows = True
         if is_text(column):
             counted = column.value_counts()
             self._add_text(piece, filled(counted.field("values")), np.asarray(counted.field("counts")))
@@ -81,13 +89,13 @@ class Guess:
         sign = _sign_of_type(column)
         if sign is None:
             if column.null_count < len(column):
-                self._unusable = column.type
+                self.unusable = self.unusable or str(column.type)
             return
         cells = filled(column).drop_null()
-        self._cells["filled"] += len(cells)
-        self._cells[sign] += len(cells)
+        self.cells["filled"] += len(cells)
+        self.cells[sign] += len(cells)
         if sign == "number" and len(cells) and pc.min(cells).as_py() >= 19000101:
-            self._cells["compact date"] += int(matches(cells.cast(TEXT), _COMPACT_DATE).sum())
+            self.cells["compact date"] += int(matches(cells.cast(TEXT), _COMPACT_DATE).sum())
 
     def _add_text(self, piece: Piece, values: pa.Array, counts: np.ndarray) -> None:
         """`values` are distinct, and `counts` says how often each occurs."""
@@ -95,11 +103,11 @@ class Guess:
         is_number = matches(values, NUMBER)
         if (is_filled & ~is_number).any():  # the long pattern takes a millisecond to compile
             is_number = matches(values, f"{WRITTEN_NUMBER}|{ROUGH_NUMBER}|{INFINITY}")
-        self._cells["filled"] += counts[is_filled].sum()
-        self._cells["number"] += counts[is_number].sum()
-        self._cells["code"] += counts[matches(values, r"^0\d+$")].sum()
-        self._cells["compact date"] += counts[matches(values, _COMPACT_DATE)].sum()
-        self._cells["no date"] += counts[mask(is_among(values, NO_DATE[1:]))].sum()
+        self.cells["filled"] += counts[is_filled].sum()
+        self.cells["number"] += counts[is_number].sum()
+        self.cells["code"] += counts[matches(values, r"^0\d+$")].sum()
+        self.cells["compact date"] += counts[matches(values, _COMPACT_DATE)].sum()
+        self.cells["no date"] += counts[mask(is_among(values, NO_DATE[1:]))].sum()
         if piece.chunk.separator != ";":
             self._add_commas(piece, values.filter(is_number & matches(values, ",")))
 
@@ -108,9 +116,9 @@ class Guess:
             return
         values = values.filter(is_other)
         counts = counts[is_other]
-        self._cells["boolean"] += counts[mask(is_among(values, (*TRUE, *FALSE)))].sum()
+        self.cells["boolean"] += counts[mask(is_among(values, (*TRUE, *FALSE)))].sum()
         for sign, pattern in _PATTERNS.items():
-            self._cells[sign] += counts[matches(values, pattern)].sum()
+            self.cells[sign] += counts[matches(values, pattern)].sum()
 
     def _add_commas(self, piece: Piece, numbers: pa.Array) -> None:
         """Count which numbers with a comma could also be sets of two numbers, which are written in rising order."""
@@ -119,28 +127,28 @@ class Guess:
         pairs = numbers.filter(matches(numbers, _TWO_NUMBERS) & (np.asarray(pc.binary_length(numbers)) < 18))
         fields = pc.extract_regex(pairs, _TWO_NUMBERS)
         rising = pairs.filter(integers(fields.field("first")) < integers(fields.field("second")))
-        self._cells["rising pair"] += len(rising)
-        self._cells["other comma"] += len(numbers) - len(rising)
-        if len(rising) and not self._pair_example:
-            self._pair_example = f"{piece.chunk.path}: column {self._name!r} has cells such as {rising[0].as_py()!r}"
+        self.cells["rising pair"] += len(rising)
+        self.cells["other comma"] += len(numbers) - len(rising)
+        if len(rising) and not self.pair_example:
+            self.pair_example = f"{piece.chunk.path}: column {self.name!r} has cells such as {rising[0].as_py()!r}"
 
     def _share(self, sign: str) -> float:
-        return self._cells[sign] / max(self._cells["filled"], 1)
+        return self.cells[sign] / max(self.cells["filled"], 1)
 
     def _nearly_all(self, *signs: str) -> bool:
-        count = sum(self._cells[sign] for sign in signs)
-        return self._cells[signs[0]] > 0 and are_few(self._cells["filled"] - count, count)
+        count = sum(self.cells[sign] for sign in signs)
+        return self.cells[signs[0]] > 0 and are_few(self.cells["filled"] - count, count)
 
     @property
     def obstacle(self) -> str | None:
         """Why the column cannot be encoded, if that is so."""
-        if self._unusable is not None:
-            return f"holds {self._unusable}"
+        if self.unusable:
+            return f"holds {self.unusable}"
         if self._nearly_all("vector", "empty list"):
             return "holds lists of numbers"
-        if self._cells["filled"]:
+        if self.cells["filled"]:
             return None
-        return "empty in the rows that training may use" if self._skipped_rows else "empty"
+        return "empty in the rows that training may use" if self.skipped_rows else "empty"
 
     @property
     def has_phrases(self) -> bool:
@@ -149,7 +157,7 @@ class Guess:
     @property
     def _has_quantities(self) -> bool:
         """False if the column's numbers are codes, such as keys and postal codes."""
-        return not self._cells["code"] and not _KEY_NAME.search(name_words(self._name))
+        return not self.cells["code"] and not _KEY_NAME.search(name_words(self.name))
 
     @property
     def kind(self) -> ColumnKind:
@@ -161,9 +169,9 @@ class Guess:
         if self._has_comma_lists:
             return "tags"
         if self._nearly_all("number") and self._has_quantities:
-            if self._cells["rising pair"] and not self._cells["other comma"]:
+            if self.cells["rising pair"] and not self.cells["other comma"]:
                 raise InputError(
-                    f"{self._pair_example}, which could have a decimal comma or be two tags. Give the column's kind "
+                    f"{self.pair_example}, which could have a decimal comma or be two tags. Give the column's kind "
                     "in `encode`: number or tags."
                 )
             return "number"
@@ -173,12 +181,12 @@ class Guess:
     @property
     def _has_comma_lists(self) -> bool:
         """Lists are written `a,b` or `a;b`. With a space it is more often a name or a sentence."""
-        has_decimal_commas = self._share("number") >= 0.5 and not self._cells["rising pair"]
+        has_decimal_commas = self._share("number") >= 0.5 and not self.cells["rising pair"]
         if self.separator not in (",", ";") or has_decimal_commas:
             return False
-        spaced = self._cells[f"{self.separator} "]
-        tight = self._cells[self.separator] - spaced
-        return tight > 4 * spaced and tight >= _TAGGED_SHARE * self._cells["filled"]
+        spaced = self.cells[f"{self.separator} "]
+        tight = self.cells[self.separator] - spaced
+        return tight > 4 * spaced and tight >= _TAGGED_SHARE * self.cells["filled"]
 
     @property
     def second_kind(self) -> ColumnKind | None:
@@ -190,14 +198,14 @@ class Guess:
     @property
     def separator(self) -> TagSeparator:
         """How the column's cells are split, if they are tags."""
-        if self._share("[]") > 0.5 and not self._cells["object"]:
+        if self._share("[]") > 0.5 and not self.cells["object"]:
             return "[]"
         if self._share("<>") > 0.5:
             return "<>"
-        if self._cells["|"]:
+        if self.cells["|"]:
             return "|"
-        commas = self._cells[","] + self._cells["rising pair"] + self._cells["other comma"]
-        if self._cells[";"] and 2 * self._cells[";"] >= commas:
+        commas = self.cells[","] + self.cells["rising pair"] + self.cells["other comma"]
+        if self.cells[";"] and 2 * self.cells[";"] >= commas:
             return ";"
         return "," if commas else "|"
 

@@ -5,6 +5,8 @@ import numpy as np
 from graphshard.partition.encode.features import feature_writer
 from graphshard.partition.encode.rows import Piece, RowLabels
 from graphshard.partition.store.encoders import Encoder
+from graphshard.partition.store.manifest import LabelKind
+from graphshard.partition.workers.group import Group
 
 _MOST_ROWS = 20_000
 _LEAST_ROWS = 1000
@@ -16,13 +18,21 @@ _LEAST_EVIDENCE = 10  # with fewer such errors, a column can agree with the labe
 
 
 class LabelProbe:
-    """Keeps evenly spaced training rows, and tests whether their features in one column give their labels."""
+    """Keeps evenly spaced training rows, and tests whether their features in one column give their labels.
 
-    def __init__(self, labels: RowLabels, is_training: np.ndarray, columns: int) -> None:
+    Making one and `is_determined_by` are collectives.
+    """
+
+    def __init__(self, labels: RowLabels, is_training: np.ndarray, columns: int, group: Group) -> None:
         rows = np.flatnonzero(is_training & labels.known)
         most = int(np.clip(_MOST_CELLS // max(columns, 1), _LEAST_ROWS, _MOST_ROWS))
-        self._rows = rows[:: len(rows) // most + 1]
-        self._targets = _class_columns(labels, self._rows) if len(rows) else []
+        counts = group.all_gather(len(rows))
+        stride = sum(counts) // most + 1
+        self._rows = rows[-sum(counts[: group.rank]) % stride :: stride]
+        own_labels = labels.take(self._rows) if len(self._rows) else None
+        sampled = [piece for piece in group.all_gather(own_labels) if piece is not None]
+        self._targets = _class_columns(np.concatenate(sampled), labels.kind) if sampled else []
+        self._group = group
         self._pieces: list[Piece] = []
 
     def add(self, piece: Piece) -> None:
@@ -43,14 +53,16 @@ class LabelProbe:
         as_bytes = features.view(np.dtype((np.void, features.strides[0]))).ravel()
         groupings: list[np.ndarray] = [np.unique(as_bytes, return_inverse=True)[1]]
         if encoder.kind != "text":
-            groupings += [(feature != 0).astype(np.int64) for feature in features.T[_first_flag(encoder) :]]
+            groupings += [(feature != 0).astype(np.int64) for feature in features.T[_flags(encoder)]]
         if encoder.kind == "category":
             groupings.append(np.asarray(features.any(axis=1), np.int64))
         if any(_follows_groups(groups, classes) for groups in groupings for classes in self._targets):
             return True
         if encoder.kind != "number":
             return False
-        values = np.where(features[:, -1] > 0, np.inf, features[:, 0]) if encoder.flags_missing else features[:, 0]
+        values = features[:, encoder.value_width - 1]
+        if encoder.flags_missing:
+            values = np.where(features[:, -1] > 0, np.inf, values)
         return any(_follows_ranges(values, classes) for classes in self._targets)
 
     def _features(self, encoder: Encoder) -> np.ndarray:
@@ -59,20 +71,20 @@ class LabelProbe:
         for piece in self._pieces:
             feature_writer(piece, encoder)(0, features[start : start + len(piece.chunk)])
             start += len(piece.chunk)
-        return features
+        return np.concatenate(self._group.all_gather(features))
 
 
-def _first_flag(encoder: Encoder) -> int:
-    return encoder.value_width if encoder.kind in ("number", "date") else 0
+def _flags(encoder: Encoder) -> slice:
+    return slice(encoder.value_width if encoder.kind in ("number", "date") else 0, encoder.plain_width)
 
 
-def _class_columns(labels: RowLabels, rows: np.ndarray) -> list[np.ndarray]:
-    """The labels of `rows` as class numbers from 0, for each of the most varied targets. Numbers go by quantile."""
-    values = np.nan_to_num(labels.take(rows).reshape(len(rows), -1))
+def _class_columns(labels: np.ndarray, kind: LabelKind) -> list[np.ndarray]:
+    """The labels as class numbers from 0, for each of the most varied targets. Numbers go by quantile."""
+    values = np.nan_to_num(labels.reshape(len(labels), -1))
     targets = []
     for index in np.argsort(-values.std(axis=0), kind="stable")[:_MOST_TARGETS]:
         column = values[:, index]
-        if labels.kind == "regression":
+        if kind == "regression":
             bounds = np.quantile(column, np.arange(1, _QUANTILES) / _QUANTILES, method="lower")
             column = np.searchsorted(bounds, column)
         targets.append(np.unique(column, return_inverse=True)[1])

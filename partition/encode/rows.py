@@ -32,6 +32,7 @@ class RowFacts:
     labels: RowLabels | None = None
     is_training: np.ndarray | None = None
     horizon: int | None = None  # in ticks: fitted rows are from before it. It stands in for a table's lack of times.
+    blank_until: int | None = None  # in ticks: rows up to this time must get no features
 
     def fitted_in(self, span: slice) -> np.ndarray:
         """Which of these rows may be fitted on."""
@@ -46,6 +47,11 @@ class RowFacts:
         ticks = np.asarray(self.ticks[span])
         is_known = (ticks > -MAX_TICKS) & (ticks < MAX_TICKS)
         return np.where(is_known, ticks / 10**self.clock.decimals, np.nan)
+
+    def in_seconds(self, ticks: np.ndarray) -> np.ndarray:
+        """Times as floats: in seconds or, if the clock's unit is not known, in that unit."""
+        assert self.clock
+        return ticks / 10.0 ** (self.clock.decimals + UNIT_DECIMALS[self.clock.unit or "s"])
 
     def deadlines(self, span: slice) -> np.ndarray:
         """For each of these rows, in seconds since 1970: the latest date that it can know of. NaN for no limit."""
@@ -65,7 +71,7 @@ class Piece:
     """A chunk of a table, with the facts of its rows."""
 
     chunk: Chunk
-    start: int  # the position of its first row in the table
+    start: int  # the position of its first row among this worker's
     fitted: np.ndarray
     own_times: np.ndarray
     deadlines: np.ndarray

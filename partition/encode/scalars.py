@@ -8,7 +8,7 @@ import pyarrow as pa
 from graphshard.common.columns import is_text
 from graphshard.partition.encode.rows import Piece
 from graphshard.partition.encode.terms import Terms, terms_of
-from graphshard.partition.store.encoders import Encoder
+from graphshard.partition.store.encoders import TAIL_START, Encoder
 from graphshard.partition.tables.decimals import ACCOUNTING_ZERO
 from graphshard.partition.tables.table import Chunk
 from graphshard.partition.values.cells import (
@@ -80,7 +80,9 @@ def scalar_features(piece: Piece, encoder: Encoder) -> np.ndarray:
     if encoder.hides_later_dates:
         values[values > piece.deadlines] = np.nan
 
-    features = [(values - encoder.mean) / encoder.spread]
+    features = [_standardised(values, encoder)]
+    if encoder.quantiles:
+        features.append(np.interp(values, *np.transpose(encoder.quantiles)))
     if encoder.kind == "date":
         periods = [_YEAR, 7 * DAY, DAY] if encoder.has_time_of_day else [_YEAR, 7 * DAY]
         for period in periods:
@@ -98,3 +100,12 @@ def scalar_features(piece: Piece, encoder: Encoder) -> np.ndarray:
     if encoder.flags_missing:
         out[:, -1] = is_missing
     return out
+
+
+def _standardised(values: np.ndarray, encoder: Encoder) -> np.ndarray:
+    scores = (values - encoder.mean) / encoder.spread
+    if encoder.compresses_tails:
+        is_far = abs(scores) > TAIL_START
+        far = scores[is_far]
+        scores[is_far] = np.sign(far) * (TAIL_START + np.log1p(abs(far) - TAIL_START))
+    return scores

@@ -12,6 +12,7 @@ from graphshard.partition.config.spec import Encode
 from graphshard.partition.encode.features import feature_writer
 from graphshard.partition.encode.fit import ColumnRequest, fit_encoders
 from graphshard.partition.encode.rows import Piece, RowFacts
+from graphshard.partition.encode.sentences import with_text_model
 from graphshard.partition.store.encoders import Encoder
 from graphshard.partition.tables.dialect import matching_columns
 from graphshard.partition.tables.matrices import CHUNK_BYTES, Matrix, StreamedRows
@@ -35,9 +36,11 @@ class TableEncoding:
     labels: Sequence[str]  # columns that must not be encoded at all
     earlier: Sequence[Encoder] | None  # from --like
 
-    def features(self, plain: Matrix | None, work: Work, facts: RowFacts) -> Matrix | None:
-        """The `plain` features, followed by the encoded columns."""
-        requests = self._requests()
+    def features(
+        self, plain: Matrix | None, work: Work, facts: RowFacts, text_model: str | None = None
+    ) -> Matrix | None:
+        """A collective: for this worker's rows, the `plain` features followed by the encoded columns."""
+        requests = [replace(request, prefers_text=bool(text_model)) for request in self._requests()]
         if len(requests) > MAX_COLUMNS:
             raise InputError(
                 f"{self._origin} has {len(requests):,} columns to encode, and the limit is {MAX_COLUMNS:,}. Give "
@@ -54,10 +57,19 @@ class TableEncoding:
                 row_count += len(chunk)
                 work.advance(len(chunk))
 
-        encoders, remarks = fit_encoders(requests, passes, facts, self._origin)
+        encoders, remarks = fit_encoders(requests, passes, facts, self._origin, work.group)
         work.remarks += remarks
         if not encoders:
             return plain
+        encoders = [with_text_model(encoder, text_model, self.earlier is not None) for encoder in encoders]
+        if facts.clock and facts.blank_until is not None:
+            blank_until = float(facts.in_seconds(np.array(facts.blank_until)))
+            encoders = [encoder.model_copy(update={"blank_until": blank_until}) for encoder in encoders]
+            work.remarks.append(
+                f"{self._origin} begins late, so its encoders were fitted on its own first rows, up to "
+                f"{facts.clock.format(facts.blank_until)}, whose encoded features are 0. To encode those too, give "
+                "--val-from."
+            )
         columns = []
         if plain:
             columns += plain.columns or [("features", plain.width)]
@@ -90,6 +102,7 @@ class TableEncoding:
         plain_rows = _RowQueue(plain) if plain else None
         bounds = np.cumsum([plain.width if plain else 0, *(encoder.width for encoder in encoders)])
         spans = [slice(first, last) for first, last in pairwise(bounds)]
+        blank_until = encoders[0].blank_until  # a table's encoders were all fitted on the same rows
         done = 0
         for chunk in self._chunks([encoder.column for encoder in encoders]):
             piece = Piece.of(chunk, done, facts)
@@ -100,6 +113,9 @@ class TableEncoding:
                     rows[:, : plain_rows.width] = plain_rows.take(len(rows))
                 for write, span in zip(writers, spans, strict=True):
                     write(start, rows[:, span])
+                if blank_until is not None and facts.ticks is not None:
+                    times = facts.in_seconds(facts.ticks[done + start : done + start + len(rows)])
+                    rows[times <= blank_until, bounds[0] :] = 0
                 yield rows
             done += len(chunk)
 

@@ -1,6 +1,6 @@
-"""Categories and tags: each common value gets a feature, and the others share one."""
+"""Categories and tags: each of the commonest gets a feature, and each other one that repeats gets a code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,10 @@ from graphshard.partition.tables.table import Chunk
 from graphshard.partition.values.cells import MAYBE_NULL_WORDS, NULL_WORDS, TEXT, as_text, filled, is_among, mask
 from graphshard.partition.values.lists import split_lists
 
-MOST_VALUES = {"category": 32, "tags": 64}
+MOST_VALUES = {"category": 32, "tags": 64}  # that have a feature each
 MAX_VALUE_LENGTH = 100  # keeps the manifest small
+_MOST_CODES_IN_A_ROW = 32
+_LEARNABLE_COUNT = 4
 
 
 @dataclass(frozen=True)
@@ -73,36 +75,47 @@ def _without_missing(terms: Terms, encoder: Encoder) -> Terms:
 
 
 def term_slots(chunk: Chunk, encoder: Encoder) -> tuple[np.ndarray, np.ndarray]:
-    """Where the column's features are 1: the rows, in order, and the positions in them."""
+    """The column's occurrences: their rows, in order, and their positions in `values` followed by `coded_values`."""
     terms = _without_missing(read_terms(chunk, encoder), encoder)
-    return terms.rows, terms.slots(encoder.values)
+    return terms.rows, terms.slots(encoder.values + encoder.coded_values)
 
 
+@dataclass(eq=False)
 class TermFit:
-    """Counts the values of a column's fitted rows."""
+    """Counts the values of a column's fitted rows. It starts from a draft with the kind and the separator."""
 
-    def __init__(self, draft: Encoder) -> None:
-        """`draft` has the column, the kind and the separator."""
-        self._draft = draft
-        self.common = CommonValues()
-        self._null_words: set[str] = set()  # those of MAYBE_NULL_WORDS that occur
-        self._has_empty_rows = False
-        self._has_null_word_among_tags = False
+    draft: Encoder
+    common: CommonValues = field(default_factory=CommonValues)
+    null_words: set[str] = field(default_factory=set)  # those of MAYBE_NULL_WORDS that occur
+    has_empty_rows: bool = False
+    has_null_word_among_tags: bool = False
+    most_in_a_fitted_row: int = 0
+    most_in_a_row: int = 0
 
     def add(self, piece: Piece) -> None:
-        terms = read_terms(piece.chunk, self._draft)
+        terms = read_terms(piece.chunk, self.draft)
+        self.most_in_a_row = _most_per_row(terms.rows, self.most_in_a_row)
         terms = terms.select(piece.fitted[terms.rows])
+        self.most_in_a_fitted_row = _most_per_row(terms.rows, self.most_in_a_fitted_row)
         is_null_word = terms.are_among(MAYBE_NULL_WORDS)
         terms.select(~is_null_word).add_to(self.common)
 
         per_row = np.bincount(terms.rows, minlength=len(piece.chunk))
-        self._has_empty_rows |= bool((per_row[piece.fitted] == 0).any())
-        self._has_null_word_among_tags |= bool((per_row[terms.rows[is_null_word]] > 1).any())
-        self._null_words.update(terms.values.take(np.unique(terms.codes[is_null_word])).to_pylist())
+        self.has_empty_rows |= bool((per_row[piece.fitted] == 0).any())
+        self.has_null_word_among_tags |= bool((per_row[terms.rows[is_null_word]] > 1).any())
+        self.null_words.update(terms.values.take(np.unique(terms.codes[is_null_word])).to_pylist())
+
+    def merge(self, other: "TermFit") -> None:
+        self.common.merge(other.common)
+        self.null_words |= other.null_words
+        self.has_empty_rows |= other.has_empty_rows
+        self.has_null_word_among_tags |= other.has_null_word_among_tags
+        self.most_in_a_fitted_row = max(self.most_in_a_fitted_row, other.most_in_a_fitted_row)
+        self.most_in_a_row = max(self.most_in_a_row, other.most_in_a_row)
 
     @property
     def is_constant(self) -> bool:
-        has_gaps = self._has_empty_rows or self._null_words
+        has_gaps = self.has_empty_rows or self.null_words
         return not has_gaps and list(self._commonest().values()) == [self.common.total]
 
     @property
@@ -110,46 +123,80 @@ class TermFit:
         """The share of occurrences whose value repeats and has a feature of its own."""
         return sum(count for count in self._commonest().values() if count > 1) / max(self.common.total, 1)
 
+    @property
+    def learnable_share(self) -> float:
+        """As `coverage`, with the values that have a code and occur often enough to show what they mean."""
+        coded = sum(count for count in self._coded().values() if count >= _LEARNABLE_COUNT)
+        return self.coverage + coded / max(self.common.total, 1)
+
     def _commonest(self) -> dict[str, int]:
-        return self.common.commonest(MOST_VALUES[self._draft.kind])
+        return self.common.commonest(MOST_VALUES[self.draft.kind])
+
+    def _coded(self) -> dict[str, int]:
+        commonest = self._commonest()
+        return {value: count for value, count in self.common.repeated().items() if value not in commonest}
 
     def encoder(self) -> Encoder:
         values = set(self._commonest())
         # Where `NA` is the only kind of gap, a row of zeros tells it from all else. Otherwise it needs a feature.
-        if self._has_empty_rows + len(self._null_words) > 1 or self._has_null_word_among_tags:
-            values |= self._null_words
-        return self._draft.model_copy(update={"values": sorted(values)})
+        if self.has_empty_rows + len(self.null_words) > 1 or self.has_null_word_among_tags:
+            values |= self.null_words
+        coded = list(self._coded())
+        slots = min(self.most_in_a_fitted_row, len(coded), _MOST_CODES_IN_A_ROW)
+        return self.draft.model_copy(update={"values": sorted(values), "coded_values": coded, "code_slots": slots})
 
     def remarks(self, origin: str) -> list[str]:
-        rare = self.common.total - sum(self._commonest().values())
-        if not rare:
-            return []
-        return [
-            f"{origin}: {rare:,} of {self.common.total:,} values in column {self._draft.column!r} are rare, and "
-            "share one feature."
-        ]
+        remarks = _remarks_on_slots(origin, self.encoder(), self.most_in_a_row)
+        rare = self.common.total - sum(self._commonest().values()) - sum(self._coded().values())
+        if rare:
+            remarks.append(
+                f"{origin}: {rare:,} of {self.common.total:,} values in column {self.draft.column!r} are rare, and "
+                "share one feature."
+            )
+        return remarks
 
 
+@dataclass(eq=False)
 class TermCheck:
-    """Counts the values that an earlier graph's encoder has no feature for."""
+    """Counts the values that an earlier graph's encoder has neither a feature nor a code for."""
 
-    def __init__(self, earlier: Encoder) -> None:
-        self._earlier = earlier
-        self._occurrences = 0
-        self._unseen = 0
+    earlier: Encoder
+    occurrences: int = 0
+    unseen: int = 0
+    most_in_a_row: int = 0
 
     def add(self, piece: Piece) -> None:
-        terms = _without_missing(read_terms(piece.chunk, self._earlier), self._earlier)
-        self._occurrences += len(terms.codes)
-        self._unseen += int(np.count_nonzero(terms.slots(self._earlier.values) == len(self._earlier.values)))
+        rows, slots = term_slots(piece.chunk, self.earlier)
+        self.occurrences += len(rows)
+        self.unseen += int(np.count_nonzero(slots == len(self.earlier.values) + len(self.earlier.coded_values)))
+        self.most_in_a_row = _most_per_row(rows, self.most_in_a_row)
+
+    def merge(self, other: "TermCheck") -> None:
+        self.occurrences += other.occurrences
+        self.unseen += other.unseen
+        self.most_in_a_row = max(self.most_in_a_row, other.most_in_a_row)
 
     def encoder(self) -> Encoder:
-        return self._earlier
+        return self.earlier
 
     def remarks(self, origin: str) -> list[str]:
-        if not self._unseen:
-            return []
-        return [
-            f"{origin}: {self._unseen:,} of {self._occurrences:,} values in column {self._earlier.column!r} are new "
-            "or rare, and share one feature."
-        ]
+        remarks = _remarks_on_slots(origin, self.earlier, self.most_in_a_row)
+        if self.unseen:
+            remarks.append(
+                f"{origin}: {self.unseen:,} of {self.occurrences:,} values in column {self.earlier.column!r} are "
+                "new or rare, and share one feature."
+            )
+        return remarks
+
+
+def _most_per_row(rows: np.ndarray, so_far: int) -> int:
+    return int(np.bincount(rows).max(initial=so_far))
+
+
+def _remarks_on_slots(origin: str, encoder: Encoder, most_in_a_row: int) -> list[str]:
+    if min(most_in_a_row, len(encoder.coded_values)) <= encoder.code_slots:
+        return []
+    return [
+        f"{origin}: column {encoder.column!r} has up to {most_in_a_row:,} tags in a row. Of those without a feature "
+        f"of their own, a row keeps the {encoder.code_slots} commonest."
+    ]

@@ -1,7 +1,5 @@
 """What one date may not show, but its column does: the order of day and month, and the century."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pyarrow.compute as pc
 
@@ -90,22 +88,18 @@ def _date_order(chunk: Chunk, name: str, fields: Fields) -> str:
 
 
 def _find_order(chunk: Chunk, name: str) -> tuple[str, str]:
-    """The order that a date of the column shows, and that date. The table is read only if `chunk` has none."""
-    for each in _own_then_all(chunk, name):
+    """The order that the first telling date of the column shows, and that date."""
+    unclear = ""
+    for each in chunk.table.chunks([name]):
         examples = _order_examples(each, name)
+        unclear = unclear or examples.get("either", "")
         for order, order_name in _ORDER_NAMES.items():
             if order in examples:
                 chunk.table.remark(f"Read column {name!r} with {order_name}, since {examples[order]}.")
                 return order, examples[order]
     raise InputError(
-        f"{_order_examples(chunk, name)['either']} in column {name!r}, where day and month could be swapped. "
-        + _GIVE_ORDER.format("dmy or mdy")
+        f"{unclear} in column {name!r}, where day and month could be swapped. " + _GIVE_ORDER.format("dmy or mdy")
     )
-
-
-def _own_then_all(chunk: Chunk, name: str) -> Iterator[Chunk]:
-    yield chunk
-    yield from chunk.table.chunks([name])
 
 
 def full_years(chunk: Chunk, name: str, fields: Fields, first_year: int | None) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Dates that databases write in place of "unknown" or "no end", such as 9999-12-31. All are in days since 1970."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from graphshard.partition.values.date_forms import DAY
@@ -34,26 +36,31 @@ def is_impossible(days: np.ndarray) -> np.ndarray:
     return (days < _FIRST_REAL_DAY) | (days > _LAST_REAL_DAY)
 
 
+@dataclass
 class PlaceholderSearch:
     """Finds which suspect days of a column are placeholders: those that lie far from all of its other days."""
 
-    def __init__(self) -> None:
-        self._suspects: set[int] = set()
-        self._first = np.inf
-        self._last = -np.inf
+    suspects: set[int] = field(default_factory=set)
+    first: float = np.inf
+    last: float = -np.inf
 
     def add(self, days: np.ndarray) -> np.ndarray:
         """Take note of days that are not impossible. Returns which of them are suspect."""
         is_suspect = np.isin(days, SUSPECT_DAYS)
-        self._suspects.update(np.unique(days[is_suspect]).astype(np.int64).tolist())
+        self.suspects.update(np.unique(days[is_suspect]).astype(np.int64).tolist())
         if not is_suspect.all():
-            self._first = min(self._first, float(days[~is_suspect].min()))
-            self._last = max(self._last, float(days[~is_suspect].max()))
+            self.first = min(self.first, float(days[~is_suspect].min()))
+            self.last = max(self.last, float(days[~is_suspect].max()))
         return is_suspect
+
+    def merge(self, other: "PlaceholderSearch") -> None:
+        self.suspects |= other.suspects
+        self.first = min(self.first, other.first)
+        self.last = max(self.last, other.last)
 
     def placeholders(self) -> list[int]:
         """The suspects that are further from the other days than those span, and than 20 years."""
-        if self._first > self._last:
+        if self.first > self.last:
             return []
-        gap = max(_LEAST_GAP, self._last - self._first)
-        return sorted(day for day in self._suspects if not self._first - gap <= day <= self._last + gap)
+        gap = max(_LEAST_GAP, self.last - self.first)
+        return sorted(day for day in self.suspects if not self.first - gap <= day <= self.last + gap)

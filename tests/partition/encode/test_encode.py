@@ -135,14 +135,16 @@ def test_moments_are_exact(values, at, offset):
 
 
 @pytest.mark.parametrize("exponent", [1.05, 1.3, 3])
-def test_the_commonest_values_are_exact_in_bounded_memory(exponent):
+def test_the_commonest_values_are_exact_in_bounded_memory(exponent, monkeypatch):
+    monkeypatch.setattr(streamed, "_COUNTERS", 4096)
+    monkeypatch.setattr(streamed, "_RAREST_SHARE", 4000)
     values, common = np.random.default_rng(1).zipf(exponent, 60_000).astype(str), streamed.CommonValues()
 
     def add_all():
         for piece in np.array_split(values, 9):
             distinct, counts = np.unique(piece, return_counts=True)
             common.add(pa.array(distinct, pa.large_string()), counts)
-            assert len(common._values) <= streamed._COUNTERS
+            assert len(common.values) <= streamed._COUNTERS
 
     add_all()
     is_rough = common.start_recount()
@@ -151,6 +153,7 @@ def test_the_commonest_values_are_exact_in_bounded_memory(exponent):
         add_all()
     ranked = sorted(Counter(values.tolist()).items(), key=lambda pair: (-pair[1], pair[0]))
     assert common.commonest(32) == {value: count for value, count in ranked[:32] if count >= 60}
+    assert list(common.repeated().items()) == [(value, count) for value, count in ranked if count >= 15]
 
 
 def test_words_ignore_case_accents_and_punctuation():
@@ -177,9 +180,8 @@ def test_what_auto_makes_of_odd_columns(tmp_path):
         ["place", "many"], "category"
     )
     assert by_column(graph)["price:number"][-1].tolist() == [0, 1, 0]
-    assert by_column(graph)["many:category"].sum(axis=0)[32:].tolist() == [16]
+    assert by_column(graph)["many:category"].sum(axis=0)[32:].tolist() == [16, 2 * sum(range(9))]
     assert "token (hardly repeats), same (all the same), nothing (empty)" in remarks
-    assert "16 of 100 values in column 'many' are rare" in remarks
 
 
 def test_auto_takes_no_column_that_has_a_role(tmp_path):
