@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from graphshard.errors import InputError
 from graphshard.partition.store.encoders import Encoder
+from graphshard.partition.tables.matrices import Matrix
 from graphshard.partition.values.cells import mask
 
 _DATA_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]  # neither code nor pickles
@@ -86,8 +87,9 @@ def with_text_model(encoder: Encoder, name: str | None, is_earlier: bool) -> Enc
     return encoder.model_copy(update={"text_model": name, "text_checksum": model.checksum, "buckets": model.width})
 
 
-def require_embedded_text(name: str | None, encoders: Iterable[Encoder]) -> None:
-    """Refuse a --text-model that none of a graph's encoders uses."""
+def require_embedded_text(name: str | None, features: Iterable[Matrix | None]) -> None:
+    """Refuse a --text-model that made none of a graph's features."""
+    encoders = [encoder for matrix in features if matrix for encoder in matrix.encoders]
     if name and not any(encoder.text_model for encoder in encoders):
         raise InputError(
             "--text-model found no column of text. Give --encode auto, or name the column in `encode`, like "

@@ -1,5 +1,6 @@
 """Chooses which columns of a table to encode, and gives their features as rows that are made as they are stored."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
@@ -46,6 +47,25 @@ class TableEncoding:
                 f"{self._origin} has {len(requests):,} columns to encode, and the limit is {MAX_COLUMNS:,}. Give "
                 "numbers that need no encoding as `features`."
             )
+        # A node type and an edge set may have one name, but not the same roles for their columns.
+        stage = f"encoders-{self.owner}-{zlib.crc32(repr(self.reserved).encode()):08x}"
+        encoders, row_count = work.stages.run(stage, lambda _: self._fit(requests, work, facts))
+        if not encoders:
+            return plain
+        encoders = [with_text_model(encoder, text_model, self.earlier is not None) for encoder in encoders]
+        checksums = tuple(encoder.text_checksum for encoder in encoders)
+        if len(set(work.group.all_gather(checksums))) > 1:
+            raise InputError(f"The text model {text_model} differs between the hosts. Give each a copy of one folder.")
+        columns = []
+        if plain:
+            columns += plain.columns or [("features", plain.width)]
+        columns += [(encoder.name, encoder.width) for encoder in encoders]
+        width = sum(size for _, size in columns)
+        values = StreamedRows((row_count, width), lambda: self._rows(plain, encoders, facts, width))
+        return Matrix(values, f"{self._origin} (encoded)", columns, encoders)
+
+    def _fit(self, requests: list[ColumnRequest], work: Work, facts: RowFacts) -> tuple[list[Encoder], int]:
+        """A collective: the encoders, and how many rows this worker has."""
         row_count = 0
 
         def passes(stage: str, names: list[str]) -> Iterator[Piece]:
@@ -59,10 +79,7 @@ class TableEncoding:
 
         encoders, remarks = fit_encoders(requests, passes, facts, self._origin, work.group)
         work.remarks += remarks
-        if not encoders:
-            return plain
-        encoders = [with_text_model(encoder, text_model, self.earlier is not None) for encoder in encoders]
-        if facts.clock and facts.blank_until is not None:
+        if encoders and facts.clock and facts.blank_until is not None:
             blank_until = float(facts.in_seconds(np.array(facts.blank_until)))
             encoders = [encoder.model_copy(update={"blank_until": blank_until}) for encoder in encoders]
             work.remarks.append(
@@ -70,13 +87,7 @@ class TableEncoding:
                 f"{facts.clock.format(facts.blank_until)}, whose encoded features are 0. To encode those too, give "
                 "--val-from."
             )
-        columns = []
-        if plain:
-            columns += plain.columns or [("features", plain.width)]
-        columns += [(encoder.name, encoder.width) for encoder in encoders]
-        width = sum(size for _, size in columns)
-        values = StreamedRows((row_count, width), lambda: self._rows(plain, encoders, facts, width))
-        return Matrix(values, f"{self._origin} (encoded)", columns, encoders)
+        return encoders, row_count
 
     @property
     def _origin(self) -> str:
