@@ -1,6 +1,6 @@
 """What encoding knows about a table's rows besides their cells: which may be fitted on, their times and labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +8,9 @@ import numpy as np
 from graphshard.partition.store.manifest import MAX_TICKS, UNIT_DECIMALS, Clock, LabelKind
 from graphshard.partition.tables.table import Chunk
 from graphshard.partition.values.date_forms import DAY
+from graphshard.partition.workers.group import Group
+
+_ENOUGH_ROWS = 500  # to fit the encoders of a table that begins late
 
 
 class RowLabels(Protocol):
@@ -89,3 +92,25 @@ class Piece:
         """The rows that a mask keeps."""
         arrays = (self.fitted[is_kept], self.own_times[is_kept], self.deadlines[is_kept])
         return Piece(self.chunk.select(is_kept), self.start, *arrays)
+
+
+def with_first_rows(facts: RowFacts, known: np.ndarray, group: Group) -> RowFacts:
+    """A collective: if the table has hardly any row to fit on, take its earliest rows, and leave those blank.
+
+    A row that has features then comes after all the rows that they depend on, wherever validation will begin.
+    `known` has the time after which each row is known.
+    """
+    assert facts.fitted is not None
+    wanted = min(_ENOUGH_ROWS, group.sum(len(known)) // 4)
+    if 4 * group.sum(np.count_nonzero(facts.fitted)) >= wanted:
+        return facts
+    earliest = np.concatenate(group.all_gather(_least(known, wanted)))
+    last = int(_least(earliest, wanted).max())
+    has_later_rows = group.any(bool(((known > last) & (known < MAX_TICKS)).any()))
+    if not has_later_rows:
+        return facts
+    return replace(facts, fitted=known <= last, blank_until=last)
+
+
+def _least(values: np.ndarray, count: int) -> np.ndarray:
+    return np.partition(values, count)[:count] if len(values) > count else np.asarray(values)
