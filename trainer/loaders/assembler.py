@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.store.manifest import UNKNOWN_MARK, Labels
+from graphshard.partition.store.layout import Layout, layout_of
+from graphshard.partition.store.manifest import UNKNOWN_MARK, Features, Labels
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import Table, edge_features_table, features_table, key_table, labels_table
 from graphshard.trainer.config.alignment import Alignment
+from graphshard.trainer.features.codes import normalize_magnitudes, with_fixed_vectors
 from graphshard.trainer.features.mover import Mover, map_tensors
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders.remote_sums import Scale
@@ -32,6 +34,8 @@ class Needs:
     index: bool = False  # each output node's row in its input table
     dtype: torch.dtype = torch.float32
     normalize_features: bool = False
+    node_codes: bool = False  # whether it embeds the codes of nodes' categories itself. If not, they become vectors
+    edge_codes: bool = False  # the same for edges
     degree_inputs: int = 0  # if not 0: nodes without features get their in-degree, in a code of this width
     least_seeds: int = 1  # a smaller batch is padded with seeds of zero weight
     alignment: Alignment | None = None  # None: the model was trained on this graph
@@ -68,6 +72,17 @@ class _NodesOfType:
     rows: np.ndarray | slice  # their positions in the sample
 
 
+def _layouts(alignment: Alignment) -> dict[tuple[str, int | None], Layout]:
+    """The layout of the model's columns, by the name and index of the stored table that they come from."""
+    model = alignment.model
+    features: dict[tuple[str, int | None], Features | None] = {}
+    for kind, stored in zip(model.node_types, alignment.stored_node_type, strict=True):
+        features["features", stored] = kind.features
+    for edge_set, stored in alignment.stored_edge_set.items():
+        features["edge_features", stored] = model.edge_sets[edge_set].features
+    return {table: layout_of(columns) for table, columns in features.items() if columns}
+
+
 class Assembler:
     """Turns samples into subgraphs on the device. Safe in several threads, each inside `mover.side_stream()`."""
 
@@ -85,6 +100,7 @@ class Assembler:
         self._client = features.client
         self._manifest = manifest
         self._trained_on = self.alignment.model
+        self._layouts = _layouts(self.alignment)
         self._featured_sets = [
             index for index, table in enumerate(self._trained_on.edge_sets) if table.features and needs.edge_features
         ]
@@ -145,9 +161,18 @@ class Assembler:
             if columns is not None:
                 rows = rows.index_select(1, self.mover.move(columns))
             rows = rows.to(self.needs.dtype)
-            if self.needs.normalize_features and table.name.name == "features":
-                rows /= torch.linalg.vector_norm(rows, 1, dim=1, keepdim=True).clamp_(min=1e-12)
-        return rows
+            return self._as_inputs(rows, table)
+
+    def _as_inputs(self, rows: Tensor, table: Table) -> Tensor:
+        """Stored features as the model takes them. The rows of any other table stay as they are."""
+        layout = None if table.name.job else self._layouts.get((table.name.name, table.name.index))
+        if layout is None:
+            return rows
+        is_of_nodes = not table.name.is_by_edge
+        if is_of_nodes and self.needs.normalize_features:
+            normalize_magnitudes(rows, layout)
+        keeps_codes = self.needs.node_codes if is_of_nodes else self.needs.edge_codes
+        return rows if keeps_codes else with_fixed_vectors(rows, layout)
 
     def index(self, nodes: np.ndarray) -> Tensor:
         """Each node's row in its input table."""
@@ -249,6 +274,8 @@ class Assembler:
     def _features_of_set(self, edge_set: int, ids: np.ndarray, cost: BatchCost) -> Tensor:
         stored_set = self.alignment.stored_edge_set.get(edge_set)
         if stored_set is None:  # this graph has no such edges
-            shape = (0, *edge_features_table(self._trained_on, edge_set).row_shape)
+            features = self._trained_on.edge_sets[edge_set].features
+            assert features
+            shape = (0, features.width if self.needs.edge_codes else layout_of(features).input_width)
             return torch.empty(shape, dtype=self.needs.dtype, device=self.mover.device)
         return self.rows(edge_features_table(self._manifest, stored_set), ids, cost)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from graphshard.trainer.config.plan import RunPlan
+from graphshard.trainer.features.codes import ColumnEmbeddings
 from graphshard.trainer.loaders.subgraph import Block
 from graphshard.trainer.models.layer import Collected, Layer
 
@@ -35,10 +36,13 @@ class WithEdgeInputs(Layer):
             self.ages = nn.Linear(_AGE_SCALES, _WIDTH, bias=False)
             span = max(graph.clock.training_span, 1) / 10**graph.clock.decimals
             self.register_buffer("span", torch.tensor(span))  # so that it goes with the weights to a newer graph
+        self.columns = nn.ModuleDict()
         self.features = nn.ModuleDict()
         for index, edge_set in enumerate(graph.edge_sets):
             if plan.config.edge_features and edge_set.features:
-                self.features[str(index)] = nn.Linear(edge_set.features.width, _WIDTH, bias=False)
+                columns = ColumnEmbeddings(edge_set.features)
+                self.columns[str(index)] = columns
+                self.features[str(index)] = nn.Linear(columns.width, _WIDTH, bias=False)
         # Only a model that matches edge types by name may tell them apart.
         self.types = nn.Embedding(len(graph.edge_types) if inner.reads_edge_types else 1, _WIDTH)
         nn.init.normal_(self.types.weight, std=0.3)
@@ -49,7 +53,7 @@ class WithEdgeInputs(Layer):
         if self.ages:
             edges = edges + self.ages(self._age_code(block))
         for index, linear in self.features.items():
-            rows = linear(block.edge_features[int(index)])
+            rows = linear(self.columns[index](block.edge_features[int(index)]))
             edges = edges.index_add(0, block.edge_rows[int(index)], rows.to(edges.dtype))
         total = edges.new_zeros((block.num_dst, _WIDTH)).index_add(0, block.dst, edges.relu())
         return total, block.indptr.diff(), *self.inner.collect(block, h)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from graphshard.trainer.config.plan import RunPlan
+from graphshard.trainer.features.codes import ColumnEmbeddings
 from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, subgraph_of
 from graphshard.trainer.loaders.subgraph import Block, Subgraph
@@ -19,6 +20,7 @@ class Stack(Encoder):
 
     Attributes:
         widths: The width of each node type's inputs.
+        columns: For each node type, the learned embeddings of its categories and tags.
         entries: A module for each node type, which maps its inputs to rows of one width. Empty if none is needed.
     """
 
@@ -29,9 +31,10 @@ class Stack(Encoder):
         self.widths = widths
         self.dropout = plan.config.dropout
         self.input_dropout = plan.config.input_dropout
+        self.columns = nn.ModuleList(ColumnEmbeddings(kind.features) for kind in plan.graph.vertex_types)
         self.entries = nn.ModuleList()
         self.layers: list[Layer] = []
-        self.needs = Needs(edge_types=False, edge_features=False)
+        self.needs = Needs(edge_types=False, edge_features=False, node_codes=True)
 
     @classmethod
     def least_parameters(cls, plan: RunPlan, inputs: int) -> int:
@@ -47,7 +50,9 @@ class Stack(Encoder):
             degrees=first.reads_degrees,
             edge_types=first.reads_edge_types,
             edge_features=plan.config.edge_features,
-            takes_sums=takes_sums,
+            node_codes=True,
+            edge_codes=True,
+            takes_sums=takes_sums and not any(columns.has_codes for columns in self.columns),
             source_scale=first.source_scale,
         )
 
@@ -68,6 +73,7 @@ class Stack(Encoder):
         """One matrix for all of the subgraph's nodes. Inputs by node type go through their entries first."""
         if isinstance(h, Tensor):
             return h
+        h = {name: columns(h[name]) for name, columns in zip(self.widths, self.columns, strict=True)}
         if self.training and self.input_dropout:
             h = {name: dropout(h[name], self.input_dropout) for name in self.widths}
         if self.entries:
