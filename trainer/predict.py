@@ -12,6 +12,7 @@ from graphshard.trainer.config.settings import QUERIES_FILE, PredictConfig, Trai
 from graphshard.trainer.models.trained import describe_embeddings, load_best
 from graphshard.trainer.models.wrapping import allow_zero_in_degree
 from graphshard.trainer.run.checkpoint import Checkpoints
+from graphshard.trainer.run.run_labels import RunLabels
 from graphshard.trainer.targets.times import given_times
 from graphshard.trainer.tasks.factory import make_task
 from graphshard.trainer.tasks.task import Task
@@ -24,7 +25,8 @@ def trained_task(components: Components, config: TrainConfig) -> Task:
     saved = checkpoints.choose(for_prediction=True)
     assert saved
     plan = RunPlan(config, saved.plan.graph)
-    task = make_task(plan, components.features, components.scratch)
+    earlier = RunLabels.read(supervisor.source) if supervisor.source and config.label_window else None
+    task = make_task(plan, components.features, components.scratch, earlier=earlier)
     counts = load_best(task.network, task.embeddings, plan, checkpoints, saved, supervisor.exchange)
     if any(new for _, new in counts.values()):
         components.tell(

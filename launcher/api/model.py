@@ -183,7 +183,7 @@ class Model:
             queries, remarks = read_queries(given, "dst" in ids, plan.graph, plan.config, None, clock, node_type)
             tables = list(self._task.predict(request, queries))
             self._client.local.require_not_overwritten()
-        for remark in remarks:
+        for remark in filter(None, [*remarks, self._task.target.times.warning(given_times(queries))]):
             warnings.warn(remark, stacklevel=3)
         if not tables:
             raise InputError("Every node that could be a partner of these already is one.")

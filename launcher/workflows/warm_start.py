@@ -11,7 +11,18 @@ from graphshard.trainer.config.label_kinds import label_metrics, stored_kind
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import TrainConfig
 
-_SHAPE_SETTINGS = ("task", "model", "hidden", "decoder", "featureless", "edge_features", "normalize_features")
+_SHAPE_SETTINGS = (
+    "task",
+    "model",
+    "hidden",
+    "decoder",
+    "featureless",
+    "edge_features",
+    "normalize_features",
+    "history",
+    "history_windows",
+    "label_window",
+)
 # These describe last week's data, and say nothing of this week's.
 _NOT_INHERITED = ("labels", "missing_label", "ignore_time")
 
@@ -52,7 +63,7 @@ def require_same_inputs(source: TrainedRun, plan: RunPlan) -> list[str]:
     old = source.plan.graph
     alignment = align(old, plan.graph, source.plan.config)
     _require_same_names(source, "node types", old.node_types, plan.graph.node_types)
-    if plan.reads_edge_types:
+    if plan.reads_edge_types or plan.config.history:
         _require_same_names(source, "edge types", old.edge_types, plan.graph.edge_types)
     if alignment.node_columns or alignment.edge_columns:
         raise InputError(

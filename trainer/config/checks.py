@@ -83,7 +83,7 @@ def check_task(config: TrainConfig, graph: Manifest) -> None:
 def check_edge_features(config: TrainConfig, spec: ModelSpec, graph: Manifest) -> None:
     if config.edge_features and not (spec.is_built_in and any(edge_set.features for edge_set in graph.edge_sets)):
         raise InputError("--edge-features needs a graph whose edges have features, and a built-in model.")
-    if config.edge_features and not config.fanout:
+    if config.edge_features and not (config.fanout or config.history):
         raise InputError("--fanout none reads no edges, so --edge-features does not apply.")
 
 

@@ -19,7 +19,17 @@ from graphshard.trainer.config.models import (
 from graphshard.trainer.config.settings import LINK_SETTINGS, TrainConfig
 
 # The settings whose default `plan_run` chooses from the model and the graph.
-CHOSEN_BY_PLAN = ("task", "model", "target", "metric", "decoder", "exclude_targets", "featureless", "edge_features")
+CHOSEN_BY_PLAN = (
+    "task",
+    "model",
+    "target",
+    "metric",
+    "decoder",
+    "exclude_targets",
+    "featureless",
+    "edge_features",
+    "history_windows",
+)
 
 
 @dataclass(frozen=True)
@@ -96,11 +106,12 @@ def plan_run(given: TrainConfig, graph: Manifest) -> RunPlan:
     checks.check_edge_features(config, spec, graph)
     times.check_times(config, graph)
     times.check_device_sampling(config, graph)
+    config = config.model_copy(update=times.history_settings(config, graph))
 
     defaults = {**_task_defaults(config, graph), **spec.defaults}
     filled = {name: value for name, value in defaults.items() if not getattr(config, name)}
     if "edge_features" not in given.model_fields_set:
-        reads_edges = spec.is_built_in and bool(config.fanout)
+        reads_edges = spec.is_built_in and bool(config.fanout or config.history)
         filled["edge_features"] = reads_edges and times.reads_edge_features_by_default(config, graph)
     filled["positive"] = _positive_class(config, graph)
     config = config.model_copy(update=filled)

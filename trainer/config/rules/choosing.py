@@ -48,11 +48,9 @@ def plan_with_rules(
 
 
 def _rule_for(facts: Facts) -> Rule:
-    if facts.task == "link":
-        return links.propose
     if facts.timed or facts.task == "edge":
         return timed.propose
-    return untimed.propose
+    return links.propose if facts.task == "link" else untimed.propose
 
 
 def _given_values(given: TrainConfig) -> dict[str, Any]:
