@@ -5,6 +5,7 @@ from graphshard.common.settings import flag
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.schema import schema_of
 from graphshard.trainer.features.stack import FeatureStack
+from graphshard.trainer.history.layout import history_widths
 from graphshard.trainer.models.built_in.no_hops import NoHops
 from graphshard.trainer.models.encoder import Encoder
 from graphshard.trainer.models.own_model import OwnModel
@@ -19,6 +20,8 @@ def make_encoder(plan: RunPlan, outputs: int, features: FeatureStack) -> Encoder
     config = plan.config
     schema = schema_of(plan.graph)
     widths = {name: schema.feature_widths.get(name, config.hidden) for name in schema.num_nodes}
+    for name, figures in history_widths(plan).items():
+        widths[name] += figures
     if not plan.model.is_built_in:
         own_model = OwnModel(plan, features.placement, widths, outputs)
         own_model.require_support(features.device)

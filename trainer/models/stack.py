@@ -74,6 +74,7 @@ class Stack(Encoder):
         if isinstance(h, Tensor):
             return h
         h = {name: columns(h[name]) for name, columns in zip(self.widths, self.columns, strict=True)}
+        h = subgraph.with_history(h)
         if self.training and self.input_dropout:
             h = {name: dropout(h[name], self.input_dropout) for name in self.widths}
         if self.entries:
