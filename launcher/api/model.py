@@ -34,6 +34,7 @@ from graphshard.trainer.predict import trained_task
 from graphshard.trainer.run.store import FolderStore
 from graphshard.trainer.run.supervisor import Supervisor
 from graphshard.trainer.run.url_store import open_store
+from graphshard.trainer.targets.times import given_times
 from graphshard.trainer.tasks.task import Task
 
 _ORIGIN = "The IDs given"
