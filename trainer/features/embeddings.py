@@ -1,4 +1,4 @@
-"""Learned input rows for node types without features, sharded among the trainers."""
+"""A learned vector for each node of some types, sharded among the trainers."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +16,8 @@ from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import key_table, node_draw_key_table
+from graphshard.trainer.config.models import model_spec
+from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.run.checkpoint import Sharded
 from graphshard.trainer.runtime.device import free_memory_on, to_device
 from graphshard.trainer.runtime.placement import Placement
@@ -26,9 +28,10 @@ if TYPE_CHECKING:
 
 _BETAS = (0.9, 0.999)
 _EPSILON = 1e-8
+_ADAGRAD_EPSILON = 1e-10
+_SHORT = 0.01  # the first length of vectors that are scored as they are, where noise would outlast training
 _SHARD_BYTES = 64 << 20
 _NO_IDS = hashlib.sha256().hexdigest()
-_COPIES = 4  # the weights, Adam's two moments, and the best epoch's weights
 _GPU_SHARE = 0.5  # of its free memory, which leaves the rest for the model and features
 
 
@@ -75,7 +78,7 @@ class _Lookup:
 
 
 class EmbeddingTable(Sharded):
-    """A vector for each node of the given types, trained by sparse Adam.
+    """A vector for each node of the given types, trained by sparse Adam or Adagrad.
 
     Rows live in a trainer on the host that owns their node: on its GPU if every rank's share fits, else in host memory.
     `look_up` and `step` are collectives: every rank must make the same calls, whatever its batch holds.
@@ -84,8 +87,8 @@ class EmbeddingTable(Sharded):
 
     Attributes:
         nodes: The stored IDs of this rank's rows.
-        tables: This rank's `weight`, Adam's `mean` and `square`, each row's number of `updates`, and the `best`
-            epoch's weights once there are some.
+        tables: This rank's `weight`, the optimizer's `square` and with Adam its `mean`, each row's number of
+            `updates`, and the `best` epoch's weights once there are some.
     """
 
     def __init__(
@@ -98,27 +101,31 @@ class EmbeddingTable(Sharded):
         seed: int,
         dtype: torch.dtype,
         device: torch.device,
+        uses_adagrad: bool = False,
+        length: float = 1,
     ) -> None:
+        """The vectors start at about this `length`."""
         self.manifest = client.manifest
         self.types = types
         self.width = width
         self._client = client
         self._ranks = ranks
         self._lr = lr
+        self._uses_adagrad = uses_adagrad
         self._device = device
         self._slots = _Slots(self.manifest, types, ranks.placement)
         self.nodes = self._slots.nodes_in(self.own_slots())
         self._keys = client.fetch(key_table(self.manifest), self.nodes).astype(np.int64)
-        self._home = self._choose_home(len(self.nodes) * width * dtype.itemsize)
+        moments = ["square"] if uses_adagrad else ["mean", "square"]
+        self._home = self._choose_home(len(self.nodes) * width * dtype.itemsize, 1 + len(moments))
 
         weight = torch.empty((len(self.nodes), width), dtype=dtype)
         draw_keys = client.fetch(node_draw_key_table(self.manifest), self.nodes).astype(np.int64)
-        _initialise(weight.numpy(), draw_keys, stream(Purpose.EMBEDDING, seed))
+        _initialise(weight.numpy(), draw_keys, stream(Purpose.EMBEDDING, seed), float(length))
         weight = weight.to(self._home)
         self.tables = {
             "weight": weight,
-            "mean": torch.zeros_like(weight),
-            "square": torch.zeros_like(weight),
+            **{name: torch.zeros_like(weight) for name in moments},
             "updates": weight.new_zeros((len(weight), 1)),
         }
         self._steps = 0
@@ -151,21 +158,31 @@ class EmbeddingTable(Sharded):
             return
         touched, gradient = self._collect_gradients()
         # Rows with a zero gradient stay as they are, so that a placeholder batch changes nothing.
-        moves = gradient.any(dim=1, keepdim=True).to(gradient.dtype)
+        moves = gradient.abs().amax(dim=1, keepdim=True).sign_()
+        self._steps += 1
+        if self._uses_adagrad:
+            self._adagrad_step(touched, gradient, lr_scale)
+        else:
+            self._adam_step(touched, gradient, moves, lr_scale)
+        self.tables["updates"].index_add_(0, touched, moves)
 
+    def _adagrad_step(self, touched: Tensor, gradient: Tensor, lr_scale: float) -> None:
+        self.tables["square"].index_add_(0, touched, gradient.square())
+        spread = self.tables["square"].index_select(0, touched).sqrt_().add_(_ADAGRAD_EPSILON)
+        self.tables["weight"].index_add_(0, touched, gradient.div_(spread).mul_(-lr_scale * self._lr))
+
+    def _adam_step(self, touched: Tensor, gradient: Tensor, moves: Tensor, lr_scale: float) -> None:
         def update_average(name: str, values: Tensor, beta: float) -> Tensor:
             old = self.tables[name].index_select(0, touched)
             change = (values - old).mul_(moves * (1 - beta))
             self.tables[name].index_add_(0, touched, change)
             return old.add_(change)
 
-        self._steps += 1
         mean = update_average("mean", gradient, _BETAS[0])
         square = update_average("square", gradient.square_(), _BETAS[1])
         rate = lr_scale * self._lr * (1 - _BETAS[1] ** self._steps) ** 0.5 / (1 - _BETAS[0] ** self._steps)
         direction = mean.div_(square.sqrt_().add_(_EPSILON)).mul_(moves)
         self.tables["weight"].index_add_(0, touched, direction, alpha=-rate)
-        self.tables["updates"].index_add_(0, touched, moves)
 
     def own_rows(self, positions: np.ndarray) -> np.ndarray:
         """The vectors of `self.nodes[positions]`, on the host, for inference."""
@@ -266,11 +283,11 @@ class EmbeddingTable(Sharded):
         rows = self.tables["weight"].index_select(0, positions)
         return _trained_only(rows, self.tables["updates"].index_select(0, positions))
 
-    def _choose_home(self, size: int) -> torch.device:
-        """A collective: where the tables live, given the bytes of this rank's weights."""
-        is_too_large = _COPIES * size > _GPU_SHARE * free_memory_on(self._device)
+    def _choose_home(self, size: int, copies: int) -> torch.device:
+        """A collective: where the tables live. Training needs `copies` of `size` bytes, and the best epoch one more."""
+        is_too_large = (copies + 1) * size > _GPU_SHARE * free_memory_on(self._device)
         stays_on_host = not self.types or self._device.type == "cpu" or self._ranks.largest(is_too_large)
-        copies_on_host = 3 if stays_on_host else 1
+        copies_on_host = copies if stays_on_host else 1
         what = f"Learned embeddings of width {self.width}"
         require_memory(size * copies_on_host, what, "Lower --hidden, or use more hosts")
         return torch.device("cpu") if stays_on_host else self._device
@@ -289,6 +306,37 @@ class EmbeddingTable(Sharded):
         total.index_add_(0, torch.searchsorted(touched, served), torch.cat(gradients))
         total /= self._ranks.size  # as DDP does
         return touched, total
+
+
+def make_embeddings(
+    config: TrainConfig, client: GraphClient, ranks: Ranks, dtype: torch.dtype, device: torch.device
+) -> EmbeddingTable:
+    """A collective: the table of a run with these settings. It has no rows if the run learns none."""
+    manifest = client.manifest
+    embeds_every_node = model_spec(config.model).embeds_every_node
+    types = [] if config.featureless == "degree" else manifest.featureless_types
+    if embeds_every_node:
+        types = list(range(len(manifest.vertex_types)))
+    are_scored = embeds_every_node or (config.task == "link" and not config.fanout)
+    return EmbeddingTable(
+        client,
+        ranks,
+        types,
+        embedding_width(config),
+        config.lr,
+        config.seed,
+        dtype,
+        device,
+        uses_adagrad=config.optimizer == "adagrad",
+        length=_SHORT if are_scored else 1,
+    )
+
+
+def embedding_width(config: TrainConfig) -> int:
+    """The width of a run's learned rows. With a hop, those of --model embedding hold two vectors."""
+    if model_spec(config.model).embeds_every_node:
+        return config.hidden * (1 + len(config.fanout))
+    return config.hidden
 
 
 def _trained_only(rows: Tensor, updates: Tensor) -> Tensor:
@@ -317,9 +365,9 @@ def _saved_keys(header: dict[str, Any], node_type: str) -> tuple[int, float]:
 
 
 @kernel
-def _initialise(weight: np.ndarray, keys: np.ndarray, state: int) -> None:
-    """Initial rows: uniform, of about unit length, and a function of each node's draw key, whatever the cut."""
-    bound = np.sqrt(3 / weight.shape[1])
+def _initialise(weight: np.ndarray, keys: np.ndarray, state: int, length: float) -> None:
+    """Initial rows: uniform, of about this length, and a function of each node's draw key, whatever the cut."""
+    bound = length * np.sqrt(3 / weight.shape[1])
     for i in range(len(keys)):
         row_state = mix(state, keys[i])
         for j in range(weight.shape[1]):

@@ -1,5 +1,6 @@
 """Measures a link model on a split's edges."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from graphshard.trainer.config.link_metrics import link_metric_name
 from graphshard.trainer.config.plan import RunPlan
-from graphshard.trainer.config.target import recommendation_cutoffs
+from graphshard.trainer.config.target import LINK_METRICS, recommendation_cutoffs
 from graphshard.trainer.inference.base import Embed, Inference
 from graphshard.trainer.links.decoder import Decoder
-from graphshard.trainer.links.ranking import Ranker, ranking_metrics
+from graphshard.trainer.links.ranking import Ranked, Ranker, ranking_metrics
 from graphshard.trainer.links.recommending import Recommender
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.runtime.ranks import Ranks
@@ -28,12 +29,14 @@ class LinkEvaluator:
         self._decoder = decoder
         self._ranks = ranks
         self._cutoffs = recommendation_cutoffs(plan.graph, plan.config)
+        self._reused_baseline: Metrics | None = None
 
     def measure(self, edges: SeedBatch, reuse: bool = False) -> Metrics:
         """A collective: a split's metrics, from this rank's share of its edges. `reuse` is as for `Inference`."""
         plan = self._plan
         ranking = plan.graph, plan.edge_types, plan.config.candidates, self._ranking_limit
-        return {link_metric_name(name, *ranking): value for name, value in self._metrics(edges, reuse).items()}
+        metrics = self._metrics(edges, reuse) | self._baseline(edges, reuse)
+        return {link_metric_name(name, *ranking): value for name, value in metrics.items()}
 
     def description(self) -> str:
         """What the edges are ranked against, in words."""
@@ -51,6 +54,22 @@ class LinkEvaluator:
                 recommender = Recommender(self._client, self._ranks, self._ranker, self._cutoffs)
                 metrics |= recommender.measure(edges, embed, self._decoder)
         return metrics
+
+    def _baseline(self, edges: SeedBatch, reuse: bool) -> Metrics:
+        """The run's metric if every node scored its number of edges. Lists come with a baseline of their own."""
+        name = (self._plan.config.metric or "").removeprefix("sampled_")
+        if name not in LINK_METRICS:
+            return {}
+        if reuse and self._reused_baseline is not None:
+            return self._reused_baseline
+        metrics = ranking_metrics(self._rank_by_popularity(edges), self._ranks)
+        baseline = {f"popularity_{name}": metrics[name]} if name in metrics else {}
+        if reuse:
+            self._reused_baseline = baseline
+        return baseline
+
+    def _rank_by_popularity(self, edges: SeedBatch) -> Iterator[Ranked]:
+        return self._ranker.rank_by_popularity(edges)
 
     @cached_property
     def _ranker(self) -> Ranker:

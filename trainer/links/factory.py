@@ -2,7 +2,14 @@
 
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.inference.base import Inference
-from graphshard.trainer.links.decoder import Decoder, DirectedDecoder, VariationalDecoder, logistic_loss, softmax_loss
+from graphshard.trainer.links.decoder import (
+    ComplexDecoder,
+    Decoder,
+    DirectedDecoder,
+    VariationalDecoder,
+    logistic_loss,
+    softmax_loss,
+)
 from graphshard.trainer.links.evaluation import LinkEvaluator
 from graphshard.trainer.links.timed import TimedLinkEvaluator
 from graphshard.trainer.runtime.ranks import Ranks
@@ -20,8 +27,10 @@ def make_decoder(plan: RunPlan) -> Decoder:
         return VariationalDecoder(latent_width, edge_types, int(plan.graph.key_starts[-1]))
     # A softmax would leave the scores of different times on different scales.
     loss = logistic_loss if plan.is_timed else softmax_loss
+    if config.decoder == "complex":
+        return ComplexDecoder(config.hidden, len(plan.graph.edge_types), loss, config.cubic_penalty)
     decoder_class = DirectedDecoder if is_directed else Decoder
-    return decoder_class(config.hidden, edge_types, loss)
+    return decoder_class(config.hidden, edge_types, loss, config.cubic_penalty)
 
 
 def make_evaluator(

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from graphshard.common.compiled.hashing import Purpose, mix_each, shuffled_range, stream
+from graphshard.partition.store.manifest import View
 from graphshard.server.client import GraphClient
-from graphshard.server.tables import id_table
+from graphshard.server.tables import degree_table, id_table
 from graphshard.trainer.inference.base import Embed
 from graphshard.trainer.links.decoder import Decoder
 from graphshard.trainer.links.known_edges import KnownEdges, in_edges, positions_among
@@ -18,7 +19,7 @@ from graphshard.trainer.run.metrics import average_precision, roc_auc
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 
-SCORES_AT_ONCE = 1 << 23
+SCORES_AT_ONCE = 1 << 22
 SAMPLED_CANDIDATES = 1000
 TIE = 1e-5  # scores that differ by less than this share are a tie: rounding can cause as much
 _HITS = (1, 3, 10)
@@ -32,6 +33,17 @@ class Ranked(NamedTuple):
 
     ranks: np.ndarray
     pairs: np.ndarray  # rows of an edge's score and that of one random negative, for edges that have a negative
+
+
+class _Questions(NamedTuple):
+    """Some held-out edges, with the one end that the candidates replace."""
+
+    end: int
+    anchors: np.ndarray  # the nodes at the other end
+    answers: np.ndarray
+    types: np.ndarray
+    known: np.ndarray  # for each edge and candidate, whether the edge with that candidate exists too
+    keys: np.ndarray
 
 
 class Ranker:
@@ -62,27 +74,39 @@ class Ranker:
         """Rank both ends of every edge, some edges at a time."""
         for node_type, candidates in self.candidates.items():
             table = embed(candidates)
-            step = SCORES_AT_ONCE // max(len(candidates), 1) + 1
-            for end in (_SRC, _DST):
-                chosen = edges[self._end_types[edges.types, end] == node_type]
-                for start in range(0, len(chosen), step):
-                    yield self._rank_end(chosen[start : start + step], end, node_type, table, embed, decoder)
+            for asked in self._questions(edges, node_type):
+                mask = asked.known
+                if decoder.relations is None:  # a dot product always favours the node itself
+                    mask |= asked.anchors[:, None] == candidates
+                types = torch.tensor(asked.types, device=table.device)
+                queries = decoder.queries(embed(asked.anchors), types, are_sources=asked.end == _DST)
+                true_scores = (queries * embed(asked.answers)).sum(1, keepdim=True)
+                yield rank_among(queries @ table.T, true_scores, mask, asked.keys)
 
-    def _rank_end(
-        self, edges: SeedBatch, end: int, node_type: int, table: Tensor, embed: Embed, decoder: Decoder
-    ) -> Ranked:
-        """Replace one end of each edge by every candidate. `table` has the candidates' embeddings."""
+    def rank_by_popularity(self, edges: SeedBatch) -> Iterator[Ranked]:
+        """As `rank`, where a destination's score is its number of training edges in, and a source's its number out."""
+        for node_type, candidates in self.candidates.items():
+            table = self._degrees(candidates)
+            for asked in self._questions(edges, node_type):
+                column = 0 if asked.end == _DST else 1
+                scores = table[:, column].repeat(len(asked.keys), 1)
+                yield rank_among(scores, self._degrees(asked.answers)[:, column, None], asked.known, asked.keys)
+
+    def _degrees(self, nodes: np.ndarray) -> Tensor:
+        return torch.from_numpy(self._client.fetch(degree_table(View.TRAIN), nodes)).float()
+
+    def _questions(self, edges: SeedBatch, node_type: int) -> Iterator[_Questions]:
+        """Each end of `edges` that has this node type, as many at a time as can be scored against its candidates."""
         candidates = self.candidates[node_type]
-        anchors = edges.src if end == _DST else edges.dst
-        answers = edges.dst if end == _DST else edges.src
-        known = self.known_tails[node_type] if end == _DST else self._known_heads(edges, candidates)
-        mask = known.mask(anchors, edges.types, len(candidates))
-        if decoder.relations is None:  # a dot product always favours the node itself
-            mask |= anchors[:, None] == candidates
-        types = torch.tensor(edges.types, device=table.device)
-        queries = decoder.queries(embed(anchors), types, are_sources=end == _DST)
-        true_scores = (queries * embed(answers)).sum(1, keepdim=True)
-        return rank_among(queries @ table.T, true_scores, mask, 2 * edges.keys + end)
+        step = SCORES_AT_ONCE // max(len(candidates), 1) + 1
+        for end in (_SRC, _DST):
+            chosen = edges[self._end_types[edges.types, end] == node_type]
+            for start in range(0, len(chosen), step):
+                some = chosen[start : start + step]
+                anchors, answers = (some.src, some.dst) if end == _DST else (some.dst, some.src)
+                known = self.known_tails[node_type] if end == _DST else self._known_heads(some, candidates)
+                mask = known.mask(anchors, some.types, len(candidates))
+                yield _Questions(end, anchors, answers, some.types, mask, 2 * some.keys + end)
 
     def _known_heads(self, edges: SeedBatch, candidates: np.ndarray) -> KnownEdges:
         """The edges from a candidate to the destination of one of `edges`."""
@@ -97,10 +121,11 @@ def rank_among(scores: Tensor, true_scores: Tensor, mask: np.ndarray, keys: np.n
     """Rank each of `true_scores` among its row of `scores`, except where `mask` is true. `keys` draw the negatives."""
     scores.masked_fill_(torch.from_numpy(mask).to(scores.device), -torch.inf)
     margin = TIE * true_scores.abs()
-    better = (scores > true_scores + margin).sum(1)
-    no_worse = (scores >= true_scores - margin).sum(1)
+    flags = torch.empty_like(scores)  # of floats, which are summed several times faster than booleans
+    better = torch.gt(scores, true_scores + margin, out=flags).sum(1)
+    no_worse = torch.ge(scores, true_scores - margin, out=flags).sum(1)
     # A tie counts half, or a model that scores everything alike would rank first.
-    ranks = 1 + (better + no_worse).cpu().numpy() / 2
+    ranks = 1 + (better + no_worse).cpu().numpy().astype(np.float64) / 2
 
     bits = np.stack([mix_each(stream(Purpose.NEGATIVES, turn), keys) for turn in range(_TRIES)], 1)
     tries = bits % mask.shape[1]

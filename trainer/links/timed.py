@@ -19,6 +19,7 @@ from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 
 TIMED_CANDIDATES = 10  # each needs a sample of its own
+_EDGES_AT_ONCE = 1 << 15
 # The time by which samples find an edge. For a date that is the day's end, whereas as a seed it has the day's start.
 _KNOWN_FROM = Table(TableName("edge_time"), np.dtype(np.int64), ())
 
@@ -49,7 +50,7 @@ class TimedLinkEvaluator(LinkEvaluator):
             return metrics | recommender.measure(edges, embed, self._decoder)
 
     def _rank(self, edges: SeedBatch) -> Iterator[Ranked]:
-        candidates = draw_destinations(self._client, edges, self._candidate_count, stream(Purpose.CANDIDATES, 0))
+        candidates = self._candidates(edges)
         assert edges.draw_keys is not None
         asked = replace(edges, nodes=np.concatenate([edges.nodes, candidates], 1))
         for span, rows in self._inference.outputs(asked, self._decoder.width):
@@ -60,6 +61,21 @@ class TimedLinkEvaluator(LinkEvaluator):
             if self._decoder.relations is None:  # a dot product always favours the node itself
                 mask |= candidates[span] == some.src[:, None]
             yield rank_among(scores[:, 1:], scores[:, :1], mask, edges.draw_keys[span])
+
+    def _rank_by_popularity(self, edges: SeedBatch) -> Iterator[Ranked]:
+        """A node's score is its number of in-edges of the target's types, from before the edge's time."""
+        query = replace(of_types(self._client, self._plan.edge_types), timed=True)
+        for start in range(0, len(edges), _EDGES_AT_ONCE):
+            some = edges[start : start + _EDGES_AT_ONCE]
+            assert some.times is not None and some.draw_keys is not None
+            candidates = self._candidates(some)
+            nodes = np.column_stack([some.dst, candidates])
+            degrees = self._client.degrees(nodes.ravel(), query, np.repeat(some.times, nodes.shape[1]))
+            scores = torch.from_numpy(degrees.reshape(nodes.shape)).float()
+            yield rank_among(scores[:, 1:], scores[:, :1], self._are_true_too(some, candidates), some.draw_keys)
+
+    def _candidates(self, edges: SeedBatch) -> np.ndarray:
+        return draw_destinations(self._client, edges, self._candidate_count, stream(Purpose.CANDIDATES, 0))
 
     def _are_true_too(self, edges: SeedBatch, candidates: np.ndarray) -> np.ndarray:
         """For each edge and each of its candidates: whether the source has such an edge to it at that very time."""

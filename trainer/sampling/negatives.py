@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from graphshard.common.arrays import map_array, save_array
-from graphshard.common.compiled.hashing import mix
+from graphshard.common.compiled.hashing import mix, mix_each, shuffled_range
 from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.store.manifest import View
 from graphshard.server.client import GraphClient
@@ -15,12 +15,26 @@ from graphshard.server.tables import Table, degree_table, id_table
 from graphshard.trainer.config.settings import NegativeSource
 from graphshard.trainer.runtime.host_files import made_once
 from graphshard.trainer.runtime.placement import Placement
+from graphshard.trainer.sampling.neighbourhood import distinct
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 
 SOURCE = 0
 DESTINATION = 1
 _NODES_AT_ONCE = 1 << 22
 _KEY_BITS = 47  # an edge type and an edge's key fit in one int64
+
+
+@dataclass(frozen=True)
+class SharedNegatives:
+    """Distinct nodes of one type, which are the negatives of every edge of a step that has such a node at its end.
+
+    Attributes:
+        log_weights: For each, the logarithm of how many nodes it stands for. With these added to their scores, a
+            softmax over the negatives estimates the one over all nodes of the type.
+    """
+
+    nodes: np.ndarray
+    log_weights: np.ndarray
 
 
 class NodeDistribution(Protocol):
@@ -33,6 +47,9 @@ class NodeDistribution(Protocol):
             bits: A random number for each draw, in the same shape.
             step_edges: All edges of the step, `edges` among them.
         """
+
+    def shared(self, node_type: int, count: int, state: int, step_edges: SeedBatch) -> SharedNegatives:
+        """At most `count` negatives of this type, for all of `step_edges`."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +115,13 @@ class Uniform:
         starts = self.population.starts
         return self.population.nodes(starts[types] + bits % np.diff(starts)[types])
 
+    def shared(self, node_type: int, count: int, state: int, step_edges: SeedBatch) -> SharedNegatives:
+        first, stop = self.population.starts[node_type : node_type + 2].tolist()
+        size = stop - first
+        count = min(count, size)
+        nodes = self.population.nodes(first + shuffled_range(state, size, 0, count))
+        return SharedNegatives(nodes, np.full(count, np.log(size / count)))
+
 
 class ByDegree:
     """A node's chance is in proportion to 1 plus its number of training edges."""
@@ -112,6 +136,13 @@ class ByDegree:
         type_starts = self._sums[self._population.starts]
         points = type_starts[types] + bits % np.diff(type_starts)[types]
         return self._population.nodes(np.searchsorted(self._sums, points, side="right") - 1)
+
+    def shared(self, node_type: int, count: int, state: int, step_edges: SeedBatch) -> SharedNegatives:
+        low, high = self._sums[self._population.starts[node_type : node_type + 2]]
+        points = low + mix_each(state, np.arange(count)) % (high - low)
+        numbers, draws = np.unique(np.searchsorted(self._sums, points, side="right") - 1, return_counts=True)
+        chances = (self._sums[numbers + 1] - self._sums[numbers]) / (high - low)
+        return SharedNegatives(self._population.nodes(numbers), np.log(draws / (count * chances)))
 
     def _write_sums(self, folder: Path) -> None:
         """Write the running sum of the nodes' weights, in the order of their numbers."""
@@ -128,7 +159,7 @@ class ByDegree:
 class FromBatch:
     """That end of another edge of the step, of the same type. An edge that is alone of its type uses `fallback`."""
 
-    fallback: NodeDistribution
+    fallback: Uniform
 
     def draw(self, edges: SeedBatch, ends: np.ndarray, bits: np.ndarray, step_edges: SeedBatch) -> np.ndarray:
         others = step_edges[np.argsort(_type_and_key(step_edges))]
@@ -143,6 +174,15 @@ class FromBatch:
         is_alone = choices < 1
         nodes[is_alone] = self.fallback.draw(edges[is_alone], ends[is_alone], bits[is_alone], step_edges)
         return nodes
+
+    def shared(self, node_type: int, count: int, state: int, step_edges: SeedBatch) -> SharedNegatives:
+        manifest = self.fallback.population.client.manifest
+        edges = step_edges[np.argsort(_type_and_key(step_edges))]
+        ends = edges.nodes[manifest.end_types[edges.types] == node_type]
+        nodes, _ = distinct(ends[shuffled_range(state, len(ends), 0, len(ends))], manifest.num_nodes)
+        if len(nodes) < 2:
+            return self.fallback.shared(node_type, count, state, step_edges)
+        return SharedNegatives(nodes[:count], np.zeros(min(len(nodes), count)))
 
 
 def _type_and_key(edges: SeedBatch) -> np.ndarray:

@@ -1,0 +1,70 @@
+"""A link model in which every node has a learned vector, as in matrix factorisation and knowledge graph embeddings."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from graphshard.trainer.config.plan import RunPlan
+from graphshard.trainer.config.settings import ALL, TrainConfig
+from graphshard.trainer.features.embeddings import embedding_width
+from graphshard.trainer.loaders.subgraph import Block, Subgraph
+from graphshard.trainer.models.encoder import Inputs
+from graphshard.trainer.models.layer import Collected, Layer
+from graphshard.trainer.models.ops import segment_sum
+from graphshard.trainer.models.stack import Stack
+
+
+class Embedding(Stack):
+    """A node's learned vector, plus a linear map of any features. With a hop, plus its neighbours' pooled vectors.
+
+    A node then has two vectors, side by side in its row: its own, and the one that it gives to its neighbours.
+    """
+
+    def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
+        super().__init__(plan, widths, outputs)
+        config = plan.config
+        self._featured = [kind.name for kind in plan.graph.vertex_types if kind.features]
+        for name in self._featured:
+            entry = nn.Linear(self.widths[name], embedding_width(config), bias=False)
+            nn.init.zeros_(entry.weight)
+            self.entries.append(entry)
+        if config.fanout:
+            self.set_layers([Pooling(outputs, _largest_count(config))], plan)
+
+    def enter(self, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
+        """`h` has the learned rows of every node type."""
+        assert isinstance(h, dict)
+        rows = dict(h)
+        for name, entry in zip(self._featured, self.entries, strict=True):
+            # At an L1 norm of 1, a step moves this term no further than it moves a learned vector.
+            rows[name] = rows[name] + entry(F.normalize(subgraph.features[name], p=1))
+        return subgraph.joined(rows, len(subgraph.nodes))
+
+
+class Pooling(Layer):
+    """The first half of a node's row, plus the sum of its n neighbours' second halves over the root of n, as in SVD++.
+
+    Evaluation may take more neighbours than the `most` that training draws. Their mean is then scaled as that many's.
+    """
+
+    def __init__(self, width: int, most: float) -> None:
+        super().__init__()
+        self._width = width
+        self._most = most
+
+    def collect(self, block: Block, h: Tensor) -> Collected:
+        return segment_sum(h[:, self._width :], block.src, block.indptr), block.indptr.diff()
+
+    def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
+        total, count = collected
+        count = count.clamp(min=1).to(total.dtype)
+        scale = count.clamp(max=self._most).sqrt() / count
+        return own[:, : self._width] + total * scale[:, None]
+
+
+def _largest_count(config: TrainConfig) -> float:
+    """The most neighbours of one edge type that training draws."""
+    (hop,) = config.fanout
+    counts = list(hop.values()) if isinstance(hop, dict) else [hop]
+    return math.inf if ALL in counts else max(*counts, 1)
