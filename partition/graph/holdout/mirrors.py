@@ -50,6 +50,27 @@ def with_mirrors(numbering: EdgeTypes, tables: list[EdgeRows], test_from: int | 
 
     A type that is little but the reverse of another becomes its `reverse_of`. Rows from `test_from` on have no say.
     """
+    grouped = _with_groups(numbering, tables, test_from, work)
+    return replace(grouped, facts=_fact_types(grouped, tables))
+
+
+def _fact_types(numbering: EdgeTypes, tables: list[EdgeRows]) -> tuple[int, ...]:
+    """The relations of knowledge graphs, except those that mirror another or have a reverse among the given rows.
+
+    There a to b and b to a are two facts, and the user has given each its split. In any other table, both directions
+    of a pair may well be one tie that is stored twice.
+    """
+    given = np.concatenate([np.empty(0, np.int64), *numbering.forward])
+    is_alone = np.bincount(numbering.group[given], minlength=len(numbering.types))[numbering.group] == 1
+    facts = []
+    for table, forward in zip(tables, numbering.forward, strict=True):
+        is_plain = not (table.spec.undirected or table.times or table.labels)
+        if len(table.relations) > 1 and table.has_given_split and is_plain:
+            facts += forward[is_alone[forward]].tolist()
+    return tuple(facts)
+
+
+def _with_groups(numbering: EdgeTypes, tables: list[EdgeRows], test_from: int | None, work: Work) -> EdgeTypes:
     types = numbering.types
     ends = Counter(frozenset((kind.src, kind.dst)) for kind in types if kind.reverse_of is None)
     if max(ends.values(), default=0) < 2:
