@@ -19,14 +19,6 @@ FetchFeatures = Callable[[int, np.ndarray], np.ndarray]  # from a node type and 
 
 
 @dataclass(frozen=True)
-class Column:
-    """A value of each event: the feature at `position` or, with `equals`, whether the feature is that number."""
-
-    position: int
-    equals: int | None = None
-
-
-@dataclass(frozen=True)
 class TimelineSpec:
     """Which in-edges are a timeline's events. Its edge types share their table and the types of their ends."""
 
@@ -34,8 +26,8 @@ class TimelineSpec:
     view: View
     weighted: bool  # leave out edges of weight 0
     day: int  # in ticks
-    edge_columns: tuple[Column, ...] = ()
-    source_columns: tuple[Column, ...] = ()  # of the row at the edge's other end
+    edge_columns: tuple[int, ...] = ()  # positions in a row of features
+    source_columns: tuple[int, ...] = ()  # of the row at the edge's other end
     by_partner: bool = False
 
     @property
@@ -108,13 +100,8 @@ def _append_sums(
         values = [np.empty((len(some), 0))]
         if spec.edge_columns:
             rows = part[f"edge_features-{kind.edge_set}"][part["edge_row"][some]]
-            values += [_values(rows, column) for column in spec.edge_columns]
+            values.append(rows[:, spec.edge_columns])
         if spec.source_columns:
             rows = fetch(kind.src, part["src"][some].astype(np.int64))
-            values += [_values(rows, column) for column in spec.source_columns]
-        sums.append(running_sums(np.column_stack(values), is_head[start : start + step], total))
-
-
-def _values(rows: np.ndarray, column: Column) -> np.ndarray:
-    features = rows[:, column.position]
-    return features if column.equals is None else features == column.equals
+            values.append(rows[:, spec.source_columns])
+        sums.append(running_sums(np.ascontiguousarray(np.hstack(values)), is_head[start : start + step], total))

@@ -2,46 +2,41 @@
 
 import numpy as np
 
-from graphshard.partition.store.encoders import Encoder
 from graphshard.partition.store.manifest import UNKNOWN_MARK, Features, Labels
-from graphshard.server.kernels.timelines import Column
 
 MOST_COLUMNS = 24  # of a table. Each takes 8 bytes of scratch space for each edge
 _MOST_CATEGORIES = 8  # of a column whose values each get their share
 
 
-def numeric_columns(features: Features | None, prefix: str = "") -> dict[str, Column]:
-    """By name: a table's numbers, then its flags of missing values, then its few-valued categories, as many as fit.
+def numeric_columns(features: Features | None, prefix: str = "") -> dict[str, int]:
+    """By name, the positions of a table's numbers, then of their further features, then of its small categories.
 
-    A vector that is wider than the limit, such as an embedding, has no means.
+    Those past the limit are left out. A vector that is wider than the limit, such as an embedding, has no means.
     """
     if features is None:
         return {}
     columns = features.columns or [("feature", features.width)]
     encoders = [None] * (len(columns) - len(features.encoders)) + list(features.encoders)
     numbers = {}
-    flags = {}
-    shares: dict[str, Column] = {}
+    further = {}
+    shares = {}
     start = 0
     for (name, width), encoder in zip(columns, encoders, strict=True):
         if encoder is None and width == 1:
-            numbers[name] = Column(start)
+            numbers[name] = start
         elif encoder is None and width <= MOST_COLUMNS:
-            numbers |= {f"{name}[{i}]": Column(start + i) for i in range(width)}
+            numbers |= {f"{name}[{i}]": start + i for i in range(width)}
         elif encoder and encoder.kind in ("number", "boolean"):
-            numbers[encoder.column] = Column(start)
+            numbers[encoder.column] = start
+            if encoder.quantiles:
+                further[f"{encoder.column} as a normal score"] = start + 1
             if encoder.flags_missing:
-                flags[f"{encoder.column} is missing"] = Column(start + width - 1)
+                further[f"{encoder.column} is missing"] = start + width - 1
         elif encoder and encoder.kind == "category" and len(encoder.values) <= _MOST_CATEGORIES:
-            shares |= _shares(encoder, start)
+            shares |= {f"{encoder.column} = {value}": start + i for i, value in enumerate(encoder.values)}
         start += width
-    chosen = list((numbers | flags | shares).items())[:MOST_COLUMNS]
-    return {prefix + name: column for name, column in chosen}
-
-
-def _shares(encoder: Encoder, start: int) -> dict[str, Column]:
-    """For each value of a category whose features begin at `start`: whether a row has it."""
-    return {f"{encoder.column} = {value}": Column(start + i) for i, value in enumerate(encoder.values)}
+    chosen = list((numbers | further | shares).items())[:MOST_COLUMNS]
+    return {prefix + name: position for name, position in chosen}
 
 
 def label_columns(labels: Labels) -> list[str]:
