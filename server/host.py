@@ -130,10 +130,11 @@ class HostParts:
             return self._timelines[key]
 
     def _check(self, nodes: np.ndarray, query: Query, before: np.ndarray) -> None:
-        if query.timed and not (self.manifest.clock and query.details and len(before) == len(nodes)):
+        has_times = self.manifest.clock or any(edge_set.ordered for edge_set in self.manifest.edge_sets)
+        if query.timed and not (has_times and query.details and len(before) == len(nodes)):
             raise BadRequest("a timed sample needs a graph with times, details, and a time for each node")
-        if (query.window or query.latest) and not query.timed:
-            raise BadRequest("only a timed sample has a window or latest edges")
+        if (query.window and not query.timed) or (query.latest and not has_times):
+            raise BadRequest("only a timed sample has a window, and only a graph with times has latest edges")
         if query.weighted and not any(edge_set.weighted for edge_set in self.manifest.edge_sets):
             raise BadRequest("this graph has no edge weights")
         if query.members and (query.details or query.undrawn or self.manifest.graph_type is None):

@@ -39,6 +39,14 @@ def has_timed_seeds(manifest: Manifest, config: TrainConfig) -> bool:
     return has_timed_labels(manifest, config) or are_timed(manifest, [labelled_type(manifest, config)], edges=False)
 
 
+def follows_order(manifest: Manifest, config: TrainConfig) -> bool:
+    """Whether a link model reads a source's latest edges, of which `--split-by source-time` has kept the order."""
+    if config.task != "link" or config.sampling != "latest":
+        return False
+    sets = manifest.set_of_type[list(choose_edge_types(manifest, config.target))]
+    return all(manifest.edge_sets[index].ordered for index in sets)
+
+
 def require_times(manifest: Manifest, timed: bool, ignore_time: bool, switch: str = "--ignore-time") -> None:
     """Refuse seeds without times in a graph with times, unless the user has set `switch`, here `ignore_time`."""
     if timed and ignore_time:
@@ -115,7 +123,12 @@ def history_settings(config: TrainConfig, graph: Manifest) -> dict[str, Any]:
 def check_times(config: TrainConfig, graph: Manifest) -> None:
     """Refuse the settings of a new run that need times and have none, or that would let seeds see their future."""
     timed = has_timed_seeds(graph, config)
-    window_ticks(graph, timed, config.sampling, config.window)
+    is_in_order = follows_order(graph, config)
+    window_ticks(graph, timed, "uniform" if is_in_order else config.sampling, config.window)
+    if is_in_order and not (config.shared_negatives and len(config.fanout) == 1):
+        raise InputError("After --split-by source-time, --sampling latest needs --shared-negatives and one hop.")
+    if timed and config.shared_negatives:
+        raise InputError("Each edge with a time has negatives of its own time. Leave out --shared-negatives.")
     require_times(graph, timed, config.ignore_time)
 
 

@@ -13,6 +13,7 @@ from graphshard.trainer.loaders.batch import Batch
 from graphshard.trainer.loaders.remote_sums import RemoteSums
 from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.sampling.negatives import SharedNegatives
 from graphshard.trainer.sampling.neighbourhood import Excluded, Neighbourhood
 from graphshard.trainer.sampling.sampler import RandomKey
 from graphshard.trainer.sampling.seed_batch import SeedBatch
@@ -37,6 +38,7 @@ class MiniBatch:
 
     # Filled on the host, up to several steps ahead.
     step_edges: SeedBatch = _UNSET  # the seed edges that count as this step's; see `add_step_edges`
+    shared_negatives: dict[int, SharedNegatives] = _UNSET  # by node type, if all seed edges have the same
     excluded: Excluded | None = None  # edges to leave out of the sample
     roots: np.ndarray = _UNSET  # the distinct nodes to sample from
     root_times: np.ndarray | None = None

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.plan import RunPlan
+from graphshard.trainer.config.times import follows_order
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.history.labels import EarlierLabels
 from graphshard.trainer.history.layout import history_layout
@@ -15,7 +16,7 @@ from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.targets.base import Target
 from graphshard.trainer.targets.edge import EdgeTarget
 from graphshard.trainer.targets.graph import GraphTarget
-from graphshard.trainer.targets.link import LinkTarget, PairSettings
+from graphshard.trainer.targets.link import LinkTarget, PairSettings, SeenInOrder
 from graphshard.trainer.targets.node import NodeTarget
 from graphshard.trainer.targets.times import SeedTimes, edge_times, in_time, listed_times, node_times
 
@@ -43,7 +44,7 @@ def make_target(
     seen = _seen_graph(plan, features, times, history)
     if config.task == "edge":
         return EdgeTarget(features, plan.edge_types, seen, times)
-    pairs = PairSettings(config.negatives, config.negatives_from, excludes_seeds=config.exclude_targets != "none")
+    pairs = PairSettings.of(config, follows_order(plan.graph, config))
     return LinkTarget(features, plan.edge_types, seen, times, pairs)
 
 
@@ -91,4 +92,6 @@ def _seen_graph(plan: RunPlan, features: FeatureStack, times: SeedTimes, history
         seen = SeenGraph.for_links(manifest, config.fanout, config.weighted, plan.graph)
     else:
         seen = SeenGraph.for_nodes(manifest, config.fanout, config.inductive, config.weighted, plan.graph)
+    if follows_order(plan.graph, config):
+        return SeenInOrder.of(seen, manifest)
     return in_time(seen, manifest, times, config.sampling, config.window, history)

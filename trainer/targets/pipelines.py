@@ -21,10 +21,11 @@ from graphshard.trainer.sampling.sampler import NeighbourSampler, Sampler
 from graphshard.trainer.sampling.seed_order import SeedOrder
 from graphshard.trainer.targets.base import Target
 from graphshard.trainer.targets.graph import GraphTarget
-from graphshard.trainer.targets.link import LinkTarget
+from graphshard.trainer.targets.link import LinkTarget, SamplerInOrder
 from graphshard.trainer.targets.times import history_reader
 
 _BYTES_PER_PAIR = 128  # of its index arrays alone
+_BYTES_PER_SCORE = 8  # of an edge against a shared negative, at both ends
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,13 @@ def training_pipeline(
         listed.append(partial(time_stages.add_times, with_times=target.times.of_seeds))
     if isinstance(target, LinkTarget):
         listed.append(partial(stages.add_step_edges, order=order))
-        listed.append(partial(stages.add_negatives, sampler=_pair_sampler(target, order, settings)))
+        listed.append(_negative_stage(target, order, settings))
     if excludes:
         listed.append(partial(stages.exclude_step_edges, manifest=target.client.manifest))
-    listed.append(_root_stage(target))
+    if isinstance(target, LinkTarget) and target.pairs.in_order:
+        listed.append(target.find_roots_in_order)
+    else:
+        listed.append(_root_stage(target))
     listed.append(partial(stages.sample_neighbours, sampler=sampler))
     if sums:
         listed.append(partial(stages.choose_remote_sums, assembler=assembler))
@@ -144,6 +148,8 @@ def _training_sampler(
 ) -> Sampler:
     if not queries:
         return _host_sampler(target, queries)
+    if isinstance(target, LinkTarget) and target.pairs.in_order:
+        return SamplerInOrder(target.client, queries[0])
     if settings.on_device:
         return DeviceSampler(target.client, queries, assembler.mover.device)
     if settings.sampling == "labor":
@@ -156,6 +162,16 @@ def _host_sampler(target: Target, queries: list[Query], disjoint: bool = False) 
     if target.timed:
         return time_stages.TimedSampler(target.client, queries, disjoint)
     return NeighbourSampler(target.client, queries)
+
+
+def _negative_stage(target: LinkTarget, order: SeedOrder, settings: LoaderSettings) -> Stage:
+    pairs = target.pairs
+    if not pairs.shared_ends:
+        return partial(stages.add_negatives, sampler=_pair_sampler(target, order, settings))
+    scores = min(settings.batch_size, len(order)) * min(pairs.negatives, target.client.manifest.num_nodes)
+    require_memory(_BYTES_PER_SCORE * scores, "A batch's negatives", "Lower --negatives or --batch-size")
+    distribution = node_distribution(pairs.negatives_from, Population.everyone(target.client), target.placement)
+    return partial(target.add_shared_negatives, distribution=distribution)
 
 
 def _pair_sampler(target: LinkTarget, order: SeedOrder, settings: LoaderSettings) -> stages.PairSampler:
