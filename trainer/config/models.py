@@ -22,6 +22,7 @@ class ModelSpec:
         hops_per_layer: Given the `TrainConfig`, how many entries of --fanout one layer spans.
         reads_edge_types: Whether its weights depend on the graph's edge types.
         is_variational: Whether it outputs a mean and a variance, and so needs the variational decoder.
+        embeds_every_node: Whether it learns a vector for each node, even for one that has features.
         task: The only task that it can learn, if there is only one.
         defaults: Its own defaults of settings whose default otherwise depends on the task.
     """
@@ -33,6 +34,7 @@ class ModelSpec:
     hops_per_layer: Callable[[Any], int] = lambda config: 1
     reads_edge_types: bool = False
     is_variational: bool = False
+    embeds_every_node: bool = False
     task: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
@@ -60,6 +62,7 @@ MODELS = {
         exclusive=("bases", "blocks"),
         reads_edge_types=True,
     ),
+    "embedding": ModelSpec("embedding:Embedding", embeds_every_node=True, task="link"),
     "vgae": ModelSpec(
         "gcn:Gcn", is_variational=True, task="link", defaults={"exclude_targets": "none", "metric": "roc_auc"}
     ),

@@ -16,6 +16,7 @@ def make_inference(
 ) -> Inference:
     """By layer wherever seeds can share a node's outputs, which timed seeds and small graphs cannot."""
     output_types = list(range(len(scratch.client.manifest.vertex_types))) if plan.seeds_are_edges else target.types
-    if target.timed or plan.config.task == "graph":
+    # By layer, a node's input is either its features or its learned vector.
+    if target.timed or plan.config.task == "graph" or plan.model.embeds_every_node:
         return ByBatch(target, assembler, scratch, encoder, embeddings, output_types, plan.config.batch_size)
     return ByLayer(target, assembler, scratch, encoder, embeddings, output_types)

@@ -36,7 +36,7 @@ def make_encoder(plan: RunPlan, outputs: int, features: FeatureStack) -> Encoder
 
 
 def _stack_class(plan: RunPlan) -> type[Stack]:
-    if not plan.config.fanout:
+    if not plan.config.fanout and not plan.model.embeds_every_node:
         return NoHops
     named = plan.model.load()
     return named if issubclass(named, Stack) else LayerStack
