@@ -11,6 +11,8 @@ from graphshard.trainer.models.ops import mean_and_max, segment_sum
 
 MOST_FULL_RELATIONS = 32  # with more edge types than this, they share one matrix
 _COUNT_COLUMNS = 3
+# Maxima are large, and much alike for all nodes. At full size, Adam's steps on their weights would drown all else.
+MAXIMUM_SCALE = 0.2
 
 
 class Summary(NamedTuple):
@@ -73,10 +75,11 @@ class SummaryMap(nn.Module):
 
     def forward(self, summary: Summary, total: Tensor) -> Tensor:
         code = _count_code(summary)
+        weight = _with_damped_maximum(self.weight)
         runs = summary.runs
         if runs is None:
-            return torch.addmm(torch.addmm(total, summary.rows, self.weight[0]), code, self.counts[0])
-        matrices = torch.cat([self.weight, self.counts], 1).index_select(0, runs.types)
+            return torch.addmm(torch.addmm(total, summary.rows, weight[0]), code, self.counts[0])
+        matrices = torch.cat([weight, self.counts], 1).index_select(0, runs.types)
         if not runs.counts:
             # The weights still take part, or DDP would make the host wait to learn who used them.
             return total + matrices.sum().to(total.dtype)
@@ -91,7 +94,7 @@ class SharedSummaryMap(nn.Module):
     def __init__(self, inputs: int, outputs: int, edge_types: int) -> None:
         super().__init__()
         self.scales = nn.Parameter(1 + torch.randn(edge_types, 2 * inputs) / 2)
-        self.weight = nn.Parameter(_initial_matrices(1, inputs, outputs)[0])
+        self.weight = nn.Parameter(_initial_matrices(1, inputs, outputs))
         self.counts = nn.Parameter(_initial_count_weights(edge_types, outputs))
 
     def forward(self, summary: Summary, total: Tensor) -> Tensor:
@@ -103,7 +106,8 @@ class SharedSummaryMap(nn.Module):
         of_counts = (code[:, :, None] * self.counts.index_select(0, summary.types)).sum(1)
 
         summed = scaled.new_zeros((len(total), scaled.shape[1])).index_add(0, dst, scaled)
-        messages = (summed @ self.weight).to(of_counts.dtype).index_add(0, dst, of_counts)
+        messages = summed @ _with_damped_maximum(self.weight)[0]
+        messages = messages.to(of_counts.dtype).index_add(0, dst, of_counts)
         # A node of many relations must not drown its own row.
         relations = code.new_zeros(len(total)).index_add(0, dst, code[:, 0])
         return total + messages * relations.clamp(min=1).rsqrt()[:, None]
@@ -117,10 +121,15 @@ def _count_code(summary: Summary) -> Tensor:
     return torch.stack([is_present, count.log(), is_present / count], 1)
 
 
+def _with_damped_maximum(matrices: Tensor) -> Tensor:
+    of_mean, of_maximum = matrices.chunk(2, dim=1)
+    return torch.cat([of_mean, MAXIMUM_SCALE * of_maximum], 1)
+
+
 def _initial_matrices(edge_types: int, inputs: int, outputs: int) -> Tensor:
-    """The maximum's half starts at zero. It is much alike for all nodes, and would drown what sets them apart."""
+    """A mean starts with about the weight of the node's own row, and a maximum with none."""
     matrices = torch.zeros(edge_types, 2 * inputs, outputs)
-    bound = (3 / inputs / edge_types**0.5) ** 0.5
+    bound = (inputs * edge_types**0.5) ** -0.5
     matrices[:, :inputs].uniform_(-bound, bound)
     return matrices
 
