@@ -14,7 +14,7 @@ from graphshard.partition.store.manifest import Split
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import PredictConfig
-from graphshard.trainer.features.embeddings import EmbeddingTable
+from graphshard.trainer.features.embeddings import make_embeddings
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.inference.factory import make_inference
@@ -58,16 +58,13 @@ class Task(ABC):
         self.network = self._make_network().to(features.device, dtype)
         self.encoder = self.network.encoder
 
-        featureless = self.client.manifest.featureless_types
-        learned_types = [] if config.featureless == "degree" else featureless
-        self.embeddings = EmbeddingTable(
-            self.client, self.ranks, learned_types, config.hidden, config.lr, config.seed, dtype, features.device
-        )
+        self.embeddings = make_embeddings(config, self.client, self.ranks, dtype, features.device)
+        reads_degrees = config.featureless == "degree" and self.client.manifest.featureless_types
         self.needs = replace(
             self.encoder.needs,
             dtype=dtype,
             normalize_features=config.normalize_features,
-            degree_inputs=config.hidden if featureless and not learned_types else 0,
+            degree_inputs=config.hidden if reads_degrees else 0,
             alignment=alignment,
         )
         queries = target.evaluation_queries
@@ -123,7 +120,7 @@ class Task(ABC):
         return Loader(order, pipeline, self.features, batch_size, self.needs.least_seeds, on_step)
 
     def inputs(self, batch: Batch) -> Inputs:
-        """The batch's features, and learned rows for the node types that have none."""
+        """The batch's features, and in their place the learned rows of the node types that have some."""
         return {**batch.features, **self.embeddings.look_up(subgraph_of(batch).nodes)}
 
     def limit_validation(self, most: int) -> None:
