@@ -1,5 +1,6 @@
 #!/bin/bash
-# Runs `graphshard partition` with this script's arguments, on one node.
+# Runs `graphshard partition` with this script's arguments, on every node of the allocation.
+# After a failure or the time limit, submit it again: it goes on from the last finished stage.
 # Remove a # to switch a directive on.
 #SBATCH --job-name=graphshard-partition
 #SBATCH --nodes=1
@@ -14,4 +15,5 @@
 
 # Set-up lines go here, such as `module load` or `source .venv/bin/activate`.
 
+# No srun: graphshard starts its own step on each node.
 exec graphshard partition "$@"

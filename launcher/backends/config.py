@@ -23,22 +23,18 @@ def _check_budget(text: str) -> str:
 Budget = Annotated[str, AfterValidator(_check_budget)]
 
 
-class HostsConfig(Settings):
-    """How to reach the hosts, and what their servers need."""
+class Reach(Settings):
+    """How to reach the hosts."""
 
     local_hosts: int | None = Field(None, ge=1, le=256, description="Run this many hosts on this machine.")
     hosts: Path | None = Field(None, description="A file of ssh hosts, one [user@]host[:port] a line.")
-    interface: str | None = Field(None, description="The network interface for gRPC, gloo and NCCL.")
-    stage: Path | None = Field(None, description="Copy each host's own parts into this folder on it.")
-    scratch: Path | None = Field(None, description="A folder on each host for the cache and layer outputs.")
     timeout: float = Field(60, ge=1, le=86_400, description="Seconds within which a lost host or link is named.")
-    tls: bool = Field(False, description="Encrypt gRPC traffic, with a certificate made for the job.")
     ssh: str = Field("ssh", description="The ssh command, with any options of its own.")
     python: str | None = Field(None, description="The Python on the hosts. By default, this one's path.")
-    env: dict[str, str] = Field({}, description="NAME=VALUE for the servers and trainers.")
+    env: dict[str, str] = Field({}, description="NAME=VALUE for the processes on the hosts.")
 
     @model_validator(mode="after")
-    def _check(self) -> "HostsConfig":
+    def _check(self) -> "Reach":
         if self.local_hosts and self.hosts:
             raise ValueError("Give --local-hosts or --hosts, not both")
         if "ssh" in self.model_fields_set and not self.hosts:
@@ -48,6 +44,15 @@ class HostsConfig(Settings):
     def environment(self) -> dict[str, str]:
         """The variables to set on the hosts: --env, and the libraries' own, which ssh would not pass on."""
         return {**{name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}, **self.env}
+
+
+class HostsConfig(Reach):
+    """How to reach the hosts, and what their servers need."""
+
+    interface: str | None = Field(None, description="The network interface for gRPC, gloo and NCCL.")
+    stage: Path | None = Field(None, description="Copy each host's own parts into this folder on it.")
+    scratch: Path | None = Field(None, description="A folder on each host for the cache and layer outputs.")
+    tls: bool = Field(False, description="Encrypt gRPC traffic, with a certificate made for the job.")
 
 
 class ClusterConfig(HostsConfig):
@@ -95,15 +100,38 @@ class JobConfig(ClusterConfig):
         return self.model_copy(update={"env": {**found, **self.env}})
 
 
+class CutConfig(Reach):
+    """The CLUSTER flags of `partition`."""
+
+    interface: str | None = Field(None, description="The network interface for gloo.")
+    stage: Path | None = Field(None, description="Each host writes its parts here, and --out gets the manifest.")
+    max_restarts: int = Field(0, ge=0, description="Restarts from the last finished stage after a process dies.")
+
+    @property
+    def needs_an_agent(self) -> bool:
+        """Whether the flags ask for something that the launcher's own process cannot do, even on one host."""
+        return bool(self.stage or self.python or self.env or self.max_restarts)
+
+    def as_job(self) -> JobConfig:
+        return JobConfig(**self.model_dump(exclude_unset=True), device="cpu")
+
+
+class InspectConfig(Reach):
+    """The CLUSTER flags of `inspect`."""
+
+    stage: Path | None = Field(None, description="Check the hosts' copies in this folder.")
+
+
 @dataclass(frozen=True)
 class Host:
     name: str
     command: list[str]  # starts its agent
     is_local: bool = False
+    login: str | None = None  # its line in a hosts file
 
 
 class Backend(Protocol):
-    def __call__(self, config: HostsConfig, agent: list[str]) -> list[Host]:
+    def __call__(self, config: Reach, agent: list[str]) -> list[Host]:
         """Return the job's hosts, each with a command that runs `agent` there; [] if another back end is meant.
 
         The command must connect its standard input and output to the agent's, with no terminal between.

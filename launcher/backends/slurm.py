@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 from graphshard.errors import InputError
-from graphshard.launcher.backends.config import Host, HostsConfig
+from graphshard.launcher.backends.config import Host, Reach
 
 # srun takes these as options. They describe the whole job or its tasks, so a step of one task on one node would be
 # refused, or get one task's share. The last ones would alter the streams that carry the agent's messages.
@@ -18,7 +18,7 @@ _SRUN = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--kill-on-bad-exit=1",
 _SCONTROL_SECONDS = 60
 
 
-def slurm_hosts(config: HostsConfig, agent: list[str]) -> list[Host]:
+def slurm_hosts(config: Reach, agent: list[str]) -> list[Host]:
     if config.local_hosts or not {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"} <= os.environ.keys():
         return []
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:

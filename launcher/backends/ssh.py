@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graphshard.common.yaml_files import read_small_file
 from graphshard.errors import InputError
-from graphshard.launcher.backends.config import Host, HostsConfig
+from graphshard.launcher.backends.config import Host, Reach
 
 # DGL's second column is its own server's port, not ssh's. Ours need none, so it is ignored.
 _LINE = re.compile(r"(?:(?P<user>\w[\w.@\\-]*)@)?(?P<host>\w[\w.-]*)(?::(?P<port>\d{1,5}))?(?:\s+\d+)*", re.ASCII)
@@ -24,6 +24,10 @@ class Entry:
     def name(self) -> str:
         return self.host if self.port is None else f"{self.host}:{self.port}"
 
+    @property
+    def line(self) -> str:
+        return f"{self.user}@{self.name}" if self.user else self.name
+
     def ssh_options(self) -> list[str]:
         options = []
         if self.user:
@@ -31,6 +35,15 @@ class Entry:
         if self.port:
             options += ["-p", str(self.port)]
         return options
+
+
+def parse_entry(text: str, place: str) -> Entry:
+    match = _LINE.fullmatch(text)
+    if not match or not 0 < int(match["port"] or 22) < 65536:
+        raise InputError(
+            f"{place}: {text[:80]!r} is not a host. Write one [user@]host[:port] a line, by name or IPv4 address."
+        )
+    return Entry(match["host"], match["user"], int(match["port"]) if match["port"] else None)
 
 
 def read_hosts(path: Path) -> list[Entry]:
@@ -43,22 +56,19 @@ def read_hosts(path: Path) -> list[Entry]:
         text = line.partition("#")[0].strip()
         if not text:
             continue
-        match = _LINE.fullmatch(text)
-        if not match or not 0 < int(match["port"] or 22) < 65536:
-            raise InputError(
-                f"{path}, line {number}: {text[:80]!r} is not a host. Write one [user@]host[:port] a line, "
-                "by name or IPv4 address."
-            )
-        port = int(match["port"]) if match["port"] else None
-        entries.append(Entry(match["host"], match["user"], port))
+        entries.append(parse_entry(text, f"{path}, line {number}"))
     if not entries:
         raise InputError(f"{path} lists no hosts. Write one [user@]host[:port] a line.")
     return entries
 
 
-def ssh_hosts(config: HostsConfig, agent: list[str]) -> list[Host]:
+def ssh_hosts(config: Reach, agent: list[str]) -> list[Host]:
     if not config.hosts:
         return []
+    return over_ssh(read_hosts(config.hosts), config, agent)
+
+
+def over_ssh(entries: list[Entry], config: Reach, agent: list[str]) -> list[Host]:
     try:
         ssh = shlex.split(config.ssh)
     except ValueError as error:
@@ -71,6 +81,6 @@ def ssh_hosts(config: HostsConfig, agent: list[str]) -> list[Host]:
     # No terminal, no prompts and no escapes: the connection carries messages.
     ssh += ["-T", "-e", "none", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={max(1, int(config.timeout / 2))}"]
     return [
-        Host(entry.name, [*ssh, *entry.ssh_options(), "--", entry.host, "exec " + shlex.join(agent)])
-        for entry in read_hosts(config.hosts)
+        Host(entry.name, [*ssh, *entry.ssh_options(), "--", entry.host, "exec " + shlex.join(agent)], login=entry.line)
+        for entry in entries
     ]

@@ -15,7 +15,8 @@ from graphshard.launcher.job.program import Program
 from graphshard.launcher.job.runner import run_job
 from graphshard.launcher.job.servers import Graph
 from graphshard.launcher.protocol.messages import RunSelfTest
-from graphshard.partition.api import partition_graph
+from graphshard.partition import pipeline
+from graphshard.partition.config.options import AllOptions
 from graphshard.partition.synthetic import write_small_graphs
 from graphshard.trainer.config.plan import plan_run
 from graphshard.trainer.config.settings import TrainConfig
@@ -39,8 +40,8 @@ def run_self_test(cluster: ClusterConfig, report: dict[str, Any]) -> list[str]:
     with tempfile.TemporaryDirectory(prefix="graphshard-self-test-") as name:
         folder = Path(name)
         source = write_small_graphs(folder / "graph", max(_LEAST_GRAPHS, hosts))
-        with warnings.catch_warnings(action="ignore"):  # remarks on a graph that is not the user's
-            partition_graph(source, parts=hosts, out=folder / "parts", split="0.6,0.2,0.2", edge_split="0.8,0.1,0.1")
+        options = AllOptions.model_validate({"parts": hosts, "split": "0.6,0.2,0.2", "edge_split": "0.8,0.1,0.1"})
+        pipeline.partition(source, folder / "parts", options)
         graph = Graph.at(folder / "parts")
         cases = {name: _settings_of(case, graph) for name, case in _CASES.items()}
 

@@ -11,6 +11,7 @@ import time
 import traceback
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,11 @@ from graphshard.launcher.host.trainer_keeper import TrainerKeeper
 from graphshard.launcher.protocol import messages
 from graphshard.launcher.protocol.channel import PATIENCE
 from graphshard.launcher.protocol.spawn import parent_channel
+from graphshard.errors import InputError
+from graphshard.partition.store.holders import folder_with
+from graphshard.partition.store.manifest import read_manifest
+from graphshard.partition.store.verify import REMEDY, check_contents, read_range
+from graphshard.server.rpc.peer import describe_parts
 
 _KILL_SECONDS = 10
 
@@ -59,6 +65,10 @@ class Agent(HostServer):
                     os.chdir(order.cwd)
             case messages.Start():
                 self._start_trainers(order)
+            case messages.Locate():
+                self._in_background(partial(_locate, order), self._send)
+            case messages.Fetch():
+                self._send(messages.FileChunk(name=order.path.name, data=read_range(order.path, order.offset, order.size)))
             case messages.StoreReply() if self._trainers:
                 self._trainers.reply(order)
             case messages.Stop() if self._trainers:
@@ -85,6 +95,17 @@ class Agent(HostServer):
         for name, text in files.items():
             (folder / Path(name).name).write_bytes(text.encode("latin-1"))
         return folder
+
+
+def _locate(order: messages.Locate) -> messages.Located:
+    folder = folder_with(order.folders, order.fingerprint, order.parts)
+    if not folder:
+        raise InputError(f"{order.folders[-1]} lacks {describe_parts(order.parts)} of this graph. {REMEDY}")
+    if order.verify:
+        manifest = read_manifest(folder, order.fingerprint)
+        for part in order.parts:
+            check_contents(folder, manifest, part, reread=True)
+    return messages.Located(folder=folder)
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from graphshard.common.mailbox import Mailbox
 from graphshard.common.messages import Message
 from graphshard.errors import ClusterError, GraphshardError, InputError
 from graphshard.launcher.host import probe
-from graphshard.launcher.host.server_keeper import HealthWatch, ServerKeeper, check_parts, reserve_port
+from graphshard.launcher.host.server_keeper import HealthWatch, ServerKeeper, reserve_port, with_checked_parts
 from graphshard.launcher.host.staged_folder import StagedFolder
 from graphshard.launcher.protocol import messages
 from graphshard.launcher.protocol.channel import PATIENCE
@@ -93,11 +93,12 @@ class HostServer:
                 self._send(probe.libraries())
             case messages.Offer():
                 folder = order.folder or self._temporary_folder(None)
-                self._in_background(partial(StagedFolder, folder, order.files), self._ask_for_missing_files)
+                open_folder = partial(StagedFolder, folder, order.files, order.nearby)
+                self._in_background(open_folder, self._ask_for_missing_files)
             case messages.Serve():
                 parts_folder = self._staged.root if self._staged else order.parts_folder
                 serve = order.model_copy(update={"parts_folder": parts_folder})
-                self._in_background(partial(check_parts, serve), lambda _: self._serve(serve))
+                self._in_background(partial(with_checked_parts, serve), self._serve)
             case messages.Link():
                 self._watch_peers(order)
 

@@ -18,7 +18,8 @@ from graphshard.launcher.protocol.messages import Failed, Listening, Output, Pro
 from graphshard.launcher.protocol.spawn import Child, spawn
 from graphshard.partition.store.manifest import read_manifest
 from graphshard.partition.store.verify import check_contents
-from graphshard.server.rpc.peer import Endpoint, Peer
+from graphshard.server.rpc.peer import Endpoint, Peer, describe_parts
+from graphshard.partition.store.holders import folder_with, where_to_find
 from graphshard.server.rpc.wire import Credentials
 from graphshard.trainer.run.events import Notice
 
@@ -74,11 +75,17 @@ def reserve_port(ip: str, port: int = 0) -> socket.socket:
     return holder
 
 
-def check_parts(order: Serve) -> None:
-    """Raise unless this host has intact copies of the parts that it is to serve."""
+def with_checked_parts(order: Serve) -> Serve:
+    """The order, with the folder in which this host has intact copies of its parts. Raises if it has none."""
     folder = order.parts_folder
     if not folder:
-        return
+        return order
+    if order.holders:
+        folder = folder_with([folder, order.holders.folder], order.fingerprint, order.parts)
+        if not folder:
+            remedy = where_to_find(order.holders, order.parts) if order.parts else "Give --stage DIR."
+            wanted = describe_parts(order.parts) if order.parts else "the manifest"
+            raise InputError(f"It needs {wanted} of {order.parts_folder}. {remedy}")
     if not folder.is_dir():
         raise InputError(
             f"{folder} is not there. Put it on a shared disk, or copy the parts; except under torchrun, --stage DIR "
@@ -87,6 +94,7 @@ def check_parts(order: Serve) -> None:
     manifest = read_manifest(folder, order.fingerprint)
     for part in order.parts:
         check_contents(folder, manifest, part)
+    return order.model_copy(update={"parts_folder": folder})
 
 
 class ServerKeeper:

@@ -1,7 +1,10 @@
 """Receives the parts that `--stage` sends to this host."""
 
 import hashlib
+import os
 import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from graphshard.common.files import partial_name, publish, write_error
@@ -15,7 +18,8 @@ from graphshard.partition.store.verify import is_intact
 class StagedFolder:
     """This host's copy of its parts. A file gets its final name only once its checksum is right."""
 
-    def __init__(self, folder: Path, offer: dict[str, tuple[int, str]]) -> None:
+    def __init__(self, folder: Path, offer: dict[str, tuple[int, str]], nearby: Sequence[Path] = ()) -> None:
+        """Files that this host has in the folders `nearby` are taken from there."""
         root = folder.expanduser().absolute()
         self.root = root
         self._offer = offer
@@ -27,10 +31,25 @@ class StagedFolder:
             root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot write in {root}: {error.strerror}. Choose another --stage.") from None
+        self.missing = [name for name in self.missing if not self._take(name, nearby, os.link)]
         needed = sum(offer[name][0] for name in self.missing)
         free = shutil.disk_usage(root).free
         if needed > free:
             raise InputError(f"Its parts need {format_size(needed)}, and {root} has {format_size(free)} free.")
+        self.missing = [name for name in self.missing if not self._take(name, nearby, shutil.copyfile)]
+
+    def _take(self, name: str, nearby: Sequence[Path], copy: Callable[[Path, Path], object]) -> bool:
+        """Try to get a file from this host's own disks. Returns whether it is now in place."""
+        path = self.root / name
+        for folder in nearby:
+            source = folder.expanduser() / name
+            with suppress(OSError):  # then it is sent
+                if _is_there(source, *self._offer[name]):
+                    path.parent.mkdir(exist_ok=True)
+                    copy(source, partial_name(path))
+                    publish(partial_name(path), path)
+                    return True
+        return False
 
     def receive(self, message: FileChunk) -> None:
         """Append a chunk to its file. Files arrive one after another."""

@@ -38,7 +38,7 @@ class TrainerLink:
 
     def __init__(self, send: Callable[[Message], object]) -> None:
         self.stop_requested = threading.Event()
-        self._send = send
+        self.send = send
         self._replies: Mailbox[Message | GraphshardError] = Mailbox()
         self._one_request = threading.Lock()
 
@@ -61,13 +61,13 @@ class TrainerLink:
         from graphshard.trainer.components import Components
 
         ranks, device = _join_ranks(replace(order.placement, local_rank=local_rank), store)
-        self._send(messages.Joined(rank=ranks.rank))
-        supervisor = supervisor_of(order, ranks.rank, self._ask, self._send, self.stop_requested)
+        self.send(messages.Joined(rank=ranks.rank))
+        supervisor = supervisor_of(order, ranks.rank, self.ask, self.send, self.stop_requested)
         return Components(ranks, supervisor, device)
 
-    def _ask(self, request: messages.StoreRequest) -> messages.StoreReply:
+    def ask(self, request: messages.StoreRequest | messages.CutPrepared) -> messages.StoreReply:
         with self._one_request:
-            self._send(request)
+            self.send(request)
             return self._await(messages.StoreReply)
 
     def _await(self, kind: type[Reply]) -> Reply:

@@ -1,10 +1,11 @@
-"""A trainer's process under an agent: joins the job, runs its program, and reports how that ended."""
+"""A trainer's or a cut's process under an agent: joins the job, runs its program, and reports how that ended."""
 
 import gc
 import os
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from graphshard.common.lifetime import die_with_parent
@@ -63,6 +64,43 @@ def _leave(store: "TCPStore", rank: int, world_size: int) -> None:
             store.wait([f"graphshard/left/{other}" for other in range(world_size)])
 
 
+@contextmanager
+def _reporting_failure(order: messages.Start, channel: Channel) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        sys.stdout.flush()
+        host = order.placement.endpoints[order.placement.host].host
+        channel.send(describe_failure(error, int(os.environ["RANK"]), host, order.is_script))
+        # Stay until the agent ends the job, so that the other ranks raise no errors of their own.
+        threading.Event().wait(REPLY_SECONDS)
+        os._exit(1)
+
+
+def _train(order: messages.Start, channel: Channel, link: TrainerLink, listener: list[int]) -> None:
+    rank = int(os.environ["RANK"])
+    with _reporting_failure(order, channel):
+        store = _open_store(order, *listener)  # imports torch, so that a failure there is reported
+        components = link.join(order, int(os.environ["LOCAL_RANK"]))
+        gc.freeze()
+        gc.enable()
+        exit_code = run_program(components, order.program)
+    channel.send(messages.Exit(rank=rank, code=exit_code)).wait(REPLY_SECONDS)
+    components.client.close()
+    _leave(store, rank, order.placement.world_size)
+
+
+def _cut(order: messages.Start, channel: Channel, link: TrainerLink, listener: list[int]) -> None:
+    with _reporting_failure(order, channel):
+        from graphshard.launcher.host.cut_worker import cut
+
+        store = _open_store(order, *listener) if order.placement.world_size > 1 else None
+        gc.freeze()
+        gc.enable()
+        cut(order, link, store)
+    channel.send(messages.Exit(rank=order.placement.rank, code=0)).wait(REPLY_SECONDS)
+
+
 def main() -> None:
     agent, control, *listener = map(int, sys.argv[1:])
     die_with_parent(agent)
@@ -72,26 +110,10 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     channel, link = _connect(control)
     order = link.await_start()
-    rank = int(os.environ["RANK"])
-    placement = order.placement
-
-    try:
-        store = _open_store(order, *listener)  # imports torch, so that a failure there is reported
-        components = link.join(order, int(os.environ["LOCAL_RANK"]))
-        gc.freeze()
-        gc.enable()
-        exit_code = run_program(components, order.program)
-    except BaseException as error:
-        sys.stdout.flush()
-        host = placement.endpoints[placement.host].host
-        channel.send(describe_failure(error, rank, host, order.is_script))
-        # Stay until the agent ends the job, so that the other ranks raise no errors of their own.
-        threading.Event().wait(REPLY_SECONDS)
-        os._exit(1)
-
-    channel.send(messages.Exit(rank=rank, code=exit_code)).wait(REPLY_SECONDS)
-    components.client.close()
-    _leave(store, rank, placement.world_size)
+    if isinstance(order.program, messages.RunCut):
+        _cut(order, channel, link, listener)
+    else:
+        _train(order, channel, link, listener)
     if not order.is_script:  # a script's open files may need a last collection to be flushed
         gc.freeze()  # spares a second of collecting torch's modules
 

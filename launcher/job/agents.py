@@ -10,7 +10,7 @@ from pathlib import Path
 
 from graphshard.common.messages import Message
 from graphshard.errors import ClusterError, Crash
-from graphshard.launcher.backends.config import Host, HostsConfig
+from graphshard.launcher.backends.config import Host, HostsConfig, Reach
 from graphshard.launcher.job.fleet import Fleet, Listener
 from graphshard.launcher.protocol.channel import PATIENCE
 from graphshard.launcher.protocol.messages import Closed, Output, Process, Setup, Unreachable
@@ -42,7 +42,7 @@ class AgentFleet(Fleet):
     """Starts an agent on each of `hosts`. Leaving the context ends them."""
 
     def __init__(
-        self, hosts: list[Host], parts: list[tuple[int, ...]], config: HostsConfig, listener: Listener
+        self, hosts: list[Host], parts: list[tuple[int, ...]], config: Reach, listener: Listener
     ) -> None:
         super().__init__([host.name for host in hosts], parts, config, listener)
         self.lost: set[int] = set()  # once it has ended: the hosts without which the others can reach each other
@@ -81,7 +81,8 @@ class AgentFleet(Fleet):
             agent.channel.send(setup)
 
     def _may_resolve_name(self, host: int) -> bool:
-        return len(self._hosts) > 1 and not self._hosts[host].is_local and not self._config.interface
+        has_interface = isinstance(self._config, HostsConfig) and self._config.interface
+        return len(self._hosts) > 1 and not self._hosts[host].is_local and not has_interface
 
     def _deliver(self, host: int, message: Message) -> None:
         if isinstance(message, Output) and message.rank is None:

@@ -11,7 +11,7 @@ from graphshard.launcher.job.fleet import Fleet
 from graphshard.launcher.job.program import Program
 from graphshard.launcher.job.servers import Graph, bring_up
 from graphshard.launcher.protocol import messages
-from graphshard.launcher.protocol.failures import STOPPED, Failure
+from graphshard.launcher.protocol.failures import CUT_STOPPED, STOPPED, Failure
 from graphshard.launcher.protocol.remote_store import answer
 from graphshard.launcher.report.display import Display
 
@@ -42,8 +42,11 @@ class Coordinator:
         self._joined: set[int] = set()
         self._ended: set[int] = set()
 
-    def run(self, graph: Graph) -> None:
-        """Return once the program's result is written. Raises `Crash` if another attempt may succeed."""
+    def run(self, graph: Graph | None) -> None:
+        """Return once the program's result is written. Raises `Crash` if another attempt may succeed.
+
+        A cut has no `graph` yet. Its hosts' servers then only answer health checks, by which a lost link shows.
+        """
         self._program.before_attempt()
         descriptions = self._fleet.start(count_gpus=self._cluster.device != "cpu")
         devices = plan_devices(self._fleet.names, descriptions, self._cluster)
@@ -63,6 +66,9 @@ class Coordinator:
         self._program.on_success()
 
     def _announce(self, devices: Devices) -> None:
+        if self._program.is_cut:
+            self._display.say(f"Cutting on {len(self._fleet.names)} host(s).")
+            return
         self._display.say(devices.summary, is_warning=self._program.is_script)  # a script's stdout stays its own
         for remark in devices.remarks:
             self._display.say(remark, is_warning=True)
@@ -74,6 +80,8 @@ class Coordinator:
         while len(self._ended) < count:
             self._handle(*self._fleet.poll())
             if self._stop_requested.is_set() and not has_sent_stop:
+                if self._program.is_cut:
+                    raise Failure(CUT_STOPPED)
                 has_sent_stop = True
                 self._fleet.broadcast(messages.Stop())
                 self._display.say("Stopping at the next checkpoint, on request.")
@@ -94,6 +102,8 @@ class Coordinator:
         match message:
             case messages.StoreRequest():
                 self._fleet.send(host, answer(self._stores[message.store], message))
+            case messages.CutPrepared() if self._program.commit:
+                self._fleet.send(host, messages.StoreReply(rank=0, value=self._program.commit(message)))
             case messages.Joined():
                 self._joined.add(message.rank)
             case messages.Gone():

@@ -10,7 +10,7 @@ import graphshard
 from graphshard.common.mailbox import Mailbox
 from graphshard.common.messages import Message
 from graphshard.errors import ClusterError, Crash, InputError
-from graphshard.launcher.backends.config import HostsConfig
+from graphshard.launcher.backends.config import Reach
 from graphshard.launcher.protocol.channel import PATIENCE, Channel
 from graphshard.launcher.protocol.failures import Failure, describe_status
 from graphshard.launcher.protocol.messages import Closed, Describe, Described, Exit, Failed, Gone
@@ -35,7 +35,7 @@ class Fleet(ABC):
 
     can_carry_secrets = True  # whether the token and the TLS key may be sent to the hosts
 
-    def __init__(self, names: list[str], parts: list[tuple[int, ...]], config: HostsConfig, listener: Listener) -> None:
+    def __init__(self, names: list[str], parts: list[tuple[int, ...]], config: Reach, listener: Listener) -> None:
         self.names = names
         self.parts = parts
         self.exit_codes: dict[int, int] = {}  # of the ranks whose program has ended in good order
@@ -128,5 +128,5 @@ class Fleet(ABC):
         if silence > PATIENCE * self._config.timeout:
             raise ClusterError(
                 f"Lost {self.describe(host)}: nothing has come from it for {silence:.0f} seconds. Check that host "
-                "and its link, then run the same command to go on from the last checkpoint."
+                "and its link, then run the same command to go on."
             )

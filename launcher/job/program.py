@@ -30,6 +30,7 @@ class Program:
 
     Attributes:
         order: What each trainer runs. None under torchrun, for a script that is already running.
+        payload: The `data` of the order that starts them.
         user_file: The user's script or model, which --stage sends with the modules beside it.
         run: The run folder.
         keeps_logs: Whether the job's output is kept there.
@@ -39,10 +40,12 @@ class Program:
         before_attempt: Called before each attempt.
         on_message: Called with each event that the trainers report.
         on_success: Writes the result, once all trainers are done. No rank returns before it has.
+        commit: For a cut: puts the manifest on this machine, once all hosts have their parts.
     """
 
     order: messages.Run | None
     user_file: Path | None = None
+    payload: bytes = b""
     run: Path | None = None
     keeps_logs: bool = True
     exchange: Path | None = None
@@ -51,6 +54,7 @@ class Program:
     before_attempt: Callable[[], object] = field(default=lambda: None)
     on_message: Callable[[Message], object] = field(default=lambda message: None)
     on_success: Callable[[], object] = field(default=lambda: None)
+    commit: Callable[[messages.CutPrepared], int | None] | None = None
 
     @property
     def log_folder(self) -> Path | None:
@@ -59,6 +63,17 @@ class Program:
     @property
     def is_script(self) -> bool:
         return self.order is None or isinstance(self.order, messages.RunScript)
+
+    @property
+    def is_cut(self) -> bool:
+        return isinstance(self.order, messages.RunCut)
+
+    def part_count(self, graph: Graph | None) -> int:
+        """The parts that `graph` has or, with none yet, that this program cuts."""
+        if graph:
+            return len(graph.manifest.parts)
+        assert isinstance(self.order, messages.RunCut)
+        return self.order.parts
 
     @property
     def direct_stores(self) -> dict[str, str]:
@@ -72,7 +87,8 @@ class Program:
 
     @property
     def uses_urls(self) -> bool:
-        return any(map(is_url, self.direct_stores.values()))
+        """Whether the hosts may need this machine's credentials. A cut's graph.yaml can name a bucket."""
+        return self.is_cut or any(map(is_url, self.direct_stores.values()))
 
     def local_stores(self) -> dict[str, FolderStore]:
         """The folders on this machine that trainers reach through their channel."""
@@ -80,17 +96,17 @@ class Program:
         return {"run": FolderStore(self.run), "exchange": FolderStore(self.exchange), "source": FolderStore(source)}
 
     def orders(
-        self, graph: Graph, cluster: ClusterConfig, devices: Devices, servers: Servers
+        self, graph: Graph | None, cluster: ClusterConfig, devices: Devices, servers: Servers
     ) -> Iterator[messages.Start]:
         """The order that starts the trainers, for each host in turn."""
         job = secrets.token_hex(8)
         code = code_beside(self.user_file) if cluster.stage and self.user_file else {}
         for host, (address, server) in enumerate(zip(servers.addresses, servers.reports, strict=True)):
             placement = Placement(
-                parts_folder=server.parts_folder or graph.folder,
+                parts_folder=server.parts_folder or Path(),
                 scratch=server.scratch,
                 job=job,
-                fingerprint=graph.manifest.fingerprint,
+                fingerprint=graph.manifest.fingerprint if graph else "",
                 endpoints=tuple(servers.endpoints),
                 host=host,
                 trainers_per_host=devices.trainers_per_host,
@@ -113,4 +129,5 @@ class Program:
                 code=code,
                 direct_stores=self.direct_stores,
                 has_source=bool(self.source),
+                data=self.payload,
             )

@@ -9,27 +9,27 @@ from graphshard.launcher.backends.config import JobConfig
 from graphshard.launcher.job.agents import AgentFleet
 from graphshard.launcher.job.coordinator import Coordinator
 from graphshard.launcher.job.program import Program
-from graphshard.launcher.job.servers import Graph
+from graphshard.launcher.job.servers import Graph, in_use
 from graphshard.launcher.job.signals import handling_signals
 from graphshard.launcher.protocol.failures import Failure
 from graphshard.launcher.report.display import Display
 from graphshard.partition.store.manifest import manifest_lock
 
 
-def run_job(graph: Graph, cluster: JobConfig, program: Program) -> None:
-    """Run `program` on the hosts that `cluster` names. Returns once its result is written."""
+def run_job(graph: Graph | None, cluster: JobConfig, program: Program) -> None:
+    """Run `program` on the hosts that `cluster` names. Returns once its result is written. A cut has no `graph`."""
     if program.uses_urls:
         cluster = cluster.with_storage_variables()
-    hosts = find_hosts(cluster)
+    hosts = find_hosts(cluster, graph.holders if graph else None)
     if cluster.min_hosts and cluster.min_hosts > len(hosts):
         raise InputError(f"--min-hosts is {cluster.min_hosts}, and the job has {len(hosts)} host(s). Lower it.")
 
     remaining = list(range(len(hosts)))  # the positions of the hosts that are not lost
     restarts = 0
     display = Display([host.name for host in hosts], program.log_folder)
-    with manifest_lock(graph.folder), handling_signals() as stop_requested, display:
+    with in_use(graph), handling_signals() as stop_requested, display:
         while True:
-            parts = share_parts(len(graph.manifest.parts), len(remaining))
+            parts = share_parts(program.part_count(graph), len(remaining))
             listener = partial(_show, display, remaining)
             fleet = AgentFleet([hosts[position] for position in remaining], parts, cluster, listener)
             try:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from graphshard.launcher.backends.config import HostsConfig
 from graphshard.launcher.job.credentials import new_credentials
 from graphshard.launcher.job.devices import cores_of_hosts
 from graphshard.launcher.job.fleet import Fleet
-from graphshard.launcher.job.staging import stage_parts
+from graphshard.launcher.job.staging import PartFiles, stage_parts
 from graphshard.launcher.protocol.messages import Address, Described, Link, Linked, Serve, Serving
-from graphshard.partition.store.manifest import Manifest, read_manifest
+from graphshard.partition.store.manifest import Manifest, manifest_lock, read_manifest
+from graphshard.partition.store.holders import Holders, read_holders
 from graphshard.server.rpc.peer import Endpoint
 from graphshard.server.rpc.wire import Credentials
 
@@ -28,10 +30,21 @@ class Graph:
     folder: Path
     manifest: Manifest
     is_temporary: bool = False  # then only this machine has it, and hosts get a copy for the job
+    holders: Holders | None = None  # if `folder` lacks parts that were cut on other disks
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where a host may have its parts."""
+        return [self.folder, self.holders.folder] if self.holders else [self.folder]
 
     @classmethod
     def at(cls, folder: Path) -> "Graph":
-        return cls(folder.absolute(), read_manifest(folder))
+        return cls(folder.absolute(), read_manifest(folder), holders=read_holders(folder))
+
+
+def in_use(graph: Graph | None) -> AbstractContextManager[object]:
+    """A context in which `partition --force` leaves the graph's parts."""
+    return manifest_lock(graph.folder) if graph else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -108,7 +121,8 @@ def bring_up(
     else:
         credentials = Credentials("")  # each host fills in its own
     if graph and (config.stage or graph.is_temporary):
-        stage_parts(fleet, graph.folder, graph.manifest, config.stage, config.timeout)
+        with PartFiles(graph.folders, graph.manifest, graph.holders, config) as files:
+            stage_parts(fleet, files, config.stage, config.timeout)
 
     for host, cores in enumerate(cores_of_hosts(descriptions)):
         order = Serve(
@@ -122,6 +136,7 @@ def bring_up(
             cores=cores,
             processes=server_processes(cores, host_count) if graph else 1,
             running=running[host],
+            holders=graph.holders if graph else None,
         )
         fleet.send(host, order)
     reports = fleet.gather(Serving)

@@ -6,6 +6,9 @@ from graphshard.launcher.protocol.messages import Failed
 STOPPED = Failed(
     text="Stopped on request, at a checkpoint. Run the same command to go on.", exit_code=STOPPED_EXIT_CODE
 )
+CUT_STOPPED = Failed(
+    text="Stopped on request. Run the same command to go on from the last finished stage.", exit_code=STOPPED_EXIT_CODE
+)
 
 
 class Failure(ClusterError):

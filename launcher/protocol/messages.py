@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import pydantic
 
 from graphshard.common.messages import Message
+from graphshard.partition.store.holders import Holders
 from graphshard.server.rpc.peer import Endpoint
 from graphshard.server.rpc.wire import Credentials
 from graphshard.trainer.config.settings import PredictConfig, TrainConfig
@@ -82,6 +83,7 @@ class Diagnosed(Message):
 class Offer(Message):
     folder: Path | None  # None: a temporary folder, which goes with the job
     files: dict[str, tuple[int, str]]  # relative name -> (size, SHA-256)
+    nearby: list[Path] = pydantic.Field(default_factory=list)  # folders in which the host may have some of them
 
 
 class Missing(Message):
@@ -96,6 +98,27 @@ class Staged(Message):
     """Every missing file has arrived."""
 
 
+class Locate(Message):
+    """Asks an agent which of `folders` has these parts. With `verify`, it first reads them all."""
+
+    folders: list[Path]
+    fingerprint: str
+    parts: tuple[int, ...]
+    verify: bool = False
+
+
+class Located(Message):
+    folder: Path
+
+
+class Fetch(Message):
+    """Asks an agent for a `FileChunk` of a part that another host needs."""
+
+    path: Path
+    offset: int
+    size: int
+
+
 class Serving(Message):
     parts_folder: Path | None
     scratch: Path
@@ -107,7 +130,7 @@ class Serving(Message):
 class Serve(Message):
     """The host fills in the folders and the port, and passes it on to its server."""
 
-    parts_folder: Path | None  # None: only answer health checks, for `doctor`
+    parts_folder: Path | None  # None: only answer health checks, for `doctor` and `partition`
     fingerprint: str
     parts: tuple[int, ...]
     scratch: Path | None
@@ -117,6 +140,7 @@ class Serve(Message):
     cores: int
     processes: int
     running: Serving | None  # a server that `serve` started, to use instead
+    holders: Holders | None = None  # of parts that were cut on several disks
 
 
 class Listening(Message):
@@ -156,7 +180,17 @@ class RunSelfTest(Message):
     cases: dict[str, TrainConfig]
 
 
-Run = RunScript | RunTraining | RunPrediction | RunSelfTest
+class RunCut(Message):
+    """The graph and the options are packed in the `data` of `Start`."""
+
+    parts: int
+    out: Path
+    cwd: Path | None = None  # the launcher's, if agents run the workers
+    stage: Path | None = None
+    logins: dict[str, str] = pydantic.Field(default_factory=dict)  # by host name: its line in the hosts file
+
+
+Run = RunScript | RunTraining | RunPrediction | RunSelfTest | RunCut
 
 
 class Start(Message):
@@ -210,7 +244,40 @@ class StoreRequest(Message):
     arguments: list[Any]
 
 
+class CutStage(Message):
+    name: str
+    total: int
+
+
+class CutAdvanced(Message):
+    stage: str
+    amount: int
+
+
+class CutResumed(Message):
+    name: str
+
+
+class CutEstimate(Message):
+    """The bytes that a host needs."""
+
+    memory: int
+    out: int
+    scratch: int
+
+
+class CutPrepared(Message):
+    """From rank 0 of a cut. `data` is its `Prepared`, and the answer's `value` is what `publishing.commit` returns."""
+
+
+class CutDone(Message):
+    remarks: list[str]
+    bytes_sent: int
+
+
 class StoreReply(Message):
+    """The answer to a `StoreRequest`, or to `CutPrepared`."""
+
     rank: int
     value: Any = None
     error: str | None = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphshard.launcher.backends.config import JobConfig
 from graphshard.launcher.job.program import Program
-from graphshard.launcher.job.servers import Graph
+from graphshard.launcher.job.servers import Graph, in_use
 from graphshard.launcher.protocol.failures import Failure
 from graphshard.launcher.torchrun.environment import rank_info
 from graphshard.launcher.torchrun.leader import Leader
@@ -26,12 +26,12 @@ def own_rank(cluster: JobConfig) -> int | None:
     return info.rank if info else None
 
 
-def lead(graph: Graph, cluster: JobConfig, program: Program) -> None:
+def lead(graph: Graph | None, cluster: JobConfig, program: Program) -> None:
     """Run `program` as rank 0, which also coordinates the job. Returns once the result is written."""
     info = rank_info(cluster)
     assert info
     leader = Leader(graph, cluster, program)
-    with manifest_lock(graph.folder), Member(info, cluster, graph.folder, program.run, leader) as member:
+    with in_use(graph), Member(info, cluster, graph.folder if graph else None, program.run, leader) as member:
         member.run()
 
 

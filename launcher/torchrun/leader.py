@@ -24,7 +24,7 @@ from graphshard.launcher.torchrun.tokens import HOW_TO_MAKE_ONE, TOKEN_VARIABLE,
 
 
 class Leader:
-    def __init__(self, graph: Graph, cluster: JobConfig, program: Program) -> None:
+    def __init__(self, graph: Graph | None, cluster: JobConfig, program: Program) -> None:
         self._graph = graph
         self._cluster = cluster
         self._program = program
@@ -60,7 +60,7 @@ class Leader:
 
         # Each rank applies its own --env, which may hold secrets.
         cluster = self._cluster.model_copy(update={"trainers_per_host": trainers_per_host, "env": {}})
-        parts = share_parts(len(self._graph.manifest.parts), len(names))
+        parts = share_parts(self._program.part_count(self._graph), len(names))
         fleet = RankFleet(entrance, names, parts, cluster, display.hear)
         coordinator = Coordinator(fleet, cluster, self._program, display, threading.Event())
         self._thread = threading.Thread(target=self._coordinate, args=(coordinator, fleet, display), daemon=True)

@@ -90,6 +90,9 @@ class Member:
     def run(self) -> None:
         """Run rank 0's program. A training run answers SIGTERM, as from a pod's eviction, with a checkpoint."""
         assert self._order
+        if isinstance(self._order.program, messages.RunCut):
+            self._cut(self._order)
+            return
         with ExitStack() as stack:
             if isinstance(self._order.program, messages.RunTraining):
                 stack.enter_context(_setting_on_stop_signals(self._link.stop_requested))
@@ -119,6 +122,15 @@ class Member:
             self._close()
         if isinstance(self._outcome, messages.Failed) and not keeps_error:
             raise Failure(self._outcome) from None
+
+    def _cut(self, order: messages.Start) -> None:
+        """A host's first rank is its worker, with all its cores. The others only wait for the outcome."""
+        from graphshard.launcher.host.cut_worker import cut
+
+        if self._info.local_rank == 0:
+            cut(order, self._link, self._store)
+        else:
+            self._send(messages.Joined(rank=self._info.rank))
 
     def _rendezvous(self) -> rendezvous.Welcome:
         nonce = secrets.token_hex(16)
@@ -154,13 +166,15 @@ class Member:
         import torch.distributed as dist
 
         os.environ.update({**order.default_environment, **os.environ, **order.environment})
+        self._store = dist.PrefixStore(attempt, rendezvous.torchrun_store(self._info))
+        if isinstance(order.program, messages.RunCut):
+            return
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(order.placement.cores)
         credentials = replace(order.placement.credentials, token=self._token)
         with_token = order.model_copy(update={"placement": replace(order.placement, credentials=credentials)})
-        store = dist.PrefixStore(attempt, rendezvous.torchrun_store(self._info))
         self._owns_process_group = not dist.is_initialized()
-        self.components = self._link.join(with_token, self._info.local_rank, store)
+        self.components = self._link.join(with_token, self._info.local_rank, self._store)
 
     def _complete(self, order: messages.Serve) -> messages.Serve:
         """Add what the coordinator cannot send, or cannot know: the secrets, and this host's own folders."""

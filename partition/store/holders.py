@@ -24,6 +24,12 @@ class Holders(pydantic.BaseModel):
         return next((host for host in self.hosts if part in host.parts), None)
 
 
+def share_parts(parts: int, hosts: int) -> list[tuple[int, ...]]:
+    """Consecutive parts for each host, in cutting as in training. With more hosts than parts, the last get none."""
+    bounds = [host * (parts // hosts) + min(host, parts % hosts) for host in range(hosts + 1)]
+    return [tuple(range(bounds[host], bounds[host + 1])) for host in range(hosts)]
+
+
 def read_holders(folder: Path) -> Holders | None:
     """The hosts that cut the parts of `folder`, or None if all were written there."""
     path = folder / HOLDERS_NAME
@@ -62,3 +68,12 @@ def folder_with(folders: list[Path], fingerprint: str, parts: tuple[int, ...]) -
             if all((folder / manifest.parts[part].folder).is_dir() for part in parts):
                 return folder
     return None
+
+
+def where_to_find(holders: Holders, parts: tuple[int, ...]) -> str:
+    """Sentences that say which hosts have these parts, and how to get them."""
+    names = [host.name for host in holders.hosts if set(host.parts) & set(parts)]
+    return (
+        f"`partition` left that on {', '.join(names)}, in {holders.folder}. Run on the hosts that cut the graph, "
+        "or copy the parts, as a job's --stage DIR does."
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from graphshard.common.files import checksum
 from graphshard.errors import InputError
+from graphshard.partition.store.holders import read_holders, where_to_find
 from graphshard.partition.store.manifest import Manifest, StoredFile
 
 REMEDY = "Copy the part again, or partition again."
@@ -43,6 +44,9 @@ def check_sizes(root: Path, manifest: Manifest, index: int) -> None:
     for name, stored in info.files.items():
         path = root / info.folder / name
         if not path.is_file():
+            holders = None if path.parent.exists() else read_holders(root)
+            if holders:
+                raise InputError(f"{root} lacks part {index}. {where_to_find(holders, (index,))}")
             raise InputError(f"Part {index} lacks {path}. {REMEDY}")
         size = path.stat().st_size
         if size != stored.size:
@@ -64,3 +68,16 @@ def check_contents(root: Path, manifest: Manifest, index: int, *, reread: bool =
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         if not matches:
             raise InputError(f"{path} does not match its checksum. {REMEDY}")
+
+
+def read_range(path: Path, offset: int, size: int) -> bytes:
+    """Exactly `size` bytes of a stored file."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            content = file.read(size)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) < size:
+        raise InputError(f"{path} is truncated. {REMEDY}")
+    return content

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from graphshard.errors import InputError
+from graphshard.partition.store.holders import share_parts
 from graphshard.partition.workers.packing import pack, unpack
 
 T = TypeVar("T")
@@ -172,12 +173,6 @@ class Group:
         assert self._transport is not None
         self.bytes_sent += sum(map(len, outgoing.values()))
         self._transport.transfer(outgoing, incoming)
-
-
-def share_parts(parts: int, hosts: int) -> list[tuple[int, ...]]:
-    """Consecutive parts for each host, in cutting as in training. With more hosts than parts, the last get none."""
-    bounds = [host * (parts // hosts) + min(host, parts % hosts) for host in range(hosts + 1)]
-    return [tuple(range(bounds[host], bounds[host + 1])) for host in range(hosts)]
 
 
 def at_position(error: InputError, *position: int) -> InputError:

@@ -74,7 +74,7 @@ def _check(config: ClusterConfig, graph: "Graph | None", report: dict[str, Any])
     """Print what each host has, and add it to `report`. Raises if a job could not run."""
     from graphshard.launcher.job.signals import handling_signals
 
-    hosts = find_hosts(config)
+    hosts = find_hosts(config, graph.holders if graph else None)
     shares = share_parts(len(graph.manifest.parts) if graph else 0, len(hosts))
     alone = config.model_copy(update={"interface": None})
     # Each host by itself first, so that one that is broken does not hide the others.

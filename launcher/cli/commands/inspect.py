@@ -2,14 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from graphshard.common.files import write_atomically
 from graphshard.common.settings import format_size
+from graphshard.launcher.backends.config import InspectConfig
+from graphshard.launcher.cli.flags import with_flags
+from graphshard.launcher.workflows.settings import settings_from
 from graphshard.launcher.report.parts_page import parts_page
 from graphshard.partition.store.manifest import EdgeSet, Manifest, NodeType, Split, read_manifest
+from graphshard.partition.store.holders import Holders, read_holders
 from graphshard.partition.store.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
 from graphshard.partition.store.verify import check_contents, check_sizes
 
@@ -17,26 +21,25 @@ _UNEVEN = 1.1
 _LABEL_UNITS = {"class": "classes", "multilabel": "labels, several a node", "regression": "regression target(s)"}
 
 
+@with_flags(cluster=InspectConfig)
 def inspect(
     parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Check every file's checksum.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check every file's checksum, on the host that has it.")] = False,
     html: Annotated[Path | None, typer.Option(help="Draw the parts and their traffic in this file.")] = None,
+    **flags: Any,
 ) -> None:
     """Show the size, cut and balance of stored parts."""
-    manifest = read_manifest(parts)
-    for index, part in enumerate(manifest.parts):
-        if verify:
-            check_contents(parts, manifest, index, reread=True)
-        elif (parts / part.folder).exists():  # a host may hold only its own
-            check_sizes(parts, manifest, index)
+    from graphshard.launcher.workflows import verifying
+
+    manifest = verifying.inspect(parts, verify, settings_from(InspectConfig, flags))
     if html:
         write_atomically(html, parts_page(manifest, parts.resolve().name))
     if as_json:
         print(json.dumps(summarize(manifest)))
         return
     print_summary(manifest)
-    _print_parts(manifest)
+    _print_parts(manifest, read_holders(parts))
     if verify:
         print("Every checksum matches.")
 
@@ -82,8 +85,10 @@ def _print_type(kind: NodeType | EdgeSet, facts: list[str]) -> None:
             print(f"    {encoder.column} -> {encoder.describe()}")
 
 
-def _print_parts(manifest: Manifest) -> None:
-    print(f"{'part':>6}{'nodes':>16}{'edges':>16}{'training':>14}{'bytes':>12}")
+def _print_parts(manifest: Manifest, holders: Holders | None) -> None:
+    print(f"{'part':>6}{'nodes':>16}{'edges':>16}{'training':>14}{'bytes':>12}{'  host' if holders else ''}")
     for index, (part, nodes) in enumerate(zip(manifest.parts, node_counts(manifest), strict=True)):
         size = format_size(stored_bytes(part))
-        print(f"{index:>6}{nodes:>16,}{part.edges:>16,}{training_nodes(part):>14,}{size:>12}")
+        holder = holders.of(index) if holders else None
+        host = f"  {holder.name}" if holder else ""
+        print(f"{index:>6}{nodes:>16,}{part.edges:>16,}{training_nodes(part):>14,}{size:>12}{host}")

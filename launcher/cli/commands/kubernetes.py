@@ -18,9 +18,11 @@ _NAMESPACE = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _OBJECT_NAME = "an object's name: small letters, digits, dots and hyphens"
 _QUANTITY = r"\d+(\.\d+)?([KMGT]i|[kMGT])"
 
+Command = Literal["partition", "train", "predict", "launch"]
+
 
 def kubernetes(
-    command: Annotated[Literal["train", "predict", "launch"], typer.Argument(help="The command that the pods run.")],
+    command: Annotated[Command, typer.Argument(help="The command that the pods run.")],
     arguments: Annotated[list[str], typer.Argument(metavar="-- ARGS...", help="Its arguments. Paths are the pods'.")],
     image: Annotated[str, typer.Option(help="An image built from deploy/kubernetes/Dockerfile.")],
     volume: Annotated[str, typer.Option(help="The claim of a volume that all pods can mount, with the parts.")],
@@ -112,11 +114,20 @@ def _pod_arguments(command: str, arguments: list[str], gpus: int) -> list[str]:
     """The arguments of `graphshard` in a pod. Refuses here what every pod would refuse at every restart."""
     from graphshard.launcher.torchrun.environment import require_no_launcher_flags
     from graphshard.launcher.workflows.settings import TrainFlags, settings_from
+    from graphshard.launcher.backends.config import CutConfig
+    from graphshard.partition.config.options import AllOptions
 
     app = typer.Typer(add_completion=False)
     add_command(app, command)
     parsed = typer.main.get_command(app).make_context(f"graphshard {command}", list(arguments)).params
     flags = {name: list(value) if isinstance(value, tuple) else value for name, value in parsed.items()}
+    if command == "partition":
+        if gpus:
+            raise InputError("Partitioning uses no GPU. Drop --gpus.")
+        cluster = settings_from(CutConfig, {name: flags.get(name) for name in CutConfig.model_fields})
+        require_no_launcher_flags(cluster.as_job())
+        settings_from(AllOptions, {name: flags.get(name) for name in AllOptions.model_fields})
+        return [command, *arguments]
     settings = settings_from(TrainFlags, {name: flags.get(name) for name in TrainFlags.model_fields})
     require_no_launcher_flags(settings)
 

@@ -30,7 +30,7 @@ def serve(
     graph = Graph.at(parts)
     if out.exists():
         raise InputError(f"{out} already exists. Delete it if its servers are gone, or choose another --out.")
-    hosts = find_hosts(config)
+    hosts = find_hosts(config, graph.holders)
     display = Display([host.name for host in hosts], None)
     with (
         manifest_lock(graph.folder),

@@ -17,7 +17,7 @@ _SETUP_MARK = "# Set-up lines go here, such as `module load` or `source .venv/bi
 _DIRECTIVE_VALUE = re.compile(r"[\w.:,+=/@%-]+", re.ASCII)
 
 
-Template = Literal["partition", "train", "predict", "launch"]
+Template = Literal["partition", "partition-train", "train", "predict", "launch"]
 
 
 def slurm(
@@ -36,8 +36,10 @@ def slurm(
     submit: Annotated[bool, typer.Option("--submit", help="Hand the script to sbatch instead of printing it.")] = False,
 ) -> None:
     """Fill in a SLURM job script, and print or submit it."""
-    if command == "partition" and (gpus or (nodes or 1) > 1):
-        raise InputError("Partitioning runs on one node and uses no GPU. Drop --nodes and --gpus.")
+    if command == "partition" and gpus:
+        raise InputError("Partitioning uses no GPU. Drop --gpus, or use partition-train to train in the same job.")
+    if command == "partition-train" and arguments and "--" not in arguments:
+        raise InputError("Give both commands' arguments: graphshard slurm partition-train -- PARTITION... -- TRAIN...")
     if submit and not arguments:
         raise InputError(f"Give the job its arguments: graphshard slurm {command} --submit -- ARGS")
     directives = {
