@@ -3,10 +3,10 @@
 import sys
 
 from graphshard.common.lifetime import module_command
+from graphshard.errors import InputError
 from graphshard.launcher.backends.config import Backend, Host, Reach
 from graphshard.launcher.backends.slurm import slurm_hosts
 from graphshard.launcher.backends.ssh import over_ssh, parse_entry, ssh_hosts
-from graphshard.errors import InputError
 from graphshard.partition.store.holders import HOLDERS_NAME, Holder, Holders
 from graphshard.partition.store.holders import share_parts as share_parts
 

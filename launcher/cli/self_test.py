@@ -1,7 +1,6 @@
 """`doctor --self-test`: runs small jobs on the cluster and on one CPU here, and compares them."""
 
 import tempfile
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any

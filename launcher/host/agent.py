@@ -18,12 +18,12 @@ import psutil
 
 from graphshard.common.lifetime import adopt_orphans
 from graphshard.common.messages import Message
+from graphshard.errors import InputError
 from graphshard.launcher.host.host_server import HostServer
 from graphshard.launcher.host.trainer_keeper import TrainerKeeper
 from graphshard.launcher.protocol import messages
 from graphshard.launcher.protocol.channel import PATIENCE
 from graphshard.launcher.protocol.spawn import parent_channel
-from graphshard.errors import InputError
 from graphshard.partition.store.holders import folder_with
 from graphshard.partition.store.manifest import read_manifest
 from graphshard.partition.store.verify import REMEDY, check_contents, read_range
@@ -68,7 +68,9 @@ class Agent(HostServer):
             case messages.Locate():
                 self._in_background(partial(_locate, order), self._send)
             case messages.Fetch():
-                self._send(messages.FileChunk(name=order.path.name, data=read_range(order.path, order.offset, order.size)))
+                self._send(
+                    messages.FileChunk(name=order.path.name, data=read_range(order.path, order.offset, order.size))
+                )
             case messages.StoreReply() if self._trainers:
                 self._trainers.reply(order)
             case messages.Stop() if self._trainers:

@@ -32,12 +32,12 @@ def run_program(components: "Components", program: messages.Run | None) -> int:
 
 
 def _run(components: "Components", program: messages.Run | None) -> None:
-    from graphshard.trainer.loop import Training
+    from graphshard.trainer.selection import train
     from graphshard.trainer.self_test import self_test
 
     match program:
         case messages.RunTraining():
-            Training(components, program.config).run()
+            train(components, program.config, program.choices)
         case messages.RunPrediction():
             from graphshard.trainer.predict import predict  # loads pyarrow, which training does without
 

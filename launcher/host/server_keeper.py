@@ -16,10 +16,10 @@ from graphshard.launcher.protocol.channel import PATIENCE
 from graphshard.launcher.protocol.failures import Failure, describe_status
 from graphshard.launcher.protocol.messages import Failed, Listening, Output, Process, Serve
 from graphshard.launcher.protocol.spawn import Child, spawn
+from graphshard.partition.store.holders import folder_with, where_to_find
 from graphshard.partition.store.manifest import read_manifest
 from graphshard.partition.store.verify import check_contents
 from graphshard.server.rpc.peer import Endpoint, Peer, describe_parts
-from graphshard.partition.store.holders import folder_with, where_to_find
 from graphshard.server.rpc.wire import Credentials
 from graphshard.trainer.run.events import Notice
 

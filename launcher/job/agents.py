@@ -41,9 +41,7 @@ def hosts_to_drop(unreachable: dict[int, list[int]], lost: set[int]) -> set[int]
 class AgentFleet(Fleet):
     """Starts an agent on each of `hosts`. Leaving the context ends them."""
 
-    def __init__(
-        self, hosts: list[Host], parts: list[tuple[int, ...]], config: Reach, listener: Listener
-    ) -> None:
+    def __init__(self, hosts: list[Host], parts: list[tuple[int, ...]], config: Reach, listener: Listener) -> None:
         super().__init__([host.name for host in hosts], parts, config, listener)
         self.lost: set[int] = set()  # once it has ended: the hosts without which the others can reach each other
         self._hosts = hosts

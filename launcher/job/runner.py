@@ -1,19 +1,21 @@
 """Runs a job over agents, and starts it again from its checkpoint when a process dies or a host is lost."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from graphshard.common.messages import Message
 from graphshard.errors import ClusterError, Crash, InputError
 from graphshard.launcher.backends.choice import find_hosts, share_parts
-from graphshard.launcher.backends.config import JobConfig
+from graphshard.launcher.backends.config import HostsConfig, JobConfig
 from graphshard.launcher.job.agents import AgentFleet
 from graphshard.launcher.job.coordinator import Coordinator
 from graphshard.launcher.job.program import Program
-from graphshard.launcher.job.servers import Graph, in_use
+from graphshard.launcher.job.servers import Graph, Servers, bring_up, in_use
 from graphshard.launcher.job.signals import handling_signals
 from graphshard.launcher.protocol.failures import Failure
 from graphshard.launcher.report.display import Display
-from graphshard.partition.store.manifest import manifest_lock
 
 
 def run_job(graph: Graph | None, cluster: JobConfig, program: Program) -> None:
@@ -51,6 +53,21 @@ def run_job(graph: Graph | None, cluster: JobConfig, program: Program) -> None:
                     raise ClusterError(f"{summary}, and --min-hosts is {cluster.min_hosts}.") from None
                 display.say(f"{summary}. Going on with those.", is_warning=True)
             display.forget_processes()
+
+
+@contextmanager
+def serving(graph: Graph, config: HostsConfig, out: Path, port: int = 0) -> Iterator[tuple[AgentFleet, Servers]]:
+    """Keep servers up for jobs that give `out` as --servers. The hosts keep them running even if nobody polls."""
+    hosts = find_hosts(config, graph.holders)
+    display = Display([host.name for host in hosts], None)
+    parts = share_parts(len(graph.manifest.parts), len(hosts))
+    with in_use(graph), AgentFleet(hosts, parts, config, display.hear) as fleet:
+        servers = bring_up(fleet, fleet.start(count_gpus=False), graph, config, first_port=port)
+        try:
+            servers.write(out, graph)
+            yield fleet, servers
+        finally:
+            out.unlink(missing_ok=True)
 
 
 def _show(display: Display, positions: list[int], host: int, message: Message) -> None:

@@ -15,8 +15,8 @@ from graphshard.launcher.job.devices import cores_of_hosts
 from graphshard.launcher.job.fleet import Fleet
 from graphshard.launcher.job.staging import PartFiles, stage_parts
 from graphshard.launcher.protocol.messages import Address, Described, Link, Linked, Serve, Serving
-from graphshard.partition.store.manifest import Manifest, manifest_lock, read_manifest
 from graphshard.partition.store.holders import Holders, read_holders
+from graphshard.partition.store.manifest import Manifest, manifest_lock, read_manifest
 from graphshard.server.rpc.peer import Endpoint
 from graphshard.server.rpc.wire import Credentials
 

@@ -9,9 +9,9 @@ from graphshard.errors import GraphshardError, InputError
 from graphshard.launcher.backends.choice import find_hosts, host_of
 from graphshard.launcher.backends.config import Reach
 from graphshard.launcher.job.agents import AgentFleet
-from graphshard.partition.store.holders import Holder, Holders, folder_with, staged_folder
 from graphshard.launcher.job.fleet import Fleet
 from graphshard.launcher.protocol.messages import Fetch, FileChunk, Locate, Located, Missing, Offer, Staged
+from graphshard.partition.store.holders import Holder, Holders, folder_with, staged_folder
 from graphshard.partition.store.manifest import MANIFEST_NAME, Manifest
 from graphshard.partition.store.verify import check_sizes, read_range
 

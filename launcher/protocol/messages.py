@@ -14,6 +14,7 @@ from graphshard.common.messages import Message
 from graphshard.partition.store.holders import Holders
 from graphshard.server.rpc.peer import Endpoint
 from graphshard.server.rpc.wire import Credentials
+from graphshard.trainer.config.rules.record import Choices
 from graphshard.trainer.config.settings import PredictConfig, TrainConfig
 from graphshard.trainer.runtime.placement import Placement
 
@@ -169,6 +170,7 @@ class RunScript(Message):
 
 class RunTraining(Message):
     config: TrainConfig
+    choices: Choices | None = None  # what the rules propose; the trainers then use the best candidate's settings
 
 
 class RunPrediction(Message):

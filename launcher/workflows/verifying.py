@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from graphshard.common.settings import flag
 from graphshard.errors import InputError
 from graphshard.launcher.backends.choice import find_hosts, host_of
 from graphshard.launcher.backends.config import Host, InspectConfig
@@ -10,9 +11,8 @@ from graphshard.launcher.job.servers import Graph
 from graphshard.launcher.job.signals import handling_signals
 from graphshard.launcher.protocol.messages import Locate, Located
 from graphshard.partition.store.holders import folder_with, share_parts, staged_folder
-from graphshard.partition.store.verify import check_contents, check_sizes
 from graphshard.partition.store.manifest import Manifest
-from graphshard.common.settings import flag
+from graphshard.partition.store.verify import check_contents, check_sizes
 
 Shares = list[tuple[Host, tuple[int, ...]]]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphshard.errors import InputError
 from graphshard.partition.store.holders import share_parts
-from graphshard.partition.workers.packing import pack, unpack
+from graphshard.partition.workers.packing import Live, pack, unpack
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Transport(Protocol):
         """Send bytes to other ranks, and fill buffers with theirs. Both ends know each length, which may be 0."""
 
 
-class Group:
+class Group(Live):
     """Every worker makes the same calls in the same order, from one thread at a time.
 
     A value is anything that `packing.to_json` takes. A worker gets its own value back as it is, not as a copy.
@@ -119,11 +119,19 @@ class Group:
         return [np.concatenate(pieces) for pieces in zip(*received, strict=True)]
 
     def in_step(self, chunks: Iterable[T], empty: T) -> Iterator[T]:
-        """Yield this worker's chunks and then `empty`, until no worker has any left. The loop's body may exchange."""
-        for chunk in chunks:
-            self.any(True)
-            yield chunk
-        while self.any(False):
+        """Yield this worker's chunks and then `empty`, until no worker has any left. The loop's body may exchange.
+
+        Bad input in `chunks` is raised only once the lower ranks have no more, as one machine would read theirs first.
+        """
+        try:
+            for chunk in chunks:
+                self.all_gather(True)
+                yield chunk
+        except InputError as error:
+            while error is not self._agreed and any(self.all_gather(False)[: self.rank]):
+                yield empty
+            raise
+        while any(self.all_gather(False)):
             yield empty
 
     @contextmanager
@@ -154,7 +162,7 @@ class Group:
         assert numbers == {number}, f"Worker {self.rank} calls {call}, and another does not."
         incoming = {other: np.empty(length, np.uint8) for other, (_, length) in headers.items() if length}
         self._transfer(outgoing, incoming)
-        return {other: unpack(packed) for other, packed in incoming.items()}
+        return {other: unpack(packed, self) for other, packed in incoming.items()}
 
     def _swap_headers(self, number: int, outgoing: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """Tell each worker which call this is and how many bytes it will get, and learn the same from each."""

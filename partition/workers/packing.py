@@ -18,8 +18,12 @@ _PACKAGE = "graphshard.partition."
 _COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def to_json(value: Any, put: Callable[[np.ndarray | Path], Any]) -> Any:
-    """Describe a value in JSON. Each array and path in it goes to `put`, whose answer stands in its place.
+class Live:
+    """Belongs to the running process. It is not packed, and whoever unpacks puts their own in its place."""
+
+
+def to_json(value: Any, put: Callable[[np.ndarray | Path | Live], Any]) -> Any:
+    """Describe a value in JSON. Each array, path and `Live` in it goes to `put`, whose answer stands in its place.
 
     The value may hold None, numbers, text, bytes, lists, tuples, sets and dicts; NumPy's arrays, scalars and dtypes;
     Arrow's tables, arrays and types; and the partitioner's own dataclasses, named tuples, enums and pydantic models.
@@ -28,7 +32,7 @@ def to_json(value: Any, put: Callable[[np.ndarray | Path], Any]) -> Any:
         return value
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         raise TypeError("An array of Python objects cannot be packed. Use an Arrow array.")
-    if isinstance(value, np.ndarray | Path):
+    if isinstance(value, np.ndarray | Path | Live):
         return ["put", put(value)]
     if type(value) in _COLLECTIONS.values():
         return [type(value).__name__, [to_json(item, put) for item in value]]
@@ -44,7 +48,7 @@ def to_json(value: Any, put: Callable[[np.ndarray | Path], Any]) -> Any:
 
 
 def from_json(description: Any, get: Callable[[Any], Any]) -> Any:
-    """The value that `to_json` described. `get` turns an answer of `put` back into its array or path."""
+    """The value that `to_json` described. `get` turns an answer of `put` back into what it stood for."""
     if not isinstance(description, list):
         return description
     kind, content = description
@@ -65,8 +69,10 @@ def pack(value: Any) -> np.ndarray:
     arrays: list[tuple[int, np.ndarray]] = []
     end = 0
 
-    def put(item: np.ndarray | Path) -> Any:
+    def put(item: np.ndarray | Path | Live) -> Any:
         nonlocal end
+        if isinstance(item, Live):
+            return None
         if isinstance(item, Path):
             return str(item)
         start = end
@@ -84,12 +90,14 @@ def pack(value: Any) -> np.ndarray:
     return packed
 
 
-def unpack(packed: np.ndarray) -> Any:
+def unpack(packed: np.ndarray, live: Live | None = None) -> Any:
     """The value that `pack` was given. Its arrays are views of `packed`."""
     text_end = 8 + int.from_bytes(packed[:8].tobytes(), "little")
     body = packed[_aligned(text_end) :]
 
-    def get(reference: Any) -> np.ndarray | Path:
+    def get(reference: Any) -> Any:
+        if reference is None:
+            return live
         if isinstance(reference, str):
             return Path(reference)
         start, descr, shape = reference

@@ -18,7 +18,7 @@ import graphshard
 from graphshard.common.files import sync
 from graphshard.common.machine import machine_id
 from graphshard.partition.workers.group import Group
-from graphshard.partition.workers.packing import from_json, to_json
+from graphshard.partition.workers.packing import Live, from_json, to_json
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class Stages:
         else:
             record = self._make(stage, make)
         self._flush_later(stage)
-        items = [_load(entry) for entry in record["items"]]
+        items = [_load(entry) if entry else self._group for entry in record["items"]]
         return from_json(record["result"], items.__getitem__)
 
     def close(self) -> bool:
@@ -165,11 +165,16 @@ class _Saver:
         self._scratch = scratch.resolve()
         self._seen: dict[int, tuple[int, object]] = {}  # by `id`: its index, and itself, so that the `id` stays its own
 
-    def put(self, item: np.ndarray | Path) -> int:
+    def put(self, item: np.ndarray | Path | Live) -> int:
         if id(item) not in self._seen:
             self._seen[id(item)] = (len(self.items), item)
-            self.items.append({"path": str(item)} if isinstance(item, Path) else self._keep(item))
+            self.items.append(self._entry(item))
         return self._seen[id(item)][0]
+
+    def _entry(self, item: np.ndarray | Path | Live) -> dict[str, Any]:
+        if isinstance(item, Live):  # the group
+            return {}
+        return {"path": str(item)} if isinstance(item, Path) else self._keep(item)
 
     def _keep(self, array: np.ndarray) -> dict[str, Any]:
         layout = {"dtype": dtype_to_descr(array.dtype), "whole_shape": array.shape}

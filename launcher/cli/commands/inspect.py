@@ -10,12 +10,11 @@ from graphshard.common.files import write_atomically
 from graphshard.common.settings import format_size
 from graphshard.launcher.backends.config import InspectConfig
 from graphshard.launcher.cli.flags import with_flags
-from graphshard.launcher.workflows.settings import settings_from
 from graphshard.launcher.report.parts_page import parts_page
-from graphshard.partition.store.manifest import EdgeSet, Manifest, NodeType, Split, read_manifest
+from graphshard.launcher.workflows.settings import settings_from
 from graphshard.partition.store.holders import Holders, read_holders
+from graphshard.partition.store.manifest import EdgeSet, Manifest, NodeType, Split
 from graphshard.partition.store.summary import node_counts, random_cut, stored_bytes, summarize, training_nodes
-from graphshard.partition.store.verify import check_contents, check_sizes
 
 _UNEVEN = 1.1
 _LABEL_UNITS = {"class": "classes", "multilabel": "labels, several a node", "regression": "regression target(s)"}
@@ -25,7 +24,9 @@ _LABEL_UNITS = {"class": "classes", "multilabel": "labels, several a node", "reg
 def inspect(
     parts: Annotated[Path, typer.Argument(help="The folder that `partition` wrote.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Check every file's checksum, on the host that has it.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check every file's checksum, on the host that has it.")
+    ] = False,
     html: Annotated[Path | None, typer.Option(help="Draw the parts and their traffic in this file.")] = None,
     **flags: Any,
 ) -> None:

@@ -112,9 +112,9 @@ def _require(flag: str, value: str | None, pattern: str, wanted: str) -> None:
 
 def _pod_arguments(command: str, arguments: list[str], gpus: int) -> list[str]:
     """The arguments of `graphshard` in a pod. Refuses here what every pod would refuse at every restart."""
+    from graphshard.launcher.backends.config import CutConfig
     from graphshard.launcher.torchrun.environment import require_no_launcher_flags
     from graphshard.launcher.workflows.settings import TrainFlags, settings_from
-    from graphshard.launcher.backends.config import CutConfig
     from graphshard.partition.config.options import AllOptions
 
     app = typer.Typer(add_completion=False)
