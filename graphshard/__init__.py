@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from graphshard.launcher.api.connection import connect
     from graphshard.launcher.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.launcher.api.model import Model, load
-    from graphshard.partition.api import partition_graph
+    from graphshard.launcher.api.partitioning import inspect, partition_graph
     from graphshard.trainer.api.job import Embeddings, Job
     from graphshard.trainer.config.schema import Schema
     from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
@@ -38,6 +38,7 @@ __all__ = [
     "Schema",
     "connect",
     "import_dgl",
+    "inspect",
     "load",
     "partition_graph",
     "predict",
@@ -49,7 +50,7 @@ ensure_kernel_cache()
 # Imported on first use, so that commands which do not train never load torch.
 _NAMES_IN = {
     "common.dgl_import": ["import_dgl"],
-    "partition.api": ["partition_graph"],
+    "launcher.api.partitioning": ["inspect", "partition_graph"],
     "trainer.api.job": ["Embeddings", "Job"],
     "launcher.api.commands": ["Run", "predict", "train"],
     "launcher.api.connection": ["connect"],
