@@ -101,6 +101,10 @@ class Work:
         """The bytes of the memory budget that a stage may use for its edges."""
         return self.budget - self.held
 
+    def threads_for(self, bytes_each: int) -> int:
+        """A thread for each core, or as many of that size as the memory budget has room for."""
+        return max(1, min(self.cores, self.spare // bytes_each))
+
     def side_by_side(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
         """Run the tasks in threads and return their results. After an error or Ctrl-C, the rest stop at `advance`."""
         with ThreadPoolExecutor(self.threads) as pool:

@@ -175,13 +175,3 @@ class _Run:
         elif self.group.rank == 0:
             rank = publishing.commit(self._out, self._options.force, prepared)
         return self.group.broadcast(rank)
-
-
-@contextmanager
-def new_output(out: Path, force: bool) -> Iterator[tuple[Path, Path]]:
-    """Yield the folder that becomes `out` on success, and a scratch folder beside it."""
-    from graphshard.partition.store.manifest import read_manifest
-
-    with open_work(out, AllOptions(parts=1, force=force)) as work:
-        yield work.folder, work.scratch
-        work.publish(read_manifest(work.folder))
