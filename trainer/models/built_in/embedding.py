@@ -2,7 +2,6 @@
 
 import math
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphshard.trainer.config.plan import RunPlan
@@ -24,11 +23,9 @@ class Embedding(Stack):
     def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
         super().__init__(plan, widths, outputs)
         config = plan.config
-        self._featured = [kind.name for kind in plan.graph.vertex_types if kind.features]
-        for name in self._featured:
-            entry = nn.Linear(self.widths[name], embedding_width(config), bias=False)
-            nn.init.zeros_(entry.weight)
-            self.entries.append(entry)
+        self._featured = {kind.name: index for index, kind in enumerate(plan.graph.vertex_types) if kind.features}
+        width = embedding_width(config)
+        self.entries.extend(nn.Linear(self.widths[name], width, bias=False) for name in self._featured)
         if config.fanout:
             self.set_layers([Pooling(outputs, _largest_count(config))], plan)
 
@@ -36,9 +33,11 @@ class Embedding(Stack):
         """`h` has the learned rows of every node type."""
         assert isinstance(h, dict)
         rows = dict(h)
-        for name, entry in zip(self._featured, self.entries, strict=True):
-            # At an L1 norm of 1, a step moves this term no further than it moves a learned vector.
-            rows[name] = rows[name] + entry(F.normalize(subgraph.features[name], p=1))
+        for (name, index), entry in zip(self._featured.items(), self.entries, strict=True):
+            features = self.columns[index](subgraph.features[name])
+            # Divided by the L1 norm, this term moves no further in a step than a learned vector does.
+            norms = features.detach().abs().sum(1, keepdim=True).clamp_(min=1)
+            rows[name] = rows[name] + entry(features) / norms
         return subgraph.joined(rows, len(subgraph.nodes))
 
 
