@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from graphshard.trainer.links.pair_history import PairTerm
 from graphshard.trainer.links.softmax import LogSumExp
 from graphshard.trainer.loaders.batch import LinkBatch, pairs_of
 from graphshard.trainer.models.ops import batched_product
@@ -30,6 +31,7 @@ class Decoder(nn.Module):
     Attributes:
         width: Of the embeddings that it scores.
         encoder_width: Of the outputs that it needs from the encoder. The embeddings are their first columns.
+        pair_term: With history, what a pair's own past adds to its score.
     """
 
     def __init__(self, width: int, edge_types: int | None, loss: Loss = softmax_loss, penalty: float = 0) -> None:
@@ -39,6 +41,7 @@ class Decoder(nn.Module):
         self.encoder_width = width
         self._loss = loss
         self._penalty = penalty
+        self.pair_term: PairTerm | None = None
         self.relations = None if edge_types is None else nn.Parameter(torch.randn(edge_types, width) / width**0.5)
 
     def queries(self, rows: Tensor, edge_types: Tensor, are_sources: bool = True) -> Tensor:
@@ -47,12 +50,21 @@ class Decoder(nn.Module):
             return rows
         return rows * self.relations.index_select(0, edge_types)
 
+    def pair_scores(self, rows: Tensor, edge_types: Tensor) -> Tensor:
+        """The score of each seed's first node with each of its others, from what `Inference.outputs` gives."""
+        queries = self.queries(rows[:, 0, : self.width], edge_types)
+        scores = (rows[:, 1:, : self.width] * queries[:, None]).sum(2)
+        return scores + self.pair_term(rows[:, 1:, self.width :], edge_types) if self.pair_term else scores
+
     def forward(self, outputs: Tensor, batch: LinkBatch) -> Tensor:
         """The loss of each seed edge."""
         if isinstance(batch, SharedLinkBatch):
             return self._shared_losses(outputs.to(batch.rivals[0].log_weights.dtype), batch)
-        losses = self._loss(self._scores(outputs, batch))
+        losses = self._loss(self._with_pair_term(self._scores(outputs, batch), batch))
         return self._penalised(losses, *_ends(outputs, batch), batch.y) if self._penalty else losses
+
+    def _with_pair_term(self, scores: Tensor, batch: LinkBatch) -> Tensor:
+        return scores + self.pair_term(batch.pair_history, batch.y) if self.pair_term else scores
 
     def _shared_losses(self, rows: Tensor, batch: SharedLinkBatch) -> Tensor:
         """Each edge's softmax loss among the step's negatives, as the mean over the ends that they replace."""
@@ -168,7 +180,7 @@ class VariationalDecoder(Decoder):
         log_deviation = outputs[:, self.width :].clamp(max=10)
         scores = self._scores(mean + torch.randn_like(mean) * log_deviation.exp(), batch)
         divergence = (mean.square() + (2 * log_deviation).exp() - 1 - 2 * log_deviation).sum(1, keepdim=True) / 2
-        reconstruction = self._loss(scores)
+        reconstruction = self._loss(self._with_pair_term(scores, batch))
         of_src, of_dst = batch.endpoints(divergence)
         # The paper averages over all N x N pairs, so each node's divergence weighs 1 / N.
         return reconstruction + (of_src + of_dst).mean((1, 2)) / (2 * self._nodes)

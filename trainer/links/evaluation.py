@@ -24,6 +24,7 @@ class LinkEvaluator:
 
     def __init__(self, plan: RunPlan, target: Target, inference: Inference, decoder: Decoder, ranks: Ranks) -> None:
         self._plan = plan
+        self._target = target
         self._client = target.client
         self._inference = inference
         self._decoder = decoder

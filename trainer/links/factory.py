@@ -1,6 +1,7 @@
 """Chooses a link model's decoder, and how it is measured."""
 
 from graphshard.trainer.config.plan import RunPlan
+from graphshard.trainer.history.layout import pair_history_width
 from graphshard.trainer.inference.base import Inference
 from graphshard.trainer.links.decoder import (
     ComplexDecoder,
@@ -11,6 +12,7 @@ from graphshard.trainer.links.decoder import (
     softmax_loss,
 )
 from graphshard.trainer.links.evaluation import LinkEvaluator
+from graphshard.trainer.links.pair_history import PairTerm
 from graphshard.trainer.links.timed import TimedLinkEvaluator
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.targets.base import Target
@@ -18,6 +20,14 @@ from graphshard.trainer.targets.base import Target
 
 def make_decoder(plan: RunPlan) -> Decoder:
     """A fresh decoder. It draws from torch's generator, so make it before the encoder to repeat a run."""
+    decoder = _decoder_of_embeddings(plan)
+    figures = pair_history_width(plan)
+    if figures:
+        decoder.pair_term = PairTerm(figures, len(plan.graph.edge_types))
+    return decoder
+
+
+def _decoder_of_embeddings(plan: RunPlan) -> Decoder:
     config = plan.config
     is_directed = config.decoder == "directed"
     has_relations = config.decoder == "distmult" or (is_directed and len(plan.edge_types) > 1)

@@ -13,6 +13,7 @@ from graphshard.trainer.config.settings import PredictConfig
 from graphshard.trainer.inference.base import Embed, Inference
 from graphshard.trainer.links.decoder import Decoder
 from graphshard.trainer.links.known_edges import KnownEdges, in_edges
+from graphshard.trainer.links.pair_history import PairScores
 from graphshard.trainer.links.ranking import SCORES_AT_ONCE
 from graphshard.trainer.objectives.columns import vectors
 from graphshard.trainer.runtime.ranks import Ranks
@@ -24,7 +25,7 @@ Columns = dict[str, pa.Array]
 
 
 class LinkPredictor:
-    """Makes a link model's predictions. Edge types are in the model's numbering."""
+    """Makes a link model's predictions. Making it is a collective. Edge types are in the model's numbering."""
 
     def __init__(
         self, target: Target, inference: Inference, decoder: Decoder, alignment: Alignment, ranks: Ranks
@@ -35,6 +36,7 @@ class LinkPredictor:
         self._decoder = decoder
         self._alignment = alignment
         self._placement = ranks.placement
+        self._past = PairScores(decoder.pair_term, target, ranks) if decoder.pair_term else None
         self._ids = [UserIds(self._client, index) for index in range(len(self._client.manifest.vertex_types))]
 
     def embeddings(self) -> Iterator[pa.Table]:
@@ -51,9 +53,9 @@ class LinkPredictor:
                     columns = {"type": pa.repeat(manifest.node_types[node_type].name, int(chosen.sum())), **columns}
                 yield pa.table(columns)
 
-    def scores(self, src: Tensor, dst: Tensor, types: np.ndarray) -> Columns:
-        """The `score` of each pair, from the embeddings of its ends and its edge type."""
-        scores = (self._queries(src, types) * dst).sum(1)
+    def scores(self, rows: Tensor, types: np.ndarray) -> Columns:
+        """The `score` of each pair, from what `Inference.outputs` gives for its ends, and its edge type."""
+        scores = self._decoder.pair_scores(rows, torch.tensor(types, device=rows.device))[:, 0]
         return {"score": pa.array(scores.float().cpu().numpy())}
 
     def top_k(self, src: np.ndarray, types: np.ndarray, request: PredictConfig) -> Iterator[tuple[np.ndarray, Columns]]:
@@ -94,11 +96,14 @@ class LinkPredictor:
         for some in np.array_split(candidates, len(candidates) // _CANDIDATES_AT_ONCE + 1):
             table = embed(some)
             known = self._known_partners(some, types, View[request.known.upper()])
+            past = self._past.against(some) if self._past else None
             step = SCORES_AT_ONCE // len(some) + 1
             for start in range(0, len(src), step):
                 span = slice(start, start + step)
                 mask = known.mask(src[span], types[span], len(some)) | (src[span, None] == some)
                 scores = (queries[span] @ table.T).masked_fill_(torch.from_numpy(mask).to(table.device), -torch.inf)
+                if past:
+                    past.add_to(scores, src[span], types[span], mask)
                 top = scores.topk(min(k, len(some)))
                 both_scores = torch.cat([best_scores[span], top.values.float().cpu()], 1)
                 both_nodes = torch.cat([best_nodes[span], torch.from_numpy(some)[top.indices.cpu()]], 1)

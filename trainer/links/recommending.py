@@ -1,7 +1,7 @@
 """recall@k and ndcg@k: how many of a source's held-out partners are among its k best, averaged over the sources."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from graphshard.server.tables import key_table
 from graphshard.trainer.inference.base import Embed
 from graphshard.trainer.links.decoder import Decoder
 from graphshard.trainer.links.known_edges import KnownEdges, of_types
+from graphshard.trainer.links.pair_history import PairScores
 from graphshard.trainer.links.ranking import SCORES_AT_ONCE, TIE, Ranker
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.runtime.ranks import Ranks
@@ -29,6 +30,7 @@ class Recommender:
     ranks: Ranks
     ranker: Ranker
     cutoffs: list[int]  # each k, in rising order
+    past: PairScores | None = field(default=None, kw_only=True)  # for a model that reads each pair's history
 
     def measure(self, edges: SeedBatch, embed: Embed, decoder: Decoder) -> Metrics:
         """A collective: the model's metrics, and those of always listing the most popular nodes."""
@@ -88,6 +90,7 @@ class Recommender:
         """For some sources at a time: their metrics, as (name, cutoff, source). `pairs` are sorted."""
         candidates = self.ranker.candidates[self._partner_type(edge_type)]
         table = embed(candidates)
+        past = self.past.against(candidates) if self.past else None
         is_unlisted = ~self.can_be_listed(candidates)
         popularity = torch.from_numpy(self._popularity(candidates, edge_type))
         all_sources, source_of_pair = np.unique(pairs[:, 0], return_inverse=True)
@@ -104,8 +107,12 @@ class Recommender:
             queries = decoder.queries(embed(sources), torch.from_numpy(types).to(table.device))
             of_pairs = queries[torch.from_numpy(owners).to(table.device)]
             true_scores = (of_pairs * embed(partners)).sum(1).cpu().numpy()
+            scores = queries @ table.T
+            if past:
+                true_scores = true_scores + past.pairs.of(sources[owners], partners, types[owners]).cpu().numpy()
+                past.add_to(scores, sources, types, mask)
             true_scores = true_scores - TIE * abs(true_scores)  # a tie goes against the model
-            of_model = self._metrics(queries @ table.T, mask, true_scores, owners)
+            of_model = self._metrics(scores, mask, true_scores, owners)
             true_popularity = self._popularity(partners, edge_type)
             of_baseline = self._metrics(popularity.expand(mask.shape), mask, true_popularity, owners)
             yield np.concatenate([of_model, of_baseline])

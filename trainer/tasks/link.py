@@ -58,4 +58,4 @@ class LinkTask(Task):
     def _pair_scores(self, queries: "Queries") -> Iterator["pa.Table"]:
         types = queries.types
         for rows, outputs in self._query_outputs(queries, self.target.query_nodes(queries), self.decoder.width):
-            yield queries.answered(rows, self._predictor.scores(outputs[:, 0], outputs[:, 1], types[rows]))
+            yield queries.answered(rows, self._predictor.scores(outputs, types[rows]))
