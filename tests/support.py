@@ -167,7 +167,7 @@ class InThisProcess:
         with scratch_folder(cluster.scratch) as scratch, ExitStack() as cleanup:
             components = open_alone(graph.folder, scratch, supervisor, cleanup, cluster.device, cluster.gpu_cache)
             if program.run:
-                self.training = train(components, program.order.config, getattr(program.order, "choices", None))
+                self.training = train(components, program.order.config, program.order.choices)
             else:
                 predict(components, program.order.config, program.order.request)
         program.on_success()

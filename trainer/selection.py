@@ -23,14 +23,17 @@ from graphshard.trainer.sampling.seed_order import Step
 
 def train(components: Components, config: TrainConfig, choices: Choices | None) -> Training:
     """A collective: train to the end with `config` or, given `choices`, with the best of their candidates."""
-    if choices:
-        if choices.has_trial:
-            choices = _after_trial(components, choices)
-        _record(components, choices)
-        config = choices.winner.config
-    training = Training(components, config)
+    training = Training(components, choose(components, choices) if choices else config)
     training.run()
     return training
+
+
+def choose(components: Components, choices: Choices) -> TrainConfig:
+    """A collective: hold the trial if there is one, write choices.json, and return the winner's settings."""
+    if choices.has_trial:
+        choices = _after_trial(components, choices)
+    _record(components, choices)
+    return choices.winner.config
 
 
 class _Trial(Learner):

@@ -15,6 +15,7 @@ from graphshard.partition.store.manifest import Labels, Manifest, Split
 from graphshard.trainer.config.label_kinds import stored_kind
 from graphshard.trainer.config.plan import CHOSEN_BY_PLAN, RunPlan, plan_resume, plan_run
 from graphshard.trainer.config.rules.choosing import plan_with_rules
+from graphshard.trainer.config.rules.facts import facts_of
 from graphshard.trainer.config.rules.record import Choices
 from graphshard.trainer.config.settings import CHANGEABLE_ON_RESUME, TrainConfig
 from graphshard.trainer.run.checkpoint_index import Saved
@@ -57,6 +58,8 @@ def plan_warm_start(request: TrainRequest, graph: Manifest, source: TrainedRun) 
     warm_start.require_same_weights(source, config)
     config, graph, labels, remarks = _with_labels(config, request.text, graph, source.plan.labels)
     plan = with_located_model(plan_run(config, graph))
+    if "patience" not in request.training and _lacks_validation(plan, labels):
+        plan = RunPlan(plan.config.model_copy(update={"patience": None}), graph)  # as in a last fit on all labels
     remarks += source.remarks + warm_start.require_same_inputs(source, plan)
     return Start(plan, labels, source, remarks=remarks)
 
@@ -96,6 +99,12 @@ def _with_labels(
     labels, remarks = _read_labels(config, text, graph, learned)
     config, graph = labels.as_target(config, graph)
     return config, graph, labels, remarks
+
+
+def _lacks_validation(plan: RunPlan, labels: "RunLabels | None") -> bool:
+    """Whether the validation split is known to be empty. Parts of an earlier format do not count their edges'."""
+    is_counted = bool(plan.graph.split_edges) or not plan.seeds_are_edges
+    return is_counted and not facts_of(plan, _listed_sizes(labels)).validation_seeds
 
 
 def _listed_sizes(labels: "RunLabels | None") -> tuple[int, int] | None:

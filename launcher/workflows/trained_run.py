@@ -15,7 +15,6 @@ from graphshard.launcher.predictions.pinned_run import pinned_run
 from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace, about_run, checkpoints_of
 from graphshard.partition.store.manifest import Manifest, read_manifest
 from graphshard.partition.store.part import Part
-from graphshard.trainer.config.models import model_spec
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import OLD_IDS_FILE, TrainConfig
 from graphshard.trainer.run import checkpoint_index
@@ -24,8 +23,8 @@ from graphshard.trainer.run.url_store import DEFAULT_TIMEOUT, is_url, open_store
 
 
 def model_file(config: TrainConfig) -> Path | None:
-    """The absolute path of the file of a user's own model; None for a built-in one."""
-    if config.model is None or model_spec(config.model).is_built_in:
+    """The absolute path of the file of a user's own model; None for a built-in one, or for MODULE:Class."""
+    if config.model is None or ".py:" not in config.model:
         return None
     return Path(config.model.rpartition(":")[0]).absolute()
 
@@ -64,7 +63,7 @@ class TrainedRun:
         """Its plan, once its model's file is found. `moved` is FILE.py:Class, if that file has moved."""
         if not moved:
             return with_located_model(self.plan)
-        if self.plan.model.is_built_in or ".py:" not in moved:
+        if self.plan.model.is_built_in or ":" not in moved:
             raise InputError(
                 "--model gives the new place of your own model's file, and this run's model is "
                 f"{self.plan.config.model}."

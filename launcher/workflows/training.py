@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,14 @@ from graphshard.launcher.job.servers import Graph
 from graphshard.launcher.protocol.messages import RunTraining
 from graphshard.launcher.report.run_page import write_report
 from graphshard.launcher.report.tensorboard_log import TensorBoardLog
-from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace
+from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace, about_run
 from graphshard.launcher.workflows.planning import Start, plan_new_run, plan_resumed_run, plan_warm_start
 from graphshard.launcher.workflows.running import Runner, follow, is_follower, lead
 from graphshard.launcher.workflows.settings import TrainRequest
 from graphshard.launcher.workflows.trained_run import model_file, open_run
-from graphshard.trainer.run.store import METRICS_FILE, REPORT_FILE, RUN_FILE
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.run.events import Chosen
+from graphshard.trainer.run.store import CHOICES_FILE, METRICS_FILE, REPORT_FILE, RUN_FILE, MissingFile
 
 
 def train(parts: Path, out: Path, file: Path | None, flags: Mapping[str, Any], runner: Runner = lead) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def train(parts: Path, out: Path, file: Path | None, flags: Mapping[str, Any], r
         _record(start, graph, cluster, run, place)
 
         program = Program(
-            RunTraining(config=start.plan.config),
+            RunTraining(config=start.plan.config, choices=start.choices),
             model_file(start.plan.config),
             run=run,
             exchange=exchange,
@@ -87,7 +89,7 @@ def _old_ids_folder(start: Start, stack: ExitStack) -> Path | None:
 
 
 def _record(start: Start, graph: Graph, cluster: JobConfig, run: Path, place: CheckpointPlace) -> None:
-    """Write run.json and, for a new run, its copy of the labels."""
+    """Write run.json and, for a new run, its copy of the labels. The trainers write a new run's choices.json."""
     if not start.resumes and place.latest():
         raise InputError(f"Another job has just trained in {place}. Run this one again to resume that run.")
     about = {
@@ -98,6 +100,18 @@ def _record(start: Start, graph: Graph, cluster: JobConfig, run: Path, place: Ch
     write_atomically(run / RUN_FILE, json.dumps(about, indent=1))
     if start.labels and not start.resumes:
         start.labels.write(place.store)
+    if not start.resumes:
+        place.store.remove(CHOICES_FILE)
+        (run / CHOICES_FILE).unlink(missing_ok=True)
+    elif place.shared:
+        with suppress(MissingFile):  # the run folder may be a fresh one
+            write_atomically(run / CHOICES_FILE, place.store.read(CHOICES_FILE))
+
+
+def _record_winner(run: Path, config: TrainConfig) -> None:
+    """Put the settings that a trial has chosen in run.json."""
+    about = about_run(run) | {"config": config.model_dump()}
+    write_atomically(run / RUN_FILE, json.dumps(about, indent=1))
 
 
 def _listener(start: Start, run: Path, require_lock: Callable[[], None], stack: ExitStack) -> Callable[[Message], None]:
@@ -106,6 +120,8 @@ def _listener(start: Start, run: Path, require_lock: Callable[[], None], stack: 
 
     def listen(message: Message) -> None:
         require_lock()
+        if isinstance(message, Chosen):
+            _record_winner(run, message.choices.winner.config)
         if log:
             log.hear(message)
 

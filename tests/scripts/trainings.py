@@ -1,13 +1,15 @@
 """Runs several trainings in one job, since starting a cluster costs more than they do.
 
 Arguments: a folder, and JSON that maps each run's name to its settings. Besides those of `train`:
-`folder` (another run's, to resume it), `cache` (false drops it), `records` (false writes down no batches) and
-`predict`.
+`folder` (another run's, to resume it), `cache` (false drops it), `records` (false writes down no batches),
+`predict`, `defaults` (true applies the rules) and `rivals` (the settings of each candidate, in place of the rules').
 """
 
 import json
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pyarrow as pa
@@ -16,10 +18,14 @@ import torch
 
 import graphshard as gs
 from graphshard.trainer.config.plan import plan_run
+from graphshard.trainer.config.rules import choosing
+from graphshard.trainer.config.rules.choosing import plan_with_rules
+from graphshard.trainer.config.rules.proposal import Candidate, Choice, Proposal
 from graphshard.trainer.config.settings import PredictConfig, TrainConfig
 from graphshard.trainer.loop import Training
 from graphshard.trainer.run.checkpoint import Checkpoints
 from graphshard.trainer.run.store import FolderStore
+from graphshard.trainer.selection import choose
 
 
 def recording(loader, client, path):
@@ -42,16 +48,31 @@ def recording(loader, client, path):
     loader.__class__ = Recording
 
 
+@contextmanager
+def proposing(*rivals, **shared):
+    """In place of the rules: the `shared` settings, and a candidate named a, b, ... for each of the `rivals`."""
+    candidates = [Candidate(chr(ord("a") + at), [Choice(rival, "its own")]) for at, rival in enumerate(rivals)]
+    proposal = Proposal([Choice(shared, "for all")], candidates)
+    with mock.patch.object(choosing, "_rule_for", lambda facts: lambda facts, given: proposal):
+        yield
+
+
 def resolved(own, settings):
-    """The settings as the launcher hands them on, with --labels read into the run."""
+    """The settings as the launcher hands them on, with --labels read into the run. After any trial, the winner's."""
     from graphshard.launcher.job.label_file import read_labels
 
+    settings = dict(settings)
+    rivals, defaults = settings.pop("rivals", None), settings.pop("defaults", False)
     config, manifest = TrainConfig(**settings), own.manifest
     if config.labels:
         labels, _ = read_labels(manifest, config, None)
         labels.write(own.supervisor.run)
         config, manifest = labels.as_target(config, manifest)
-    return plan_run(config, manifest).config
+    if not (rivals or defaults):
+        return plan_run(config, manifest).config
+    with proposing(*rivals) if rivals else nullcontext():
+        plan, choices = plan_with_rules(config, manifest)
+    return choose(own, choices) if choices else plan.config
 
 
 def run(job, out, runs):

@@ -26,8 +26,12 @@ def check_model(config: TrainConfig, spec: ModelSpec) -> None:
         raise InputError("--model-args is for your own model (--model FILE.py:Class).")
     if spec.task not in (None, config.task):
         raise InputError(f"--model {config.model} learns only one task. Use --task {spec.task}.")
-    if spec.is_variational and config.decoder == "directed":
+    if spec.is_variational and config.decoder in ("directed", "complex"):
         raise InputError(f"--model {config.model} has no directed decoder. Choose another --model or --decoder.")
+    if spec.is_variational and (config.shared_negatives or config.cubic_penalty):
+        raise InputError(f"--model {config.model} has its own loss. Leave out --shared-negatives and --cubic-penalty.")
+    if spec.embeds_every_node:
+        _check_embedding_model(config)
     rivals = [flag(option) for option in spec.exclusive if getattr(config, option)]
     if len(rivals) > 1:
         raise InputError(f"Give {rivals[0]} or {rivals[1]}, not both.")
@@ -91,7 +95,19 @@ def _needs_label_file(setting: str) -> InputError:
     return InputError(f"{flag(setting)} describes the file of --labels. For the parts' labels, give it to `partition`.")
 
 
+def _check_embedding_model(config: TrainConfig) -> None:
+    if len(config.fanout) > 1:
+        raise InputError(f"--model {config.model} has at most one hop. Give --fanout one count, or none.")
+    if config.featureless == "degree" or config.edge_features:
+        raise InputError(
+            f"--model {config.model} reads only nodes' learned vectors and features. Leave out --featureless degree "
+            "and --edge-features, or choose another --model."
+        )
+
+
 def _check_links(config: TrainConfig) -> None:
+    if config.decoder == "complex" and config.hidden % 2:
+        raise InputError(f"--decoder complex needs an even --hidden, not {config.hidden}: half of it is imaginary.")
     if config.label_kind:
         raise _needs_label_file("label_kind")
     if config.inductive:

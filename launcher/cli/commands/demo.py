@@ -15,8 +15,8 @@ from graphshard.errors import InputError
 
 _STEPS = (
     "partition graph/graph.yaml --parts 4 --out parts",
-    "train parts --out run --local-hosts 2 --device cpu --fanout 10,5 --hidden 64 --batch-size 200 --epochs 4 "
-    "--lr 0.01",
+    "train parts --out run --local-hosts 2 --device cpu --model sage --fanout 10,5 --hidden 64 --batch-size 200 "
+    "--epochs 4 --lr 0.01",
     "predict run --out predictions.parquet --local-hosts 2 --device cpu",
 )
 _STEP_SECONDS = 1800

@@ -16,7 +16,7 @@ from graphshard.trainer.config.settings import TrainConfig
 
 Rule = Callable[[Facts, TrainConfig], Proposal]
 
-_MODELS_WITH_RULES = (None, "residual")
+_MODELS_WITH_RULES = (None, "residual", "embedding")
 _SETTINGS_OF_TASK = ("task", "target", "labels", "label_kind", "missing_label", "ignore_time")
 # Giving the key also sets aside the rules' value for the other setting, which answers the same question.
 _ALSO_OVERRIDES = {"batch_size": "global_batch_size", "epochs": "patience"}

@@ -26,6 +26,7 @@ class NodeFacts:
 class EdgeFacts:
     """One edge type. `src` and `dst` are indices of node types, and `count` is of the rows that training sees."""
 
+    name: str
     src: int
     dst: int
     count: int
@@ -33,6 +34,8 @@ class EdgeFacts:
     undirected: bool
     timed: bool
     is_reverse: bool
+    relation: int  # its own index, or that of the type whose reverse it is
+    ordered: bool  # it has no times, but the order of each source's edges is stored
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ def _edge_facts(graph: Manifest, index: int) -> EdgeFacts:
     kind = graph.edge_types[index]
     edge_set = graph.edge_sets[kind.edge_set]
     return EdgeFacts(
+        name=kind.name,
         src=kind.src,
         dst=kind.dst,
         count=_training_rows(graph, int(graph.relation_of_type[index])),
@@ -114,6 +118,8 @@ def _edge_facts(graph: Manifest, index: int) -> EdgeFacts:
         undirected=edge_set.undirected,
         timed=edge_set.timed,
         is_reverse=kind.reverse_of is not None,
+        relation=int(graph.relation_of_type[index]),
+        ordered=edge_set.ordered,
     )
 
 
@@ -128,10 +134,13 @@ def _split_size(plan: RunPlan, split: Split) -> int:
 
 
 def _training_rows(graph: Manifest, edge_type: int) -> int:
-    """The rows of an edge type in the train split. Where none are counted, its even share of its table's rows."""
+    """The rows of an edge type in the train split. Where the parts do not count them, an estimate."""
     if graph.split_edges and any(graph.split_edges[edge_type]):
         return graph.split_edges[edge_type][Split.TRAIN]
-    edge_set = graph.edge_types[edge_type].edge_set
+    kind = graph.edge_types[edge_type]
+    edge_set = graph.edge_sets[kind.edge_set]
+    if edge_set.timed or graph.node_types[kind.src].timed or graph.node_types[kind.dst].timed:
+        return graph.view_edges[View.TRAIN] // len(graph.edge_types)  # its table's rows include the test period's
     is_forward = graph.relation_of_type == np.arange(len(graph.edge_types))
-    types_in_set = np.count_nonzero(is_forward & (graph.set_of_type == edge_set))
-    return graph.edge_sets[edge_set].rows // types_in_set
+    types_in_set = int(np.count_nonzero(is_forward & (graph.set_of_type == kind.edge_set)))
+    return edge_set.rows // types_in_set
