@@ -15,7 +15,7 @@ from graphshard.errors import InputError
 from graphshard.partition.formats.fields import Pieces
 from graphshard.partition.tables.matrices import CHUNK_BYTES
 from graphshard.partition.tables.storage.location import reading
-from graphshard.partition.tables.text import TextFile
+from graphshard.partition.tables.text import open_text
 
 _WHOLE_NUMBER = r"^-?\d{1,18}$"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)$"
@@ -53,7 +53,7 @@ def parse_rows(path: object, lines: np.ndarray, cells: pa.Array, width: int, dty
 def text_rows(path: Path, dtype: type, width: int | None = None, separator: str = ",") -> Iterator[np.ndarray]:
     """Rows of numbers. With a float type, an empty cell or line is NaN, which is how OGB marks no label."""
     with reading(path):
-        for lines, text in TextFile(path).line_chunks():
+        for lines, text in open_text(path).line_chunks():
             text = pc.utf8_trim_whitespace(text)
             if dtype is np.int64:
                 is_filled = pc.not_equal(text, "")

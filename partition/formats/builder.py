@@ -129,7 +129,7 @@ class Builder:
         """Open one of the format's own text tables, so that what reading it skips or assumes is reported."""
         options = self._given.model_copy(update={"delimiter": self._given.delimiter or delimiter})
         table = Table(base, file, keys, None, options)
-        table.columns_read.update(table.columns())  # unused ones are reported as fields
+        table.names_read.update(table.names)  # unused ones are reported as fields
         self.work.tables.append(table)
         return table
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import pyarrow.parquet as pq
 
 from graphshard.partition.config.sources import Frame
 from graphshard.partition.tables.storage.location import Location, open_binary
-from graphshard.partition.tables.table_file import Rows
+from graphshard.partition.tables.table_file import Rows, Tally
 
 CHUNK_BYTES = 16 << 20
 _LEAST_ROW_BYTES = 16
@@ -24,83 +26,123 @@ _HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 Piece = tuple[int, list[pa.Array]]  # a count of rows, and their columns
 
 
-class ParquetFile:
+@dataclass(frozen=True)
+class ParquetLayout:
+    """What a Parquet file's footer shows. A segment is as many row groups as fill a chunk."""
+
+    names: list[str]
+    first_groups: list[int]  # of each segment, and then the number of row groups
+    segments: list[int]  # the rows of each
+
+
+def read_parquet_layout(path: Location) -> ParquetLayout:
+    with _open_parquet(path) as file:
+        schema = file.schema_arrow
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        names = [*schema.names, *_range_indexes(schema, file.metadata.num_rows)]
+    bounds = [0]
+    size = 0
+    for index, group in enumerate(groups):
+        if size >= CHUNK_BYTES:
+            bounds.append(index)
+            size = 0
+        size += max(group.total_byte_size, _LEAST_ROW_BYTES * group.num_rows)
+    bounds.append(len(groups))
+    segments = [sum(group.num_rows for group in groups[first:end]) for first, end in pairwise(bounds)]
+    return ParquetLayout(names, bounds, segments)
+
+
+class _TypedFile:
+    """Unlike text, such a file has no lines to skip."""
+
     separator = ""
 
-    def __init__(self, path: Location) -> None:
-        self.path = path
-        with self._open() as file:
-            self.rows: int = file.metadata.num_rows
-            schema = file.schema_arrow
-        self._range_indexes = _range_indexes(schema, self.rows)
-        self._types = dict(zip(schema.names, schema.types, strict=True))
-        self.names: list[str] = [*schema.names, *self._range_indexes]
+    def __init__(self, names: list[str], segments: list[int]) -> None:
+        self.names = names
+        self.segments = segments
+        self.rows = sum(segments)
+        self.tallies: dict[int, Tally] = {}
+        self._rows_before = [0, *accumulate(segments)]
+
+    def add_tallies(self, tallies: dict[int, Tally]) -> None:
+        assert not tallies
 
     def remarks(self) -> list[str]:
         return []
 
-    def read(self, columns: list[int]) -> Iterator[Rows]:
+
+class ParquetFile(_TypedFile):
+    def __init__(self, path: Location, layout: ParquetLayout) -> None:
+        super().__init__(layout.names, layout.segments)
+        self.path = path
+        self._first_groups = layout.first_groups
+
+    def read(self, columns: list[int], segments: range) -> Iterator[Rows]:
         names = [self.names[index] for index in columns]
-        stored = [name for name in dict.fromkeys(names) if name in self._types]
-        with self._open() as file:
-            for rows, arrays in _in_chunks(self._pieces(file, stored)):
-                cells = dict(zip(stored, arrays, strict=True))
-                for name, index in self._range_indexes.items():
-                    cells[name] = pa.array(index.start + index.step * (rows - 1))
-                yield rows, [cells[name] for name in names]
-
-    def _pieces(self, file: pq.ParquetFile, names: list[str]) -> Iterator[Piece]:
-        # Arrow copies a categorical column's whole dictionary into each batch, so its codes are read in one go.
-        categorical = [name for name in names if pa.types.is_dictionary(self._types[name])]
-        others = [name for name in names if not pa.types.is_dictionary(self._types[name])]
-        types = [self._types[name] for name in names]
-        for group in range(file.num_row_groups):
-            size = file.metadata.row_group(group)
-            if not size.num_rows:
-                continue
-            step = _rows_at_once(types, size.total_byte_size // size.num_rows)
-            codes = {name: file.read_row_group(group, [name], use_threads=False)[name] for name in categorical}
-            done = 0
-            for batch in file.iter_batches(step, [group], others, use_threads=False):
-                cells = {name: batch[name] for name in others}
-                for name, column in codes.items():
-                    cells[name] = _joined([plain(part) for part in column.slice(done, len(batch)).chunks])
-                yield len(batch), [cells[name] for name in names]
-                done += len(batch)
-
-    @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
-        with ExitStack() as stack:
-            source = self.path
-            if not isinstance(source, Path):
-                source = stack.enter_context(open_binary(source, read_ahead=False))  # type: ignore[assignment]
-            file = pq.ParquetFile(
-                source,
-                pre_buffer=False,
-                buffer_size=1 << 20,
-                page_checksum_verification=True,
-                coerce_int96_timestamp_unit="us",  # nanoseconds overflow after the year 2262
-            )
-            yield stack.enter_context(file)
+        with _open_parquet(self.path) as file:
+            schema = file.schema_arrow
+            range_indexes = _range_indexes(schema, self.rows)
+            types = dict(zip(schema.names, schema.types, strict=True))
+            stored = {name: types[name] for name in names if name in types}
+            for segment in segments:
+                pieces = _pieces(file, stored, range(*self._first_groups[segment : segment + 2]))
+                for rows, arrays in _in_chunks(pieces, self._rows_before[segment] + 1):
+                    cells = dict(zip(stored, arrays, strict=True))
+                    for name, index in range_indexes.items():
+                        cells[name] = pa.array(index.start + index.step * (rows - 1))
+                    yield rows, [cells[name] for name in names]
 
 
-class FrameFile:
+class FrameFile(_TypedFile):
     """A table in memory, read as a file is."""
 
-    separator = ""
-
     def __init__(self, frame: Frame) -> None:
+        rows = frame.table.num_rows
+        step = max(1, CHUNK_BYTES // _LEAST_ROW_BYTES)
+        super().__init__(frame.table.column_names, [min(step, rows - start) for start in range(0, rows or 1, step)])
         self.path = frame
-        self.names: list[str] = frame.table.column_names
-        self.rows: int = frame.table.num_rows
 
-    def remarks(self) -> list[str]:
-        return []
-
-    def read(self, columns: list[int]) -> Iterator[Rows]:
+    def read(self, columns: list[int], segments: range) -> Iterator[Rows]:
         table = self.path.table.select(columns)
         step = _rows_at_once(table.schema.types, table.get_total_buffer_size() // max(self.rows, 1))
-        return _in_chunks((len(batch), batch.columns) for batch in table.to_batches(step))
+        for segment in segments:
+            start = self._rows_before[segment]
+            batches = table.slice(start, self.segments[segment]).to_batches(step)
+            yield from _in_chunks(((len(batch), batch.columns) for batch in batches), start + 1)
+
+
+@contextmanager
+def _open_parquet(path: Location) -> Iterator[pq.ParquetFile]:
+    with ExitStack() as stack:
+        source = path if isinstance(path, Path) else stack.enter_context(open_binary(path, read_ahead=False))
+        file = pq.ParquetFile(
+            source,
+            pre_buffer=False,
+            buffer_size=1 << 20,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # nanoseconds overflow after the year 2262
+        )
+        yield stack.enter_context(file)
+
+
+def _pieces(file: pq.ParquetFile, types: dict[str, pa.DataType], groups: range) -> Iterator[Piece]:
+    """The columns that `types` names, of some row groups."""
+    # Arrow copies a categorical column's whole dictionary into each batch, so its codes are read in one go.
+    categorical = [name for name, kind in types.items() if pa.types.is_dictionary(kind)]
+    others = [name for name, kind in types.items() if not pa.types.is_dictionary(kind)]
+    for group in groups:
+        size = file.metadata.row_group(group)
+        if not size.num_rows:
+            continue
+        step = _rows_at_once(list(types.values()), size.total_byte_size // size.num_rows)
+        codes = {name: file.read_row_group(group, [name], use_threads=False)[name] for name in categorical}
+        done = 0
+        for batch in file.iter_batches(step, [group], others, use_threads=False):
+            cells = {name: batch[name] for name in others}
+            for name, column in codes.items():
+                cells[name] = _joined([plain(part) for part in column.slice(done, len(batch)).chunks])
+            yield len(batch), [cells[name] for name in types]
+            done += len(batch)
 
 
 def plain(column: pa.Array) -> pa.Array:
@@ -136,10 +178,9 @@ def _rows_at_once(types: list[pa.DataType], mean_row_bytes: int) -> int:
     return max(1, min(_VARIABLE_ROWS, CHUNK_BYTES // max(mean_row_bytes, 1)))
 
 
-def _in_chunks(pieces: Iterable[Piece]) -> Iterator[Rows]:
-    """Join consecutive pieces into chunks of about `CHUNK_BYTES`, and number their rows."""
+def _in_chunks(pieces: Iterable[Piece], first: int) -> Iterator[Rows]:
+    """Join consecutive pieces into chunks of about `CHUNK_BYTES`, and number their rows from `first`."""
     waiting: list[list[pa.Array]] = []
-    first = 1
     rows = 0
     size = 0
     for count, columns in pieces:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow as pa
@@ -50,6 +51,14 @@ WRITTEN_NUMBER = "|".join(_WRITTEN_FORMS)
 Examples = dict[str, tuple[int, str]]  # for each shape that occurs in a column: a row's number, and its cell
 
 
+@dataclass(frozen=True)
+class NumberNotes:
+    """What reading some of a file's numbers has found, by the index of their column."""
+
+    currencies: dict[int, set[str]]
+    remarks: dict[int, str]
+
+
 class WrittenNumbers:
     """Rewrites the numbers in one file's text cells in the form that Arrow parses."""
 
@@ -60,13 +69,23 @@ class WrittenNumbers:
         self._currencies: dict[int, set[str]] = defaultdict(set)
         self.remarks: dict[int, str] = {}
 
+    def notes(self) -> NumberNotes:
+        return NumberNotes({index: set(signs) for index, signs in self._currencies.items()}, dict(self.remarks))
+
+    def add_notes(self, notes: NumberNotes) -> None:
+        """Take over what was found in rows that were read elsewhere. Raises an InputError if it does not fit."""
+        self.remarks.update(notes.remarks)
+        for index, signs in notes.currencies.items():
+            self._require_one_currency(index, signs)
+
     def plain(self, index: int, cells: pa.Array) -> pa.Array:
         """The text `cells` of column `index` like `-1234.5`, with null where they are no numbers."""
         if _all_match(cells, NUMBER) and not _may_be_grouped(cells):
             return cells
         bare = undecorated(cells)
         if bare is not cells:
-            self._require_one_currency(index, cells.filter(bare.is_valid()))
+            signs = pc.extract_regex(cells.filter(bare.is_valid()), r"(?P<sign>\p{Sc})").drop_null().field("sign")
+            self._require_one_currency(index, pc.unique(signs).to_pylist())
         cells = bare
         has_commas = pc.any(pc.match_substring(cells, ",")).as_py()
         if not has_commas and not _may_be_grouped(cells):
@@ -77,10 +96,9 @@ class WrittenNumbers:
             cells = pc.replace_substring(cells, ",", "")
         return pc.if_else(pc.match_substring_regex(cells, NUMBER), cells, None)
 
-    def _require_one_currency(self, index: int, amounts: pa.Array) -> None:
-        signs = pc.extract_regex(amounts, r"(?P<sign>\p{Sc})").drop_null().field("sign")
+    def _require_one_currency(self, index: int, signs: Iterable[str]) -> None:
         seen = self._currencies[index]
-        seen.update(pc.unique(signs).to_pylist())
+        seen.update(signs)
         if len(seen) > 1:
             raise InputError(
                 f"{self._file.path}: column {self._file.names[index]!r} has amounts in {' and '.join(sorted(seen))}, "
@@ -92,7 +110,7 @@ class WrittenNumbers:
         """Each column's examples, and the shapes that occur in the columns that hold mostly numbers."""
         examples: dict[int, Examples] = defaultdict(dict)
         surplus: Counter[int] = Counter()  # of numbers over other text
-        for rows, columns in self._file.read(self._columns):
+        for rows, columns in self._file.read(self._columns, range(len(self._file.segments))):
             for index, column in zip(self._columns, columns, strict=True):
                 if not is_text(column):
                     continue

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +13,12 @@ import pyarrow.csv as arrow_csv
 
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.tables.dialect import MARKED_ID, SAMPLE_LINES, WHITESPACE, cells_of, matching_columns, sniff
+from graphshard.partition.tables.dialect import MARKED_ID, WHITESPACE
 from graphshard.partition.tables.quoting import BrokenRow, Quoting, find_quoting
 from graphshard.partition.tables.storage.location import Location
-from graphshard.partition.tables.table_file import Rows
+from graphshard.partition.tables.table_file import Rows, Tally
 from graphshard.partition.tables.text import TextFile, split_lines
+from graphshard.partition.tables.text_layout import Stretch, TextLayout, has_integer_ids
 
 _TEXT = pa.large_string()
 _ASCII_SPACES = " \t\v\f\x1c\x1d\x1e\x1f"
@@ -26,19 +28,6 @@ _REMARKS = {
     "header": "skipped {} repeat(s) of the header, from line {}.",
     "marked": "kept {} row(s) that start with # or %, from line {}. If they are comments, give --comment '#'.",
 }
-
-
-class _Tally:
-    """Counts the lines that one reading skips or doubts, under the keys of `_REMARKS`."""
-
-    def __init__(self) -> None:
-        self.counts: dict[str, int] = {}
-        self.first_lines: dict[str, int] = {}
-
-    def add(self, kind: str, lines: np.ndarray | list[int]) -> None:
-        if len(lines):
-            self.counts[kind] = self.counts.get(kind, 0) + len(lines)
-            self.first_lines[kind] = min(self.first_lines.get(kind, lines[0]), lines[0])
 
 
 @dataclass(frozen=True)
@@ -70,28 +59,41 @@ class _Block:
 class DelimitedFile:
     """A text table. Quotes, comments and spaces are decided for the whole file, so the order of rows cannot matter."""
 
-    def __init__(self, path: Location, keys: list[str], header: list[str] | None, options: TextOptions) -> None:
+    def __init__(self, path: Location, layout: TextLayout, stretches: list[Stretch], options: TextOptions) -> None:
         self.path = path
+        self.names = layout.dialect.names
+        self.separator = layout.dialect.separator
+        self.tallies: dict[int, Tally] = {}
         self._options = options
-        self._text = TextFile(path, options.encoding)
-        sample = self._text.first_lines(SAMPLE_LINES)
-        self._dialect = sniff(path, sample, keys, header, options)
-        self.names = self._dialect.names
-        self.separator = self._dialect.separator
+        self._layout = layout
+        self._dialect = layout.dialect
+        self._text = TextFile(path, layout.encoding)
+        self._has_quotes = options.quotes != "none" and any(stretch.has_quotes for stretch in stretches)
 
-        above = dict(enumerate(sample[: self._dialect.lines_above], 1))
-        self._titles = [number for number, line in above.items() if self._is_title(line)]
-        self._last_line_above = len(above)
-        marked_rows = [number for number, line in above.items() if self._may_be_a_row(line)]
-        if marked_rows and not self._has_integer_ids:
-            self._dialect = replace(self._dialect, lines_above=marked_rows[0] - 1)
-        self.rows = max(0, self._text.survey.line_breaks - self._dialect.lines_above)
-        self._tally = _Tally()
+        line_breaks = [stretch.line_breaks for stretch in stretches]
+        self.rows = max(0, sum(line_breaks) - self._dialect.lines_above)
+        self.segments = [self.rows]
+        self._segment_texts = [self._text]
+        if all(stretch.stands_alone for stretch in stretches):
+            self.segments = line_breaks
+            self._segment_texts = [
+                TextFile(path, layout.encoding, stretch.span, lines_before)
+                for stretch, lines_before in zip(stretches, accumulate(line_breaks, initial=0), strict=False)
+            ]
+
+    def add_tallies(self, tallies: dict[int, Tally]) -> None:
+        self.tallies.update(tallies)
+        if self.separator == WHITESPACE or len(self.tallies) < len(self.segments):
+            return
+        tally = self._whole_tally()
+        if {"comment", "marked"} <= tally.counts.keys():
+            raise self._row_or_comment(tally.first_lines["marked"])
 
     def remarks(self) -> list[str]:
+        tally = self._whole_tally()
         found = [
-            f"{self.path}: " + _REMARKS[kind].format(f"{count:,}", self._tally.first_lines[kind])
-            for kind, count in self._tally.counts.items()
+            f"{self.path}: " + _REMARKS[kind].format(f"{count:,}", tally.first_lines[kind])
+            for kind, count in tally.counts.items()
         ]
         if self._text.encoding != "utf-8" and not self._options.encoding:
             example = next(self._text.matching_lines(r"[^\x00-\x7f]"), None)
@@ -102,20 +104,26 @@ class DelimitedFile:
             )
         return found
 
-    def read(self, columns: list[int]) -> Iterator[Rows]:
-        tally = _Tally()
-        tally.add("title", self._titles)
-        blocks = self._split_by_spaces(tally) if self.separator == WHITESPACE else self._split_by_separator(tally)
-        for block in blocks:
-            keep = self._which_are_rows(block, tally)
-            cells = [self._column(block, index) for index in columns]
-            if keep.all():
-                yield block.lines, cells
-            elif keep.any():
-                yield block.lines[keep], [column.filter(keep) for column in cells]
-        if self.separator != WHITESPACE and {"comment", "marked"} <= tally.counts.keys():
-            raise self._row_or_comment(tally.first_lines["marked"])
-        self._tally = tally
+    def read(self, columns: list[int], segments: range) -> Iterator[Rows]:
+        split = self._split_by_spaces if self.separator == WHITESPACE else self._split_by_separator
+        tallies = {segment: Tally() for segment in segments}
+        for segment, tally in tallies.items():
+            if not segment:
+                tally.add("title", self._layout.titles)
+            for block in split(self._segment_texts[segment], tally):
+                keep = self._which_are_rows(block, tally)
+                cells = [self._column(block, index) for index in columns]
+                if keep.all():
+                    yield block.lines, cells
+                elif keep.any():
+                    yield block.lines[keep], [column.filter(keep) for column in cells]
+        self.add_tallies(tallies)
+
+    def _whole_tally(self) -> Tally:
+        whole = Tally()
+        for segment in sorted(self.tallies):
+            whole.merge(self.tallies[segment])
+        return whole
 
     @property
     def _top(self) -> int:
@@ -139,7 +147,11 @@ class DelimitedFile:
 
     @cached_property
     def _quoting(self) -> Quoting | None:
-        return None if self.separator == WHITESPACE else find_quoting(self._text, self._dialect, self._options)
+        if self.separator == WHITESPACE or not (self._has_quotes or self._options.quotes == "backslash"):
+            return None
+        if len(self.segments) > 1:  # the survey has checked each of them
+            return Quoting(self.separator, "double")
+        return find_quoting(self._text, self._dialect, self._options)
 
     @property
     def _spans_lines(self) -> bool:
@@ -153,7 +165,7 @@ class DelimitedFile:
 
     # Which lines are rows
 
-    def _which_are_rows(self, block: _Block, tally: _Tally) -> np.ndarray:
+    def _which_are_rows(self, block: _Block, tally: Tally) -> np.ndarray:
         """False for the header and its repeats, for blank rows and for comments."""
         keep = block.lines > self._top
         keep[block.rows_equal_to([""] * len(block.cells))] = False
@@ -174,11 +186,11 @@ class DelimitedFile:
         is_bare_list = self.separator == WHITESPACE or not self._dialect.has_header
         return bool(self._options.comment) or (is_bare_list and self._has_integer_ids)
 
-    def _accept_marked_rows(self, lines: np.ndarray, first_cells: pa.Array, tally: _Tally) -> None:
+    def _accept_marked_rows(self, lines: np.ndarray, first_cells: pa.Array, tally: Tally) -> None:
         """`#ml` is an ID. So is `# 1 Nails`, unless the rest of the file gives reason to doubt it."""
         like_comments = lines[~np.asarray(pc.match_substring_regex(first_cells, MARKED_ID))]
         if len(like_comments):
-            is_at_top = like_comments[0] <= self._last_line_above
+            is_at_top = like_comments[0] <= self._layout.last_line_above
             if is_at_top or self.separator == WHITESPACE or self._has_integer_ids:
                 raise self._row_or_comment(like_comments[0])
         tally.add("marked", lines if self.separator == WHITESPACE else like_comments)
@@ -189,28 +201,9 @@ class DelimitedFile:
             "give --comment none. If they are comments, give --comment '#' (or '%')."
         )
 
-    def _is_title(self, line: str) -> bool:
-        return bool(line.strip(" \t,;|")) and not line.lstrip().startswith(("sep=", *self._options.comment_marks))
-
-    def _may_be_a_row(self, line: str) -> bool:
-        """Whether a line with a comment's mark, at the top of a file with no header, could be a row."""
-        if self._dialect.has_header or self._options.comment or not line.lstrip().startswith(("#", "%")):
-            return False
-        cells = cells_of(line, self.separator)
-        is_header = all(matching_columns(cells, name) for name in self.names)
-        return len(cells) == len(self.names) and not is_header
-
     @cached_property
     def _has_integer_ids(self) -> bool:
-        """Whether there are rows without a comment's mark, and each of them starts with an integer."""
-        starts_with_integer = rf'^\s*"?-?\d+(\.0+)?"?\s*({re.escape(self.separator)}|\s|$)'
-        has_rows = False
-        for numbers, lines in self._text.matching_lines(r"^\s*[^\s#%]"):
-            rows = lines.filter(numbers > self._top)
-            if not pc.all(pc.match_substring_regex(rows, starts_with_integer), min_count=0).as_py():
-                return False
-            has_rows = has_rows or len(rows) > 0
-        return has_rows
+        return has_integer_ids(self._text, self._dialect)
 
     def _have_marks(self, cells: pa.Array) -> np.ndarray:
         found = np.zeros(len(cells), np.bool_)
@@ -228,9 +221,9 @@ class DelimitedFile:
 
     # From lines to cells
 
-    def _split_by_spaces(self, tally: _Tally) -> Iterator[_Block]:
+    def _split_by_spaces(self, segment: TextFile, tally: Tally) -> Iterator[_Block]:
         width = self._dialect.width
-        for lines, words in self._text.word_chunks(keep_comments=True):
+        for lines, words in segment.word_chunks(keep_comments=True):
             first = int(np.searchsorted(lines, self._top, side="right"))
             lines = lines[first:]
             words = words[first:]
@@ -245,15 +238,15 @@ class DelimitedFile:
                 continue
             rows = words if fits.all() else words.filter(fits)
             cells = [pc.list_element(rows, index) for index in range(width)]
-            if self._text.survey.has_quotes and self._options.quotes != "none":
+            if self._has_quotes:
                 cells = [pc.replace_substring_regex(column, r'^"(.*)"$', r"\1") for column in cells]
             yield _Block(lines[fits], cells, is_marked[fits])
 
-    def _split_by_separator(self, tally: _Tally) -> Iterator[_Block]:
-        texts = self._text.blocks(self._dialect.lines_above)
+    def _split_by_separator(self, segment: TextFile, tally: Tally) -> Iterator[_Block]:
+        texts = segment.blocks(self._dialect.lines_above)
         if self._quoting and self._quoting.spans_lines:
             texts = self._quoting.whole_rows(texts)
-        first_line = self._dialect.lines_above + 1
+        first_line = max(self._dialect.lines_above, segment.lines_before) + 1
         try:
             for text in texts:
                 cells, ragged = self._parse(text)
@@ -311,7 +304,7 @@ class DelimitedFile:
         starts = np.cumsum(heights) - heights
         return starts[~is_ragged], starts[is_ragged], int(heights.sum())
 
-    def _skip_or_refuse(self, row: arrow_csv.InvalidRow, line: int, tally: _Tally) -> None:
+    def _skip_or_refuse(self, row: arrow_csv.InvalidRow, line: int, tally: Tally) -> None:
         """A ragged line may be blank, a comment or a short header. Anything else is a row with a mistake."""
         if line <= self._top or not row.text.strip(" \t\x1a" + self.separator):
             return

@@ -101,10 +101,13 @@ class Quoting:
         return f'(?:{self._padding}"{self._inside}"{self._padding}|{unquoted})'
 
 
+def has_usual_quotes(text: TextFile, dialect: Dialect) -> bool:
+    """Whether each line is a row that quotes its cells as most programs do. `find_quoting` tries that first."""
+    return _first_broken_row(text, dialect, Quoting(dialect.separator, "double")) is None
+
+
 def find_quoting(text: TextFile, dialect: Dialect, options: TextOptions) -> Quoting | None:
-    """The quoting that every row of the file follows. None if its quotes are ordinary characters."""
-    if options.quotes == "none" or (not text.survey.has_quotes and options.quotes != "backslash"):
-        return None
+    """The quoting that every row of a file with quotes follows. None if they are ordinary characters."""
     double = Quoting(dialect.separator, "double")
     backslash = Quoting(dialect.separator, "backslash")
     by_programs = [double, replace(double, is_padded=True), backslash, replace(backslash, has_bare_quotes=True)]

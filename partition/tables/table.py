@@ -1,8 +1,10 @@
 """A table, wherever it is kept, read in chunks that know which file and row they came from."""
 
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,16 +15,19 @@ import pyarrow.compute as pc
 from graphshard.errors import InputError
 from graphshard.partition.config.sources import Frame, is_frame, is_url
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.tables.columnar import FrameFile, ParquetFile, plain
-from graphshard.partition.tables.decimals import NUMBER, WrittenNumbers
+from graphshard.partition.tables.columnar import FrameFile, ParquetFile, ParquetLayout, plain, read_parquet_layout
+from graphshard.partition.tables.decimals import NUMBER, NumberNotes, WrittenNumbers
 from graphshard.partition.tables.delimited import DelimitedFile
 from graphshard.partition.tables.dialect import header_of, matching_columns
 from graphshard.partition.tables.storage import delta
 from graphshard.partition.tables.storage.listing import find_files, locate, partition_values
 from graphshard.partition.tables.storage.location import Location, open_binary, reading, size_of
-from graphshard.partition.tables.table_file import Origin, PartitionFile, TableFile
+from graphshard.partition.tables.table_file import Origin, PartitionFile, TableFile, Tally
+from graphshard.partition.tables.text_layout import Stretch, TextLayout, read_text_layout, survey
+from graphshard.partition.workers.group import Group
 
 NumberReader = Callable[[str, pa.Array], pa.Array]
+Partition = dict[str, pa.Scalar]  # the columns that a file's folders give
 Answer = TypeVar("Answer")
 
 
@@ -64,8 +69,18 @@ class Chunk:
         return f"{self.path}, {'line' if self.is_text else 'row'} {self.rows[index]}"
 
 
+@dataclass(frozen=True)
+class Notes:
+    """What reading some of a table's rows has found. The last two are by the index of the file."""
+
+    names_read: set[str]
+    remarks: dict[str, str]
+    tallies: dict[int, dict[int, Tally]]
+    numbers: dict[int, NumberNotes]
+
+
 class Table:
-    """One table: in memory, or in one or more files."""
+    """One table: in memory, or in one or more files. Each worker of its group has a run of its rows to read."""
 
     def __init__(
         self,
@@ -74,6 +89,7 @@ class Table:
         keys: list[str],
         header: list[str] | None,
         options: TextOptions | None = None,
+        group: Group | None = None,
     ) -> None:
         """Open the table's files, and check that each has the columns `keys`.
 
@@ -83,9 +99,11 @@ class Table:
             keys: The columns that every file must have. A text file's header is found by them.
             header: The columns' names, for text files that have no header.
             options: How text files are written, where the user says so.
+            group: The workers that open the table together. By default, this one alone.
         """
         self.options = options or TextOptions()
-        self._remarks: dict[str, None] = {}
+        self.group = group or Group()
+        self._remarks: dict[str, str] = {}  # by topic
         self.files: list[TableFile]
         if isinstance(source, Frame) or is_frame(source):
             frame = source if isinstance(source, Frame) else Frame(source)
@@ -107,20 +125,41 @@ class Table:
         self.names = list(dict.fromkeys(name for file in self.files for name in file.names if name.strip()))
         self.about_rows = sum(file.rows for file in self.files)
         self.is_text = any(file.separator for file in self.files)
-        self.columns_read: set[tuple[Origin, str]] = set()
-        self._written_numbers: dict[TableFile, WrittenNumbers] = {}
+        self.names_read: set[str] = set()
+        self.own_segments: list[range] = []  # of each file
+        self._written_numbers: dict[int, WrittenNumbers] = {}  # by the index of the file
         self._decisions: dict[str, Any] = {}
+        share_segments([self])
+
+    @property
+    def about_own_rows(self) -> int:
+        own = zip(self.files, self.own_segments, strict=True)
+        return sum(sum(file.segments[segments.start : segments.stop]) for file, segments in own)
+
+    @property
+    def columns_read(self) -> set[tuple[Origin, str]]:
+        """Those of `columns` that one of `names_read` leads to."""
+        found = {header: [header.find(name) for name in self.names_read] for header in self._distinct_headers}
+        return {
+            (self._origins[file], file.names[index])
+            for file in self.files
+            for indices in found[self._headers[file]]
+            for index in indices
+        }
 
     def decided(self, question: str, decide: Callable[[], Answer]) -> Answer:
-        """The answer to a question about all rows. `decide` is called only the first time that it is asked."""
+        """The answer to a question about all rows. `decide` is called only the first time that it is asked.
+
+        Each worker decides for itself, so `decide` must depend on the table alone.
+        """
         if question not in self._decisions:
             self._decisions[question] = decide()
         answer: Answer = self._decisions[question]
         return answer
 
-    def remark(self, text: str) -> None:
-        """Add `text` to `remarks`, once."""
-        self._remarks[text] = None
+    def remark(self, text: str, topic: str | None = None) -> None:
+        """Add `text` to `remarks`, once. Of those on one `topic`, that on the earliest rows is kept."""
+        self._remarks.setdefault(topic or text, text)
 
     def has(self, name: str) -> bool:
         """Whether any file has a column that `name` may mean."""
@@ -135,36 +174,64 @@ class Table:
         return False
 
     def columns(self) -> list[tuple[Origin, str]]:
-        """Every named column of every file, as in `columns_read`."""
+        """Every named column of every file."""
         return [(self._origins[file], name) for file in self.files for name in file.names if name.strip()]
 
     def remarks(self) -> list[str]:
         """What reading the table skipped or assumed."""
         of_files = [remark for file in self.files for remark in file.remarks()]
-        of_numbers = [remark for numbers in self._written_numbers.values() for remark in numbers.remarks.values()]
-        return [*self._remarks, *of_files, *of_numbers]
+        numbers = [self._written_numbers[index] for index in sorted(self._written_numbers)]
+        of_numbers = [remark for each in numbers for remark in each.remarks.values()]
+        return [*self._remarks.values(), *of_files, *of_numbers]
+
+    def notes(self) -> Notes:
+        """What this worker knows from reading."""
+        tallies = {index: dict(file.tallies) for index, file in enumerate(self.files) if file.tallies}
+        numbers = {index: each.notes() for index, each in self._written_numbers.items()}
+        return Notes(set(self.names_read), dict(self._remarks), tallies, numbers)
+
+    def add_notes(self, notes: Notes) -> None:
+        """Take over those of another worker, or of an earlier run. Raises an InputError if they do not fit the rest."""
+        self.names_read |= notes.names_read
+        for topic, text in notes.remarks.items():
+            self.remark(text, topic)
+        for index, numbers in notes.numbers.items():
+            self._numbers_of(index).add_notes(numbers)
+        for index, tallies in notes.tallies.items():
+            self.files[index].add_tallies(tallies)
+
+    def agree(self) -> None:
+        """Give every worker the notes of all. An exchange."""
+        everyone = self.group.all_gather(self.notes())
+        self._remarks = {}
+        for notes in everyone:
+            self.add_notes(notes)
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        """The columns `names` of all rows, in chunks of bounded size. Every reading gives the same order."""
-        names = list(dict.fromkeys(names))
-        for file in self.files:
-            if not file.rows and not all(self._headers[file].find(name) for name in names):
-                continue
-            columns = {name: self._find_column(file, name) for name in names}
-            self.columns_read.update((self._origins[file], file.names[index]) for index in columns.values())
-            number_reader = self._number_reader(file, columns)
-            with reading(file.path):
-                for rows, values in file.read(list(columns.values())):
-                    cells = dict(zip(names, values, strict=True))
-                    yield Chunk(file.path, rows, cells, file.separator, self, number_reader)
+        """The columns `names` of all rows, in chunks of bounded size. Every reading gives the same chunks."""
+        return self._chunks(names, [range(len(file.segments)) for file in self.files])
+
+    def own_chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        """This worker's run of `chunks`. The workers' runs follow each other in order of rank."""
+        return self._chunks(names, self.own_segments)
 
     def place(self, row: int, key: str) -> str:
         """The file and line of the table's row number `row`. It reads the files again, so use it only for errors."""
-        for chunk in self.chunks([key]):
-            if row < len(chunk):
-                return chunk.place(row)
-            row -= len(chunk)
-        raise IndexError(row)
+        return place_among(self.chunks([key]), row)
+
+    def _chunks(self, names: Sequence[str], segments: list[range]) -> Iterator[Chunk]:
+        names = list(dict.fromkeys(names))
+        self.names_read.update(names)
+        for index, file in enumerate(self.files):
+            is_lacking = not file.rows and not all(self._headers[file].find(name) for name in names)
+            if is_lacking or not segments[index]:
+                continue
+            columns = {name: self._find_column(file, name) for name in names}
+            number_reader = self._number_reader(index, columns)
+            with reading(file.path):
+                for rows, values in file.read(list(columns.values()), segments[index]):
+                    cells = dict(zip(names, values, strict=True))
+                    yield Chunk(file.path, rows, cells, file.separator, self, number_reader)
 
     def _open_files(
         self, base: Path, patterns: list[str], keys: list[str], header: list[str] | None
@@ -176,23 +243,28 @@ class Table:
         for pattern, place in zip(patterns, places, strict=True):
             with reading(place):
                 if len(places) == 1 and delta.is_delta(place):
-                    return _open_delta(place)
+                    return _open_delta(place, self.group)
                 root, found = find_files(base, pattern, remarks)
                 roots.append(root)
                 paths += [path for path in found if size_of(path) != 0]
         repeated = [path for path, count in Counter(paths).items() if count > 1]
         if repeated:
             remarks.append(f"{repeated[0]} is listed more than once, so its rows are read more than once.")
-        self._remarks.update(dict.fromkeys(remarks))
-        return [
-            _open_file(path, partition, keys, header, self.options)
-            for path, partition in zip(paths, partition_values(roots, paths), strict=True)
-        ]
+        for remark in remarks:
+            self.remark(remark)
+        _require_same_files(self.name, paths, self.group)
+        partitions = partition_values(roots, paths)
+        files = _open_together(paths, partitions, keys, header, self.options, self.group)
+        return list(map(_with_partition, files, partitions))
 
-    def _number_reader(self, file: TableFile, columns: dict[str, int]) -> NumberReader:
-        if file not in self._written_numbers:
-            self._written_numbers[file] = WrittenNumbers(file, range(len(file.names)))
-        numbers = self._written_numbers[file]
+    def _numbers_of(self, index: int) -> WrittenNumbers:
+        if index not in self._written_numbers:
+            file = self.files[index]
+            self._written_numbers[index] = WrittenNumbers(file, range(len(file.names)))
+        return self._written_numbers[index]
+
+    def _number_reader(self, index: int, columns: dict[str, int]) -> NumberReader:
+        numbers = self._numbers_of(index)
         return lambda name, cells: numbers.plain(columns[name], cells)
 
     def _find_column(self, file: TableFile, name: str) -> int:
@@ -208,40 +280,112 @@ class Table:
         return found[0]
 
 
+def share_segments(tables: Sequence[Table]) -> None:
+    """Give each worker a run of the segments of `tables`, taken one after another, with about as many rows."""
+    group = tables[0].group
+    sizes = np.array([rows + 1 for table in tables for file in table.files for rows in file.segments])
+    middles = np.cumsum(sizes) - sizes / 2
+    first, end = np.searchsorted(middles * group.size // max(sizes.sum(), 1), [group.rank, group.rank + 1]).tolist()
+    for table in tables:
+        table.own_segments = []
+        for file in table.files:
+            count = len(file.segments)
+            table.own_segments.append(range(count)[max(first, 0) : max(end, 0)])
+            first -= count
+            end -= count
+
+
+def place_among(chunks: Iterable[Chunk], row: int) -> str:
+    """The file and line of row number `row` of `chunks`."""
+    for chunk in chunks:
+        if row < len(chunk):
+            return chunk.place(row)
+        row -= len(chunk)
+    raise IndexError(row)
+
+
 def _identity(origin: Origin) -> Origin:
     """The same value for each way of naming one file."""
     return origin.resolve() if isinstance(origin, Path) else origin
 
 
-def _open_file(
-    path: Location, partition: dict[str, pa.Scalar], keys: list[str], header: list[str] | None, options: TextOptions
-) -> TableFile:
-    """A Parquet or text file, with the `partition` columns that its folders give, unless it stores them itself."""
-    file: TableFile
-    with reading(path):
-        with open_binary(path, read_ahead=False) as stream:
-            is_parquet = stream.read(4) == b"PAR1"
-        if is_parquet:
-            file = ParquetFile(path)
-        else:
+def _require_same_files(name: str, paths: list[Location], group: Group) -> None:
+    """Each worker reads a part of the table for all, so none may have another copy."""
+    if group.size == 1:
+        return
+    listing = zlib.crc32(repr([(path.name, size_of(path)) for path in paths]).encode())
+    if len(set(group.all_gather(listing))) > 1:
+        raise InputError(
+            f"{name} does not hold the same files on every host. Put the input in a shared folder or a bucket, or "
+            "copy all of it to each host."
+        )
+
+
+def _shared_out(group: Group, function: Callable[..., Answer], arguments: Sequence[tuple]) -> list[Answer]:
+    """The result of `function` for each of `arguments`, on every worker. Each call is made by one of them."""
+    own = [function(*arguments[index]) for index in group.share(len(arguments))]
+    return [result for results in group.all_gather(own) for result in results]
+
+
+def _open_together(
+    paths: list[Location],
+    partitions: list[Partition],
+    keys: list[str],
+    header: list[str] | None,
+    options: TextOptions,
+    group: Group,
+) -> list[TableFile]:
+    """Parquet and text files. The workers share the reading of their headers, and the survey of the text."""
+
+    def read_layout(path: Location, partition: Partition) -> ParquetLayout | TextLayout:
+        with reading(path):
+            with open_binary(path, read_ahead=False) as stream:
+                is_parquet = stream.read(4) == b"PAR1"
+            if is_parquet:
+                return read_parquet_layout(path)
             own_keys = [key for key in keys if not matching_columns(list(partition), key)]
-            file = DelimitedFile(path, own_keys, header, options)
+            return read_text_layout(path, own_keys, header, options)
+
+    def read_stretch(path: Location, layout: TextLayout, index: int) -> Stretch:
+        with reading(path):
+            return survey(path, layout, options, index)
+
+    layouts = list(zip(paths, _shared_out(group, read_layout, list(zip(paths, partitions, strict=True))), strict=True))
+    texts = [(path, layout) for path, layout in layouts if isinstance(layout, TextLayout)]
+    wanted = [(path, layout, index) for path, layout in texts for index in range(layout.stretches)]
+    stretches = iter(_shared_out(group, read_stretch, wanted))
+    files: list[TableFile] = []
+    for path, layout in layouts:
+        if isinstance(layout, TextLayout):
+            files.append(DelimitedFile(path, layout, list(islice(stretches, layout.stretches)), options))
+        else:
+            files.append(ParquetFile(path, layout))
+    return files
+
+
+def _with_partition(file: TableFile, partition: Partition) -> TableFile:
+    """`file`, with the `partition` columns that its folders give, unless it stores them itself."""
     constants = [(name, value) for name, value in partition.items() if name not in file.names]
     if not constants:
         return file
     return PartitionFile(file, [*((name, index) for index, name in enumerate(file.names)), *constants])
 
 
-def _open_delta(folder: Location) -> list[TableFile]:
+def _open_delta(folder: Location, group: Group) -> list[TableFile]:
     """The files of a Delta table's latest version, each with all of the table's columns."""
     version = delta.latest_version(folder)
+    paths = [entry.path for entry in version.files]
+    _require_same_files(str(folder), paths, group)
     if not version.files:
         return [FrameFile(Frame(version.schema.empty_table(), str(folder)))]
+
+    def read_layout(path: Location) -> ParquetLayout:
+        with reading(path):
+            return read_parquet_layout(path)
+
     files: list[TableFile] = []
-    for entry in version.files:
-        with reading(entry.path):
-            file = ParquetFile(entry.path)
-        indices = {name: index for index, name in enumerate(file.names)}
+    for entry, layout in zip(version.files, _shared_out(group, read_layout, [(path,) for path in paths]), strict=True):
+        indices = {name: index for index, name in enumerate(layout.names)}
         columns = []
         for field in version.schema:
             source = indices.get(version.stored_names[field.name])
@@ -249,5 +393,5 @@ def _open_delta(folder: Location) -> list[TableFile]:
                 value = entry.partition.get(field.name, pa.scalar(None, field.type))
                 source = plain(pa.repeat(value, 1))[0]
             columns.append((field.name, source))
-        files.append(PartitionFile(file, columns, entry.is_kept))
+        files.append(PartitionFile(ParquetFile(entry.path, layout), columns, entry.is_kept))
     return files

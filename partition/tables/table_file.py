@@ -1,6 +1,7 @@
 """What `Table` needs of each of its files, and a file whose columns or rows are changed by where it lies."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,32 @@ Rows = tuple[np.ndarray, list[pa.Array]]  # line or row numbers, from 1, and col
 Origin = Location | Frame
 
 
+@dataclass
+class Tally:
+    """Counts the lines of each kind that reading some text skips or doubts."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    first_lines: dict[str, int] = field(default_factory=dict)
+
+    def add(self, kind: str, lines: np.ndarray | list[int]) -> None:
+        if len(lines):
+            self._add(kind, len(lines), int(lines[0]))
+
+    def merge(self, other: "Tally") -> None:
+        for kind, count in other.counts.items():
+            self._add(kind, count, other.first_lines[kind])
+
+    def _add(self, kind: str, count: int, first_line: int) -> None:
+        self.counts[kind] = self.counts.get(kind, 0) + count
+        self.first_lines[kind] = min(self.first_lines.get(kind, first_line), first_line)
+
+
 class TableFile(Protocol):
+    """A file is read in segments: runs of rows that a worker can read without the rest.
+
+    The segments depend on the file alone, and no chunk spans two. So the chunks are the same on any number of hosts.
+    """
+
     @property
     def path(self) -> Origin:
         """What messages call it."""
@@ -29,11 +55,22 @@ class TableFile(Protocol):
     def rows(self) -> int:
         """For a text file, an estimate."""
 
-    def read(self, columns: list[int]) -> Iterator[Rows]:
+    @property
+    def segments(self) -> list[int]:
+        """About how many rows each segment has. There is at least one."""
+
+    @property
+    def tallies(self) -> dict[int, Tally]:
+        """For each segment of text that has been read: the lines that it skipped or doubted."""
+
+    def read(self, columns: list[int], segments: range) -> Iterator[Rows]:
         """The columns with these indices, in chunks of bounded size that are never empty."""
 
+    def add_tallies(self, tallies: dict[int, Tally]) -> None:
+        """Take over those of segments that were read elsewhere. Raises an InputError if they contradict each other."""
+
     def remarks(self) -> list[str]:
-        """What the last whole reading skipped or assumed."""
+        """What reading skipped or assumed."""
 
 
 class PartitionFile:
@@ -53,14 +90,19 @@ class PartitionFile:
         self.names = [name for name, _ in columns]
         self.separator = file.separator
         self.rows = file.rows if is_kept is None else file.rows - is_kept.false_count
+        self.segments = file.segments
+        self.tallies = file.tallies
+
+    def add_tallies(self, tallies: dict[int, Tally]) -> None:
+        self._file.add_tallies(tallies)
 
     def remarks(self) -> list[str]:
         return self._file.remarks()
 
-    def read(self, columns: list[int]) -> Iterator[Rows]:
+    def read(self, columns: list[int], segments: range) -> Iterator[Rows]:
         sources = [self._sources[index] for index in columns]
         stored = [source for source in sources if isinstance(source, int)]
-        for rows, arrays in self._file.read(stored):
+        for rows, arrays in self._file.read(stored, segments):
             by_index = dict(zip(stored, arrays, strict=True))
             cells = [by_index[s] if isinstance(s, int) else self._constant(s, len(rows)) for s in sources]
             if self._is_kept is None:

@@ -4,7 +4,6 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import IO
 
 import chardet
@@ -40,37 +39,39 @@ _NOT_TEXT = {
 Lines = tuple[np.ndarray, pa.Array]  # line numbers, from 1, and what is on those lines
 
 
+def open_text(path: Location, encoding: str | None = None) -> "TextFile":
+    """The file, in `encoding` or in the one that its start shows. Raises an InputError for what is not text."""
+    with _decompressed(path) as stream:
+        sample = stream.read(ENCODING_SAMPLE_BYTES) + stream.readline(MAX_LINE_BYTES)
+    for magic, what in _NOT_TEXT.items():
+        if sample.startswith(magic):
+            raise InputError(f"{path} is {what}.")
+    return TextFile(path, encoding or _encoding_of(sample))
+
+
 @dataclass(frozen=True)
-class Survey:
-    line_breaks: int
-    has_quotes: bool
-
-
 class TextFile:
-    def __init__(self, path: Location, encoding: str | None = None) -> None:
-        self.path = path
-        with _decompressed(path) as stream:
-            sample = stream.read(ENCODING_SAMPLE_BYTES) + stream.readline(MAX_LINE_BYTES)
-        for magic, what in _NOT_TEXT.items():
-            if sample.startswith(magic):
-                raise InputError(f"{path} is {what}.")
-        self.encoding = encoding or _encoding_of(sample)
+    """A whole file, or some lines of one that is not compressed. Lines have their numbers in the whole file."""
 
-    @cached_property
-    def survey(self) -> Survey:
-        """What one quick pass over the bytes shows."""
-        line_breaks = 0
-        has_quotes = False
-        with _decompressed(self.path) as stream:
-            for block in iter(lambda: stream.read(BLOCK_BYTES), b""):
-                line_breaks += _count(block, b"\n") or _count(block, b"\r")
-                has_quotes = has_quotes or b'"' in block
-        return Survey(line_breaks, has_quotes)
+    path: Location
+    encoding: str
+    span: tuple[int, int] | None = None  # the bytes of those lines
+    lines_before: int = 0
+
+    @property
+    def is_compressed(self) -> bool:
+        with open_binary(self.path, read_ahead=False) as file, _decompressed(self.path) as stream:
+            return file.read(64) != stream.read(64)
+
+    def raw_blocks(self) -> Iterator[bytes]:
+        """The bytes as they are, but decompressed."""
+        with self._bytes() as stream:
+            yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
 
     def blocks(self, skip_lines: int = 0) -> Iterator[bytes]:
-        """The text as UTF-8, in blocks of whole lines. Each block ends with a line break."""
+        """The text as UTF-8, in blocks of lines. Each ends with a line break. `skip_lines` are the file's first."""
         with self._open() as stream:
-            for _ in range(skip_lines):
+            for _ in range(skip_lines - self.lines_before):
                 self._rest_of_line(stream)
             for start in iter(lambda: stream.read(BLOCK_BYTES), ""):
                 text = start + self._rest_of_line(stream)
@@ -85,7 +86,7 @@ class TextFile:
 
     def line_chunks(self) -> Iterator[Lines]:
         """All lines, blank ones too."""
-        done = 0
+        done = self.lines_before
         for block in self.blocks():
             lines = split_lines(block)
             yield np.arange(done + 1, done + len(lines) + 1), lines
@@ -111,9 +112,21 @@ class TextFile:
                 yield numbers[keep], words
 
     @contextmanager
+    def _bytes(self) -> Iterator[IO[bytes]]:
+        if self.span is None:
+            with _decompressed(self.path) as stream:
+                yield stream
+            return
+        start, stop = self.span
+        with open_binary(self.path, read_ahead=False) as file:
+            file.seek(start)
+            content = file.read(stop - start)
+        yield io.BytesIO(content)
+
+    @contextmanager
     def _open(self, errors: str = "strict") -> Iterator[IO[str]]:
         try:
-            with _decompressed(self.path) as stream:
+            with self._bytes() as stream:
                 yield io.TextIOWrapper(stream, self.encoding, errors, newline="")
         except UnicodeError:
             raise InputError(
@@ -123,7 +136,8 @@ class TextFile:
 
     def _first_bad_line(self) -> str:
         with self._open(errors="replace") as lines:
-            return next((f", line {number}" for number, line in enumerate(lines, 1) if "\ufffd" in line), "")
+            numbered = enumerate(lines, self.lines_before + 1)
+            return next((f", line {number}" for number, line in numbered if "\ufffd" in line), "")
 
     def _rest_of_line(self, stream: IO[str]) -> str:
         line = stream.readline(MAX_LINE_BYTES)
@@ -134,7 +148,8 @@ class TextFile:
     def _first_long_line(self) -> int:
         with self._open() as stream:
             lengths = map(len, iter(lambda: stream.readline(MAX_LINE_BYTES), ""))
-            return next(number for number, length in enumerate(lengths, 1) if length == MAX_LINE_BYTES)
+            numbered = enumerate(lengths, self.lines_before + 1)
+            return next(number for number, length in numbered if length == MAX_LINE_BYTES)
 
 
 def split_lines(block: bytes) -> pa.Array:
@@ -154,10 +169,6 @@ def first_line(path: Location) -> str:
 def _encoding_of(sample: bytes) -> str:
     name = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_CODECS)["encoding"]
     return _CODECS[name or "ascii"]
-
-
-def _count(block: bytes, letter: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(letter)))  # quicker than bytes.count
 
 
 @contextmanager

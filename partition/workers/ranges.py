@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from graphshard.errors import InputError
 from graphshard.partition.workers.group import Group
 
 T = TypeVar("T")
+Column = TypeVar("Column", np.ndarray, pa.Array)
 
 ROWS_AT_ONCE = 1 << 20
 
@@ -85,17 +87,16 @@ class Ranges:
         table = np.searchsorted(np.cumsum(self._counts[:, rank]), positions, side="right")
         return positions + self._shifts[table, rank]
 
-    def take(self, own: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The values of any `rows`, from the workers' arrays `own`."""
+    def take(self, own: Column, rows: np.ndarray) -> Column:
+        """The values of any `rows`, from the workers' NumPy or Arrow arrays `own`."""
         if self.group.size == 1:
-            return own[rows]
+            return _taken(own, rows)
         by_holder = indices_by_rank(self.holders(rows), self.group.size)
         asked = self.group.all_to_all([rows[indices] for indices in by_holder])
-        answers = self.group.all_to_all([own[self._own_positions(wanted)] for wanted in asked])
-        values = np.empty((len(rows), *own.shape[1:]), own.dtype)
-        for indices, answer in zip(by_holder, answers, strict=True):
-            values[indices] = answer
-        return values
+        answers = self.group.all_to_all([_taken(own, self._own_positions(wanted)) for wanted in asked])
+        arrival = np.empty(len(rows), np.int64)
+        arrival[np.concatenate(by_holder)] = np.arange(len(rows))
+        return _taken(np.concatenate(answers) if isinstance(own, np.ndarray) else pa.concat_arrays(answers), arrival)
 
     def reduce_at(self, operation: np.ufunc, own: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
         """Combine `values` into any `rows` of the workers' arrays `own`, as `operation.at` does in one array."""
@@ -168,6 +169,10 @@ class Ranges:
     def _own_positions(self, rows: np.ndarray) -> np.ndarray:
         """As `positions`, for rows that this worker holds."""
         return rows - self.first if len(self._counts) == 1 else self.positions(rows)
+
+
+def _taken(column: Column, indices: np.ndarray) -> Column:
+    return column[indices] if isinstance(column, np.ndarray) else column.take(indices)
 
 
 def indices_by_rank(ranks: np.ndarray, size: int) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from graphshard.partition.tables.text import TextFile
+from graphshard.partition.tables.text import open_text
 
 _FEATURES = "comma_separated_list_of_features"  # this one name stands for all the cells that follow
 HEADER = re.compile(rf"user_id, ?item_id, ?timestamp, ?state_label, ?{_FEATURES}\s*$")
@@ -21,7 +21,7 @@ def spec_of(path: Path) -> dict[str, Any]:
         "time": "timestamp",
         "label": "state_label",
     }
-    first_row = TextFile(path).first_lines(2)[-1]
+    first_row = open_text(path).first_lines(2)[-1]
     if any(cell.strip() for cell in first_row.split(",")[4:]):
         edges["features"] = [_FEATURES]
     return {"edges": {"interacts": edges}}

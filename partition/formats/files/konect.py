@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from graphshard.errors import InputError
-from graphshard.partition.tables.text import TextFile
+from graphshard.partition.tables.text import open_text
 
 HEADER = re.compile(r"%\s*(sym|asym|bip)\s+(\w+)")
 _COLUMNS = ["src", "dst", "value", "time"]  # a file may lack the last two
@@ -14,7 +14,7 @@ _WEIGHTED = ("posweighted", "multiposweighted", "positive")
 
 def spec_of(path: Path) -> dict[str, Any]:
     """The content of a graph.yaml for the file."""
-    text = TextFile(path)
+    text = open_text(path)
     header = HEADER.match(text.first_lines(1)[0])
     if not header:
         raise InputError(f"{path} must start with a line such as `% sym unweighted`.")

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from graphshard.errors import InputError
 from graphshard.partition.formats.arrays import parse_words, require_width
 from graphshard.partition.formats.builder import Builder
-from graphshard.partition.tables.text import TextFile
+from graphshard.partition.tables.text import TextFile, open_text
 
 BANNER = re.compile(r"%%?\s?matrixmarket ", re.IGNORECASE)  # Network Repository writes one %
 _KNOWN_KINDS = re.compile(
@@ -30,7 +30,7 @@ class _Header:
 
 
 def read(path: Path, builder: Builder) -> None:
-    text = TextFile(path)
+    text = open_text(path)
     header = _read_header(text)
     ends = builder.add_matrix_nodes(header.height, header.width, first_id=1)
     features = ["value"] if header.has_values else None

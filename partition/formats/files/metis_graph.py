@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from graphshard.errors import InputError
 from graphshard.partition.formats.arrays import parse_words
 from graphshard.partition.formats.builder import Builder
-from graphshard.partition.tables.text import TextFile
+from graphshard.partition.tables.text import TextFile, open_text
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _Header:
 
 
 def read(path: Path, builder: Builder) -> None:
-    text = TextFile(path)
+    text = open_text(path)
     header = _read_header(text)
     builder.add_nodes("node", header.nodes, {}, first_id=1)
     if header.node_values:

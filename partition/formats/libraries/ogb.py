@@ -13,7 +13,7 @@ from graphshard.partition.formats.builder import Builder
 from graphshard.partition.formats.fields import Field, Pieces, edge_type_names, field_of
 from graphshard.partition.formats.libraries.ogb_split import OgbSplit
 from graphshard.partition.tables.storage.location import reading
-from graphshard.partition.tables.text import TextFile
+from graphshard.partition.tables.text import open_text
 
 Found = dict[str, Field]
 _MAIN_FILES = ("num-node-list.csv.gz", "data.npz", "num-node-dict.csv.gz", "num_nodes_dict.npz")
@@ -216,7 +216,7 @@ def _joined(pieces: Pieces) -> np.ndarray:
 
 def _text_cells(path: Path) -> list[list[str]]:
     with reading(path):
-        rows = [line.split(",") for line in TextFile(path).first_lines(100_000) if line]
+        rows = [line.split(",") for line in open_text(path).first_lines(100_000) if line]
     if not rows:
         raise InputError(f"{path} is empty. Download the set again.")
     return rows

@@ -87,9 +87,9 @@ def _first_rows(table: Table, names: list[str]) -> Chunk | None:
     """The first rows of some columns, which do not thereby count as stored."""
     if not names:
         return None
-    already_read = set(table.columns_read)
+    already_read = set(table.names_read)
     chunk = next(table.chunks(names), None)
-    table.columns_read &= already_read
+    table.names_read &= already_read
     return chunk.select(slice(_SAMPLED_ROWS)) if chunk else None
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.partition.tables import delimited, text
+from graphshard.partition.tables import text, text_layout
 from tests.graphs import write_table
 from tests.support import cli, cut, cut_files, read_back, read_with_remarks, table
 
@@ -271,7 +271,7 @@ AMBIGUOUS_NUMBERS = ["1.200", "1.234", "1,234"]
 def tiny_chunks(monkeypatch):
     """So that a few rows span several chunks, and lie beyond the sample that finds the header."""
     monkeypatch.setattr(text, "BLOCK_BYTES", 8)
-    monkeypatch.setattr(delimited, "SAMPLE_LINES", 2)
+    monkeypatch.setattr(text_layout, "SAMPLE_LINES", 2)
 
 
 @settings(max_examples=30)
