@@ -10,6 +10,7 @@ import pyarrow as pa
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.cut.assignment import assign_graphs, read_assignment
 from graphshard.partition.cut.choose import cut_graph
+from graphshard.partition.encode.sentences import require_embedded_text, text_model
 from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
 from graphshard.partition.graph import small_graphs
@@ -17,7 +18,7 @@ from graphshard.partition.graph.adjacency import Adjacency, build_adjacency
 from graphshard.partition.graph.edge_types import number_edge_types
 from graphshard.partition.graph.edges import EdgeRows, edge_times_by_key, row_starts
 from graphshard.partition.graph.holdout.draw_keys import DrawKeys, find_draw_keys, with_test_classes_last
-from graphshard.partition.graph.holdout.fitting import Fitter, fitting_horizon
+from graphshard.partition.graph.holdout.fitting import Fitter, Horizon, fitting_horizon
 from graphshard.partition.graph.holdout.mirrors import with_mirrors
 from graphshard.partition.graph.holdout.splitting import split_graph
 from graphshard.partition.graph.node_times import inherit_times
@@ -25,8 +26,8 @@ from graphshard.partition.graph.nodes import NodeSet, inductive_nodes, training_
 from graphshard.partition.graph.readers.inputs import Inputs
 from graphshard.partition.store.manifest import Clock, Manifest
 from graphshard.partition.work import Watcher, Work
-from graphshard.partition.write.output import open_work
 from graphshard.partition.workers.site import Site
+from graphshard.partition.write.output import open_work
 from graphshard.partition.write.timeline import Timeline
 from graphshard.partition.write.writer import FinishedGraph, PartWriter
 
@@ -47,6 +48,8 @@ def partition(
     with open_work(out, options, watcher, site) as work:
         work.require_memory(0)
         work.watcher.stage("Opening the input", 1)
+        if options.text_model:
+            text_model(options.text_model)  # a mistake in it should stop the job before the graph is read
         description = describe(source, options, work)
         options = options.with_split_times_of(description.spec)
         with description.naming_originals():
@@ -122,7 +125,7 @@ class _Partitioner:
         """Encode the tables' columns, and sort the edges by destination."""
         work = self._work
         horizon = self._fitting_horizon()
-        fitter = Fitter(self._clock, horizon, work)
+        fitter = Fitter(self._clock, horizon, self._options.text_model, work)
         self._encode_nodes(fitter)
         # Undirected rows are merged only if their features are equal, so those are encoded before the sort. The other
         # tables wait for it, to learn which of their rows repeat a held-out edge.
@@ -133,18 +136,19 @@ class _Partitioner:
         adjacency = build_adjacency(self._tables, numbering, inductive_nodes(self._nodes), edge_times, work)
         work.remarks += _remarks_on_repeats(adjacency, self._tables)
         self._encode_edges(fitter, adjacency)
+        require_embedded_text(self._options.text_model, [rows.features for rows in (*self._nodes, *self._tables)])
         self._require_disk_for_encoded()
 
         timeline = None
         if self._clock:
             timeline = Timeline(self._clock, self._nodes, self._tables, edge_times, draw_keys)
             work.remarks += timeline.remarks
-        fitted_before = self._fitted_before(horizon)
+        fitted_before = self._fitted_before(horizon.ticks if horizon else None)
         return FinishedGraph(
             self._nodes, self._tables, numbering.types, adjacency, graph_of, timeline, draw_keys, fitted_before
         )
 
-    def _fitting_horizon(self) -> int | None:
+    def _fitting_horizon(self) -> Horizon | None:
         """The time before which encoders are fitted, if there are times and new encoders."""
         is_encoded = any(reader.encoding() for reader in self._inputs.table_readers)
         if self._clock is None or not is_encoded or self._options.like:

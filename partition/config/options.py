@@ -31,6 +31,7 @@ class InputOptions(TextOptions):
         {}, description="NAME=OTHER: edge type NAME holds the reverses of OTHER's edges."
     )
     encode: Literal["auto"] | None = Field(None, description="Make features of all columns that have no other role.")
+    text_model: str | None = Field(None, description="A sentence-transformers model for text: its name or folder.")
     like: Path | None = Field(None, description="Earlier parts, whose encoders and class names are used again.")
     time: str | None = Field(None, description="The column that says when a row came to exist, or several with commas.")
     edge_label: str | None = Field(None, description="The column with each edge's label.")

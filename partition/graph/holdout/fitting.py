@@ -1,10 +1,11 @@
 """Encodes tables' columns with encoders that have seen neither a held-out row nor the held-out period."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from graphshard.partition.encode.rows import with_first_rows
 from graphshard.partition.encode.table_encoding import RowFacts, TableEncoding
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.graph.nodes import NodeSet
@@ -16,7 +17,13 @@ from graphshard.partition.work import Work
 Rows = NodeSet | EdgeRows
 
 
-def fitting_horizon(row_sets: list[Rows], clock: Clock, work: Work) -> int:
+@dataclass(frozen=True)
+class Horizon:
+    ticks: int
+    is_guessed: bool  # no row is held out, so the training period may go on after it
+
+
+def fitting_horizon(row_sets: list[Rows], clock: Clock, work: Work) -> Horizon:
     """The time from which encoders must see no row: when the first held-out period begins.
 
     If no row with a time is held out, the labels will come later, and their split is not known. Then the encoders get
@@ -26,7 +33,7 @@ def fitting_horizon(row_sets: list[Rows], clock: Clock, work: Work) -> int:
     ends = [clock.held_out_from, *map(_end_of_training, timed)]
     known_ends = [end for end in ends if end is not None]
     if known_ends:
-        return min(known_ends)
+        return Horizon(min(known_ends), is_guessed=False)
 
     def pieces() -> Iterator[np.ndarray]:
         for rows in timed:
@@ -40,7 +47,7 @@ def fitting_horizon(row_sets: list[Rows], clock: Clock, work: Work) -> int:
             f"No row is held out, so encoders were fitted on the earlier half of the rows, before "
             f"{clock.format(horizon)}. To fit them on all that precedes validation, give --val-from."
         )
-    return horizon
+    return Horizon(horizon, is_guessed=True)
 
 
 def _end_of_training(rows: Rows) -> int | None:
@@ -64,9 +71,11 @@ def _end_of_training(rows: Rows) -> int | None:
 class Fitter:
     """Encodes the tables of one graph. `horizon` is that of `fitting_horizon`, or None without times."""
 
-    def __init__(self, clock: Clock | None, horizon: int | None, work: Work) -> None:
+    def __init__(self, clock: Clock | None, horizon: Horizon | None, text_model: str | None, work: Work) -> None:
         self._clock = clock
-        self._horizon = horizon
+        self._horizon = horizon.ticks if horizon else None
+        self._is_guessed = bool(horizon and horizon.is_guessed)
+        self._text_model = text_model
         self._work = work
 
     def encode_nodes(self, nodes: NodeSet, encoding: TableEncoding) -> None:
@@ -93,4 +102,6 @@ class Fitter:
             is_training=rows.split == Split.TRAIN,
             horizon=self._horizon,
         )
-        return encoding.features(rows.features, self._work, facts)
+        if rows.times and self._is_guessed:
+            facts = with_first_rows(facts, rows.times.known, self._work.group)
+        return encoding.features(rows.features, self._work, facts, self._text_model)
