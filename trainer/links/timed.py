@@ -12,6 +12,7 @@ from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import Table, TableName, node_time_table
 from graphshard.trainer.links.evaluation import LinkEvaluator
 from graphshard.trainer.links.known_edges import InEdges, KnownEdges, of_types, positions_among
+from graphshard.trainer.links.pair_history import PairScores
 from graphshard.trainer.links.ranking import Ranked, rank_among, ranking_metrics
 from graphshard.trainer.links.recommending import Recommender
 from graphshard.trainer.loaders.time_stages import draw_destinations
@@ -45,7 +46,9 @@ class TimedLinkEvaluator(LinkEvaluator):
         assert edges.times is not None
         earliest = edges.times[edges.times != ALWAYS].min(initial=MAX_TICKS)
         start = -self._ranks.largest(-earliest)
-        recommender = TimedRecommender(self._client, self._ranks, self._ranker, self._cutoffs, start)
+        term = self._decoder.pair_term
+        past = PairScores(term, self._target, self._ranks, start) if term else None
+        recommender = TimedRecommender(self._client, self._ranks, self._ranker, self._cutoffs, start, past=past)
         with self._embeddings(edges, reuse, start) as embed:
             return metrics | recommender.measure(edges, embed, self._decoder)
 
@@ -55,8 +58,7 @@ class TimedLinkEvaluator(LinkEvaluator):
         asked = replace(edges, nodes=np.concatenate([edges.nodes, candidates], 1))
         for span, rows in self._inference.outputs(asked, self._decoder.width):
             some = edges[span]
-            queries = self._decoder.queries(rows[:, 0], torch.tensor(some.types, device=rows.device))
-            scores = (rows[:, 1:] * queries[:, None]).sum(2)
+            scores = self._decoder.pair_scores(rows, torch.tensor(some.types, device=rows.device))
             mask = self._are_true_too(some, candidates[span])
             if self._decoder.relations is None:  # a dot product always favours the node itself
                 mask |= candidates[span] == some.src[:, None]
