@@ -1,8 +1,8 @@
-"""`graphshard.train` and `graphshard.predict`."""
+"""`graphshard.train`, `graphshard.tune` and `graphshard.predict`."""
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, Literal, Unpack
 from graphshard.common.files import needing_room
 from graphshard.errors import ClusterError, InputError
 from graphshard.launcher.api.keywords import PredictKeywords, StrPath, TrainKeywords
+from graphshard.launcher.api.model_classes import with_named_model
 from graphshard.launcher.job.signals import Interrupted
 from graphshard.launcher.protocol.failures import Failure
 
@@ -43,7 +44,7 @@ def train(parts: StrPath, *, out: StrPath, config: StrPath | None = None, **sett
         parts: The folder that `partition` wrote.
         out: The run folder.
         config: A YAML file of settings. Keyword arguments override it.
-        **settings: The command's other flags, with underscores for hyphens.
+        **settings: The command's other flags, with underscores for hyphens. `model` may also be a class.
 
     Example:
         run = gs.train("parts/", out="run/", model="sage", fanout=[10, 10], epochs=5, local_hosts=2)
@@ -51,8 +52,39 @@ def train(parts: StrPath, *, out: StrPath, config: StrPath | None = None, **sett
     from graphshard.launcher.workflows import training
 
     with public_errors():
-        metrics = training.train(Path(parts), Path(out), _path(config), settings)
+        metrics = training.train(Path(parts), Path(out), _path(config), with_named_model(settings))
     return Run(Path(out).absolute(), metrics)
+
+
+def tune(
+    parts: StrPath,
+    *,
+    out: StrPath,
+    trials: int,
+    space: StrPath | Mapping[str, Any] | None = None,
+    config: StrPath | None = None,
+    **settings: Unpack[TrainKeywords],
+) -> Run:
+    """Search for better settings as `graphshard tune` does, or resume the search, and return the best run.
+
+    Args:
+        parts: The folder that `partition` wrote.
+        out: The search's folder.
+        trials: How many runs in all. The first has the defaults.
+        space: The settings to search, each with a list of values or with `low`, `high` and `log`; or a YAML file.
+        config: A YAML file of fixed settings. Keyword arguments override it.
+        **settings: As for `train`. Each fixes its setting for all trials.
+
+    Example:
+        best = gs.tune("parts/", out="search/", trials=20, space={"hidden": [64, 128], "fanout": [[10], [10, 10]]})
+    """
+    from graphshard.launcher.workflows.tuning import search
+    from graphshard.launcher.workflows.tuning.record import BEST_FOLDER
+
+    given_space = space if isinstance(space, Mapping) else _path(space)
+    with public_errors():
+        metrics = search.tune(Path(parts), Path(out), trials, given_space, _path(config), with_named_model(settings))
+    return Run(Path(out).absolute() / BEST_FOLDER, metrics)
 
 
 def predict(

@@ -74,6 +74,13 @@ def _side_by_side(columns: list[dict[str, str]]) -> list[list[str]]:
 
 def comparison_page(runs: list[Compared]) -> str:
     """An HTML page with the rows of `comparison_rows`, and a chart for each curve."""
+    summary = table(["Run", *(run.name for run in runs)], comparison_rows(runs))
+    note = tag("p", "Settings that all runs share are left out.")
+    return page(f"{len(runs)} runs compared", summary, note, *curve_sections(runs))
+
+
+def curve_sections(runs: list[Compared]) -> list[Html]:
+    """A heading, a legend, and a chart of all the runs for each curve."""
     coloured = list(zip(runs, cycle(COLOURS)))
     legend = [tag("span", f"■ {run.name} ", style=f"color: {colour}") for run, colour in coloured]
     charts: list[Html] = []
@@ -81,6 +88,4 @@ def comparison_page(runs: list[Compared]) -> str:
         series = [run.curves[title] for run in runs if title in run.curves]
         colours = [colour for run, colour in coloured if title in run.curves]
         charts.append(line_chart(title, "epoch", *series, colours=colours))
-    summary = table(["Run", *(run.name for run in runs)], comparison_rows(runs))
-    note = tag("p", "Settings that all runs share are left out.")
-    return page(f"{len(runs)} runs compared", summary, note, tag("h2", "Curves"), tag("p", *legend), *charts)
+    return [tag("h2", "Curves"), tag("p", *legend), *charts]

@@ -1,0 +1,1 @@
+"""`tune`: a search over the settings of `train`, judged on validation."""
