@@ -11,7 +11,7 @@ from graphshard.kernel_cache import ensure_kernel_cache
 
 if TYPE_CHECKING:
     from graphshard.common.dgl_import import import_dgl
-    from graphshard.launcher.api.commands import Run, predict, train
+    from graphshard.launcher.api.commands import Run, predict, train, tune
     from graphshard.launcher.api.connection import connect
     from graphshard.launcher.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.launcher.api.model import Model, load
@@ -43,6 +43,7 @@ __all__ = [
     "partition_graph",
     "predict",
     "train",
+    "tune",
 ]
 
 ensure_kernel_cache()
@@ -52,7 +53,7 @@ _NAMES_IN = {
     "common.dgl_import": ["import_dgl"],
     "launcher.api.partitioning": ["inspect", "partition_graph"],
     "trainer.api.job": ["Embeddings", "Job"],
-    "launcher.api.commands": ["Run", "predict", "train"],
+    "launcher.api.commands": ["Run", "predict", "train", "tune"],
     "launcher.api.connection": ["connect"],
     "launcher.api.model": ["Model", "load"],
     "launcher.api.loaders": ["GraphLoader", "LinkLoader", "NodeLoader"],

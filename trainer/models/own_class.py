@@ -35,6 +35,7 @@ def load_class(name: str, placement: Placement) -> type[nn.Module]:
 
 
 def _import(module: str) -> ModuleType:
+    sys.path.append(str(Path.cwd()))  # trainers start without it, and the user's own Python has it
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
