@@ -17,7 +17,7 @@ IDS, CALLS = 10, 50
 
 
 def trained(out: Path) -> None:
-    gs.train(our_parts("float32"), out=out, fanout=[10, 10], epochs=1, device="cpu")
+    gs.train(our_parts("float32"), out=out, model="sage", fanout=[10, 10], epochs=1, device="cpu")
 
 
 def main() -> None:

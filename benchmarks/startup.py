@@ -19,7 +19,12 @@ def one_round() -> dict[str, float]:
         parts = Path(name, "parts")
         commands = {
             "partition": [*files, "--undirected", "--parts", 2, "--out", parts],
-            "train": [parts, "--out", Path(name, "run"), "--epochs", 1, "--local-hosts", 2, "--device", "cpu"],
+            "train": [
+                parts,
+                "--out",
+                Path(name, "run"),
+                *["--model", "sage", "--epochs", "1", "--local-hosts", "2", "--device", "cpu"],
+            ],
         }
         for command, arguments in commands.items():
             started = time.perf_counter()

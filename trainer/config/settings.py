@@ -89,8 +89,9 @@ class TrainConfig(Settings):
     )
     model: str | None = Field(
         None,
-        description=f"{', '.join(MODELS)}, FILE.py:Class or MODULE:Class. By default it is chosen from the data, with the "
-        "settings that you leave out. The defaults shown here are those of a named model other than residual and embedding.",
+        description=f"{', '.join(MODELS)}, FILE.py:Class or MODULE:Class. By default it is chosen from the data, "
+        "with the settings that you leave out. The defaults shown here are those of the other models than residual "
+        "and embedding.",
     )
     target: Names | None = Field(None, description="The node type to label, or the edge types to predict.")
     labels: str | None = Field(
