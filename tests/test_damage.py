@@ -25,9 +25,7 @@ def test_a_new_manifest_field_leaves_released_parts_valid(monkeypatch):
         added_later: int = 7
 
     monkeypatch.setattr(manifest, "Manifest", Later)
-    from graphshard.launcher.cli.commands.inspect import inspect
-
-    inspect(RELEASED / "parts", as_json=False, verify=True, html=None)
+    gs.inspect(RELEASED / "parts", verify=True)
     assert manifest.read_manifest(RELEASED / "parts").added_later == 7
 
 
@@ -179,7 +177,7 @@ def test_a_file_size_limit_gets_one_line(large, tmp_path):
     commands = [
         ("partition --edges e.csv --features x.npy --parts 1 --out new", 500),
         ("partition m.mtx --parts 1 --out new", 100),
-        ("train parts --out run --hidden 256 --fanout 1,1 --epochs 1 --device cpu", 1000),
+        ("train parts --out run --model sage --hidden 256 --fanout 1,1 --epochs 1 --device cpu", 1000),
     ]
     for command, limit in commands:
         errors = cli(command, cwd=tmp_path, status=2, **limited(limit)).stderr
@@ -192,7 +190,7 @@ def test_a_full_disk_under_the_logs_gets_one_line(plain, tmp_path):
     (tmp_path / "logs").mkdir()
     (tmp_path / ".graphshard.lock").touch()
     (tmp_path / "logs/all.log").symlink_to("/dev/full")
-    errors = cli("train", plain.parts(2), "--out", tmp_path, "--hidden 4 --epochs 1", status=2).stderr
+    errors = cli("train", plain.parts(2), "--out", tmp_path, "--model sage --hidden 4 --epochs 1", status=2).stderr
     assert errors.endswith("logs/all.log: the disk is full. Free some space, or choose another disk.\n")
     assert "Traceback" not in errors
 

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -79,11 +80,12 @@ class _Run:
         self._check_target()
         folders.claim(self._mark)
         self._has_claimed = True
-        machines = group.all_gather(machine_id())
+        own_machine = (machine_id(), socket.gethostname())  # a pod has a name and limits of its own
+        machines = group.all_gather(own_machine)
         folders.remove_strays(self._mark)
         self._sharers = folders.sharers(self._mark, group.size)
         scratch_sharers = folders.sharers(self._mark, group.size, of_scratch=True)
-        neighbours = machines.count(machine_id())
+        neighbours = machines.count(own_machine)
         return Work(
             folders.scratch,
             self._options.memory or free_memory() // neighbours,

@@ -44,6 +44,10 @@ class Cluster:
     def disk_of(self, index):
         return self.folder / f"disk-{index}"
 
+    def seen_from(self, index, path):
+        """The path by which this process reaches what a host's ssh sessions see at `path`."""
+        return Path(f"/proc/{self._daemons[index].pid}/root{path}")
+
     def hosts_file(self, count):
         path = self.folder / f"hosts-{count}"
         path.write_text("# test hosts\n" + "".join(f"root@{host.ip}:2222\n" for host in self.hosts[:count]))

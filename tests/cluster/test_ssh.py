@@ -62,7 +62,7 @@ def test_two_jobs_share_the_hosts(unbroken):
 def test_no_shared_disk_then_fewer_hosts(cluster, typed):
     folder, stage = cluster.hidden / "my work", cluster.private / "my stage"
     shutil.copytree(typed.parts(8), folder / "parts")
-    settings = "--hidden 8 --batch-size 6 --lr 0.02 --device cpu"
+    settings = "--model rgcn --hidden 8 --batch-size 6 --lr 0.02 --device cpu"
     environment = {**cluster.environment, "STAGE": str(stage), "SSH": cluster.ssh, "INTERFACE": "eth0"}
     script = ROOT / "deploy/launch-cluster.sh"
     done = cluster.run(script, cluster.hosts_file(3), "parts run --epochs 2", settings, cwd=folder, env=environment)
@@ -206,7 +206,16 @@ def test_servers_refuse_bad_calls_and_go_on_to_serve_a_job(cluster, plain, tmp_p
             "oversized": "RESOURCE_EXHAUSTED",
             "good": "OK",
         }, done.stderr
-        cli("train", parts, "--out", tmp_path / "run", "--epochs 1 --servers", file, hosts, **cluster.on_head)
+        cli(
+            "train",
+            parts,
+            "--out",
+            tmp_path / "run",
+            "--model sage --epochs 1 --servers",
+            file,
+            hosts,
+            **cluster.on_head,
+        )
         assert read_lines(tmp_path / "run/epochs.jsonl")[0]["remote_share"] > 0
         assert "Restarting" not in servers.printed()
 

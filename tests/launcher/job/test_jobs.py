@@ -32,7 +32,7 @@ from tests.support import (
 
 IDS = ["007", "7", "NA", "a,b", "Zoë", "null", 'say "hi"', "1e3", "<script>", "x y", "-0", "🙂"]
 LABELS = ["<b>&", "Ünï, cöde"]
-SETTINGS = "--hidden 8 --fanout 2 --batch-size 2 --epochs 12 --lr 0.05 --dropout 0 --device cpu"
+SETTINGS = "--model sage --hidden 8 --fanout 2 --batch-size 2 --epochs 12 --lr 0.05 --dropout 0 --device cpu"
 
 
 def write_csv(path, rows):

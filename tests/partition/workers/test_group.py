@@ -1,5 +1,7 @@
 """What workers exchange, and how one's bad input reaches all."""
 
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -41,8 +43,28 @@ def test_only_the_partitioners_records_are_rebuilt():
         pack(np.array([object()]))
 
 
-@pytest.mark.parametrize("size", [1, 2, 5])
-def test_exchanges(size, monkeypatch):
+@pytest.fixture
+def on_gloo(monkeypatch):
+    from torch.distributed import HashStore
+
+    from graphshard.partition.workers import gloo
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(gloo, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(gloo, "_WAIT_LIMIT", timedelta(seconds=60))
+
+    def run(size, function):
+        store = HashStore()
+        with ThreadPoolExecutor(size) as pool:
+            groups = list(pool.map(lambda rank: gloo.join_group(store, rank, size), range(size)))
+            return list(pool.map(function, groups))
+
+    return run
+
+
+@pytest.mark.parametrize(("size", "kind"), [(1, "threads"), (2, "threads"), (5, "threads"), (3, "gloo")])
+def test_exchanges(size, kind, monkeypatch, request):
+    run = request.getfixturevalue("on_gloo") if kind == "gloo" else on_workers
     monkeypatch.setattr(group_module, "CHUNK_BYTES", 64)
     rng = np.random.default_rng(size)
     numbers = rng.integers(0, 100, (size, 9, 3))
@@ -60,7 +82,7 @@ def test_exchanges(size, monkeypatch):
         assert [group.sum(chunk) for chunk in group.in_step([1] * rank, 0)] == list(range(size - 1, 0, -1))
         return group.bytes_sent
 
-    assert all(bool(sent) == (size > 1) for sent in on_workers(size, work))
+    assert all(bool(sent) == (size > 1) for sent in run(size, work))
 
 
 def test_the_earliest_bad_input_stops_all_workers():
@@ -72,6 +94,16 @@ def test_the_earliest_bad_input_stops_all_workers():
 
     with pytest.raises(InputError, match="Row 7"):
         on_workers(4, work)
+
+
+def test_bad_input_in_a_late_chunk_of_an_early_worker_comes_first():
+    def chunks(rank):
+        yield from range([2, 5, 0][rank])
+        if rank:
+            raise InputError(f"The rows of worker {rank}")
+
+    with pytest.raises(InputError, match="worker 1"):
+        on_workers(3, lambda group: [group.sum(chunk) for chunk in group.in_step(chunks(group.rank), 0)])
 
 
 def test_workers_that_are_out_of_step_do_not_mistake_each_others_bytes():
