@@ -123,7 +123,7 @@ def test_an_outage_is_a_crash_and_a_refusal_is_a_mistake(s3, proxy):
 
 
 def test_a_long_outage_restarts_the_job_from_its_checkpoint(s3, proxy, plain, tmp_path):
-    settings = {"hidden": 4, "fanout": 2, "epochs": 2, "device": "cpu"}
+    settings = {"model": "sage", "hidden": 4, "fanout": 2, "epochs": 2, "device": "cpu"}
     train_here(plain.parts(2), tmp_path / "unbroken", **settings)
     probes = set()
 
@@ -133,7 +133,7 @@ def test_a_long_outage_restarts_the_job_from_its_checkpoint(s3, proxy, plain, tm
         return UNAVAILABLE if len(probes) == 1 and "000002" in path else None
 
     proxy.failure = fail_until_the_restart
-    flags = f"--hidden 4 --fanout 2 --epochs 2 --device cpu --timeout 10 --checkpoints {s3}/restarted"
+    flags = f"--model sage --hidden 4 --fanout 2 --epochs 2 --device cpu --timeout 10 --checkpoints {s3}/restarted"
     done = cli("train", plain.parts(2), "--out", tmp_path / "run", flags)
     assert "Restarting the job (1 of 3)" in done.stderr and "Resuming from the checkpoint at step 1" in done.stdout
     assert "credentials" not in done.stderr

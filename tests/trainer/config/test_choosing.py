@@ -68,6 +68,14 @@ def test_only_the_candidates_that_fit_the_flags_are_left(plain, given):
     assert [(each.name, each.config.hidden, each.trial_steps) for each in choices.candidates] == [("b", 32, 0)]
 
 
+def test_a_model_of_one_task_gets_that_tasks_rules(plain):
+    plan, choices = plan_with_rules(
+        TrainConfig(model="embedding"), read_manifest(plain.parts(1, edge_split="0.8,0.1,0.1"))
+    )
+    assert (plan.config.task, plan.config.model) == ("link", "embedding")
+    assert choices == plan_with_rules(TrainConfig(model="embedding", task="link"), plan.graph)[1]
+
+
 def test_candidates_that_a_flag_makes_equal_need_no_trial(plain):
     _, choices = planned(plain.parts(1), [{"hidden": 16}, {"hidden": 32}], hidden=8)
     assert not choices.has_trial

@@ -69,6 +69,8 @@ def _with_implied_model(given: TrainConfig) -> TrainConfig:
 def _plan_of_task(given: TrainConfig, graph: Manifest) -> RunPlan:
     """A plan that is good for its task and target alone. Refuses the flags that describe them, if they are wrong."""
     values = {name: value for name, value in _given_values(given).items() if name in _SETTINGS_OF_TASK}
+    if given.model:
+        values.setdefault("task", MODELS[given.model].task)
     return plan_run(TrainConfig(**values), graph)
 
 
