@@ -164,7 +164,12 @@ def _schedule(facts: Facts, batch_size: int, least_steps: int, epochs: int) -> C
     steps = math.ceil(edges / batch_size)
     epochs = max(epochs, min(math.ceil(least_steps / steps), 100))
     eval_every = math.ceil(epochs / _MOST_VALIDATIONS)
-    settings: dict[str, int | str] = {"global_batch_size": batch_size, "epochs": epochs, "eval_every": eval_every, "patience": 3 * eval_every}
+    settings: dict[str, int | str] = {
+        "global_batch_size": batch_size,
+        "epochs": epochs,
+        "eval_every": eval_every,
+        "patience": 3 * eval_every,
+    }
     settings["lr_schedule"] = "linear"
     return Choice(settings, f"{edges:,} training edges")
 
