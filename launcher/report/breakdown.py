@@ -1,4 +1,4 @@
-"""The report's sections on each class, and on what a constant guess would score."""
+"""The report's sections on each class, on the probabilities, and on what a constant guess would score."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphshard.launcher.report.chart import COLOURS, line_chart
 from graphshard.launcher.report.html import Html, bar_cell, table, tag
 from graphshard.trainer.run.store import BREAKDOWN_FILE
 
@@ -32,7 +33,51 @@ def breakdown_sections(run: Path) -> list[Html]:
     if "confusion" in breakdown:
         names = [entry["name"] for entry in classes]
         sections += _confusion(names, counts, np.array(breakdown["confusion"]))
+    if breakdown.get("calibration", {}).get("count"):
+        sections += _probabilities(breakdown)
     return sections
+
+
+def _probabilities(breakdown: dict[str, Any]) -> list[Html]:
+    """The calibration curve and the table of thresholds."""
+    if "positive" in breakdown:
+        subject = f"that a seed is {breakdown['positive']}"
+    elif breakdown["kind"] == "multilabel":
+        subject = "that a seed has a label, over all labels"
+    else:
+        subject = "that the predicted class is right"
+    calibration = breakdown["calibration"]
+    predicted = [point["predicted"] for point in calibration["curve"]]
+    observed = [point["observed"] for point in calibration["curve"]]
+    diagonal = [0, max(predicted + observed)]
+    return [
+        tag("h2", f"Probabilities, on the {breakdown['split']} split"),
+        tag(
+            "p",
+            f"These are the probabilities {subject}. Their mean is {calibration['predicted']:.4f}, and the observed "
+            f"rate is {calibration['observed']:.4f}. The curve is on average {calibration['error']:.4f} from the "
+            "diagonal, on which the two agree.",
+        ),
+        line_chart(
+            "Observed rate",
+            "predicted probability",
+            (diagonal, diagonal),
+            (predicted, observed),
+            colours=["#b8c0ca", COLOURS[0]],
+            least_x_step=0,
+        ),
+        tag("h2", "Thresholds"),
+        tag("p", "What you get by acting on each probability that is at least the threshold."),
+        table(["Threshold", "Count", "Share", "Precision", "Recall", "F1"], map(_threshold, breakdown["thresholds"])),
+    ]
+
+
+def _threshold(row: dict[str, Any]) -> list[object]:
+    return [f"{row['threshold']:g}", f"{row['count']:,}", f"{row['share']:.1%}", *_score_cells(row)]
+
+
+def _score_cells(entry: dict[str, Any]) -> list[Html]:
+    return [bar_cell(f"{entry[score]:.3f}", entry[score]) for score in ("precision", "recall", "f1")]
 
 
 def _baseline(breakdown: dict[str, Any]) -> str:
@@ -58,8 +103,7 @@ def _class_scores(classes: list[dict[str, Any]], counts: np.ndarray) -> list[Htm
     rows = []
     for index in shown:
         entry = classes[index]
-        scores = [bar_cell(f"{entry[score]:.3f}", entry[score]) for score in ("precision", "recall", "f1")]
-        rows.append([entry["name"], f"{entry['count']:,}", *scores])
+        rows.append([entry["name"], f"{entry['count']:,}", *_score_cells(entry)])
     return [table(["Class", "Count", "Precision", "Recall", "F1"], rows), *note]
 
 

@@ -19,13 +19,13 @@ _BOTTOM = 40
 _MOST_POINTS = 400
 _MOST_MARKERS = 40
 COLOURS = ("#2a6fb0", "#d95f02", "#1b9e77", "#b03a8f", "#7570b3", "#a6761d", "#d62728", "#555555")
-Series = tuple[Sequence[float], Sequence[float]]  # x, which are whole numbers, and y
+Series = tuple[Sequence[float], Sequence[float]]  # x and y
 
 
-def line_chart(title: str, x_name: str, *series: Series, colours: Sequence[str] = ()) -> Html:
-    """An SVG chart with a line for each series. A long one is averaged in bins."""
+def line_chart(title: str, x_name: str, *series: Series, colours: Sequence[str] = (), least_x_step: float = 1) -> Html:
+    """An SVG chart with a line for each series. A long one is averaged in bins. By default x are whole numbers."""
     lines = [_binned(x, y) for x, y in series]
-    x_ticks = _ticks(np.concatenate([x for x, _ in series]), least_step=1)
+    x_ticks = _ticks(np.concatenate([x for x, _ in series]), least_step=least_x_step)
     y_ticks = _ticks(np.concatenate([y for _, y in lines]), least_step=0)
 
     def x_pixels(values: np.ndarray) -> np.ndarray:
@@ -42,7 +42,7 @@ def line_chart(title: str, x_name: str, *series: Series, colours: Sequence[str] 
         shapes.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=at, y2=at, stroke="#e3e7ec"))
         shapes.append(tag("text", f"{value:.6g}", x=_LEFT - 6, y=at + 4, text_anchor="end"))
     for value, at in zip(x_ticks, x_pixels(x_ticks), strict=True):
-        shapes.append(tag("text", f"{value:,.0f}", x=at, y=_HEIGHT - _BOTTOM + 17, text_anchor="middle"))
+        shapes.append(tag("text", f"{value:,.12g}", x=at, y=_HEIGHT - _BOTTOM + 17, text_anchor="middle"))
     for (xs, ys), colour in zip(lines, colours or cycle(COLOURS), strict=False):
         points = list(zip(x_pixels(xs), y_pixels(ys), strict=True))
         path = " ".join(f"{x},{y}" for x, y in points)

@@ -43,6 +43,10 @@ def _results(result: Record | None, epochs: list[Record]) -> dict[str, str]:
         return found
     for split in ("val", "test"):
         found |= {f"{split} {name}": f"{value:.4f}" for name, value in result[split].items()}
+    if result.get("baseline"):
+        split = "test" if result["test"] else "val"
+        scores = result["baseline"][split]
+        found |= {f"{split} {name} without the graph": f"{value:.4f}" for name, value in scores.items()}
     if result.get("ranked_against"):  # ranks among different candidates cannot be compared
         found["ranked against"] = result["ranked_against"]
     return found

@@ -13,7 +13,17 @@ from graphshard.common.files import needing_room, write_atomically
 from graphshard.common.messages import Message
 from graphshard.launcher.protocol.messages import Failed, Output, Process
 from graphshard.launcher.report.choices import choice_lines
-from graphshard.trainer.run.events import MANY_EPOCHS, Chosen, EpochDone, Notice, Result, Resumed, StepDone, Trying
+from graphshard.trainer.run.events import (
+    MANY_EPOCHS,
+    Baseline,
+    Chosen,
+    EpochDone,
+    Notice,
+    Result,
+    Resumed,
+    StepDone,
+    Trying,
+)
 from graphshard.trainer.run.store import JOB_FILE, LOG_FOLDER
 
 _NOTEBOOK_SECONDS = 0.25  # between two updates of the progress line
@@ -36,11 +46,17 @@ def epoch_lines(event: EpochDone) -> list[str]:
     ]
 
 
-def _result_line(result: Result) -> str:
-    splits = {"val": result.val, "test": result.test}
-    scores = "; ".join(f"{name} {format_metrics(metrics)}" for name, metrics in splits.items() if metrics)
+def result_lines(result: Result) -> list[str]:
     ranking = f" (ranked against {result.ranked_against})" if result.ranked_against else ""
-    return f"Kept epoch {result.epoch}: {scores or 'no validation or test split'}{ranking}"
+    lines = [f"Kept epoch {result.epoch}: {_scores(result) or 'no validation or test split'}{ranking}"]
+    if result.baseline:
+        lines.append(f"Without the graph, {result.baseline.name} scores: {_scores(result.baseline)}")
+    return lines
+
+
+def _scores(result: Result | Baseline) -> str:
+    splits = {"val": result.val, "test": result.test}
+    return "; ".join(f"{name} {format_metrics(metrics)}" for name, metrics in splits.items() if metrics)
 
 
 class Display:
@@ -104,7 +120,7 @@ class Display:
             case Resumed():
                 self.say(f"Resuming from the checkpoint at step {message.step}.")
             case Result():
-                self.say(_result_line(message))
+                self.say("\n".join(result_lines(message)))
 
     def _show_epoch(self, epoch: EpochDone) -> None:
         """Print an epoch's lines. In a run of many epochs, those that follow too soon are only logged."""

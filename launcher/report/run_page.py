@@ -10,6 +10,7 @@ from graphshard.common.settings import flag, format_size, format_value
 from graphshard.errors import InputError
 from graphshard.launcher.report.breakdown import breakdown_sections
 from graphshard.launcher.report.chart import Series, line_chart
+from graphshard.launcher.report.choices import choice_sections
 from graphshard.launcher.report.html import Html, bar_cell, page, table, tag
 from graphshard.trainer.config.plan import unused_settings
 from graphshard.trainer.config.settings import TrainConfig
@@ -31,6 +32,7 @@ def write_report(run: Path) -> None:
         sections = [
             *_result(run / METRICS_FILE, steps[-1]),
             *breakdown_sections(run),
+            *choice_sections(run),
             tag("h2", "Curves"),
             *_curves(steps, epochs),
         ]
@@ -72,12 +74,24 @@ def _result(path: Path, last: Record) -> list[Html]:
     names = list(dict.fromkeys([*result["val"], *result["test"]]))
     if not names:
         return [tag("p", text)]
+    baseline = result.get("baseline")
     rows = []
-    for split in ("val", "test"):
-        scores = {name: f"{value:.4f}" for name, value in result[split].items()}
-        if scores:
-            rows.append([split, *(scores.get(name, "") for name in names)])
-    return [tag("p", text), table(["Split", *names], rows)]
+    for split in filter(result.get, ("val", "test")):
+        rows.append(_score_row(split, result[split], names))
+        if baseline:
+            rows.append(_score_row(f"{split}, without the graph", baseline[split], names))
+    sections = [tag("p", text), table(["Split", *names], rows)]
+    if baseline:
+        sections.append(tag("p", f"Without the graph, {baseline['name']} gives those scores."))
+    if any("popularity_" in name for name in names):
+        sections.append(
+            tag("p", "A popularity score is that of ranking nodes by their number of edges, with no model.")
+        )
+    return sections
+
+
+def _score_row(title: str, metrics: dict[str, float], names: list[str]) -> list[str]:
+    return [title, *(f"{metrics[name]:.4f}" if name in metrics else "" for name in names)]
 
 
 def _curves(steps: list[Record], epochs: list[Record]) -> list[Html]:
@@ -141,6 +155,8 @@ def shown_settings(about: Record) -> dict[str, str]:
     defaults = TrainConfig.model_validate({}).model_dump(mode="json")  # for the settings that are newer than the run
     settings = defaults | about["config"] | about["cluster"]
     unused = unused_settings(settings["task"], settings["model"])
+    if settings["global_batch_size"]:
+        unused.append("batch_size")
     shown = {}
     for name, value in settings.items():
         if value in (None, {}) or name in unused:

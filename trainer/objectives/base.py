@@ -1,7 +1,7 @@
 """`Objective`: all that training, evaluation and `predict` know about a kind of label."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 TrainingLabels = Callable[[], Iterable[Tensor]]  # gives this rank's labels of the train split, some at a time
+Results = Iterator[tuple[Tensor, Tensor]]  # this rank's batches of (outputs, labels)
 
 
 class Objective(nn.Module, ABC):
@@ -32,6 +33,7 @@ class Objective(nn.Module, ABC):
         self.labels = labels
         self.names = labels.names
         self._kind = config.label_kind or labels.kind
+        self._calibrates = config.calibrate
         self._last_tally: Tally | None = None
 
     @abstractmethod
@@ -66,8 +68,9 @@ class Objective(nn.Module, ABC):
     def fit(self, training_labels: TrainingLabels, ranks: Ranks) -> None:
         """A collective, before the first step: settle whatever depends on the training labels."""
 
-    def use_scale_of(self, labels: Labels) -> None:
-        """Prepare for weights that were trained on `labels`."""
+    def calibrating(self, results: Results, ranks: Ranks) -> Results:
+        """A collective: pass on the validation split's batches, and fit the probabilities to them."""
+        return results
 
     def remark(self) -> str | None:
         """What the user must know in order to read the metrics and predictions."""
@@ -77,8 +80,10 @@ class Objective(nn.Module, ABC):
         """Plain values and tensors that give the outputs their meaning, for model.pt."""
         return {"kind": self._kind, "names": list(self.names)}
 
-    def measure(self, results: Iterable[tuple[Tensor, Tensor]], ranks: Ranks) -> Metrics:
-        """A collective: the metrics of a split, from this rank's batches of (outputs, labels)."""
+    def measure(self, results: Iterable[tuple[Tensor, Tensor]], ranks: Ranks, is_validation: bool = False) -> Metrics:
+        """A collective: the metrics of a split, from this rank's batches. The validation split also calibrates."""
+        if is_validation and self._calibrates:
+            results = self.calibrating(iter(results), ranks)
         no_outputs = np.empty((0, len(self.names)))
         sums = self.sums(no_outputs, self._no_labels())
         questions = [self.questions(no_outputs, self._no_labels())]

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from graphshard.partition.store.manifest import Labels
 from graphshard.trainer.config.settings import TrainConfig
-from graphshard.trainer.objectives.base import Objective, TrainingLabels
+from graphshard.trainer.objectives.base import Objective, Results, TrainingLabels
+from graphshard.trainer.objectives.calibration import Calibration, TemperatureSearch, held_on_host, platt_scaling
 from graphshard.trainer.objectives.columns import vectors
+from graphshard.trainer.objectives.reliability import calibration_summary, reliability_sums, threshold_rows
 from graphshard.trainer.objectives.tally import Sums, Tally
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.runtime.device import to_device
@@ -33,6 +35,7 @@ class Classes(Objective):
         self._class_weights: np.ndarray | None = None
         self._named_positive = _positive_by_name(labels, config.positive)
         self.positive = 1 if self._named_positive is None else self._named_positive
+        self.calibration = Calibration(len(self.names))
 
     def fit(self, training_labels: TrainingLabels, ranks: Ranks) -> None:
         weights = self._config.class_weights
@@ -42,9 +45,40 @@ class Classes(Objective):
             self._class_weights = counts.sum() / np.count_nonzero(counts) / counts.clip(1)
         elif weights:
             self._class_weights = np.array(weights)
+        self._unweigh_probabilities()
         if self._is_binary and self._named_positive is None:
             first, second = self._class_counts(training_labels, ranks)
             self.positive = 0 if first < second else 1
+
+    def train(self, mode: bool = True) -> "Classes":
+        if mode:
+            self._unweigh_probabilities()  # loaded weights may have been trained with other class weights
+        return super().train(mode)
+
+    def _unweigh_probabilities(self) -> None:
+        weights = self._class_weights
+        if weights is None or weights.min() == 0 or not self._calibrates:
+            weights = np.ones(len(self.names))
+        self.calibration.log_weights = np.log(weights)
+        self.calibration.reset()
+
+    def calibrating(self, results: Results, ranks: Ranks) -> Results:
+        calibration = self.calibration
+        start = 0 - calibration.log_weights
+        if not self._is_binary:
+            search = TemperatureSearch(start)
+            for outputs, y in results:
+                search.add(outputs, y)
+                yield outputs, y  # the scale changes no prediction
+            calibration.scale[:] = search.scale(ranks)
+            return
+        held = held_on_host(results)
+        log_odds = torch.cat([torch.empty(0, 1), *(outputs.diff() for outputs, _ in held)])
+        answers = torch.cat([torch.empty(0), *(y.float() for _, y in held)])
+        scale, offset = platt_scaling(log_odds, answers[:, None], np.diff(start), ranks)
+        calibration.scale[:] = scale
+        calibration.offset = np.append(0, offset)
+        yield from held
 
     def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
         losses = F.cross_entropy(outputs, y, reduction="none")
@@ -56,19 +90,29 @@ class Classes(Objective):
     def columns(self, outputs: Tensor) -> dict[str, "pa.Array"]:
         import pyarrow as pa
 
-        probabilities = outputs.softmax(1).float().cpu()
-        score, best = probabilities.max(1)
-        columns = {"prediction": pa.array(self.names).take(best.numpy()), "score": pa.array(score.numpy())}
+        logits = self.calibration(outputs).cpu()
+        probabilities = logits.softmax(1).float().numpy()
+        best = self._predicted(logits.numpy())
+        score = probabilities[np.arange(len(best)), best]
+        columns = {"prediction": pa.array(self.names).take(best), "score": pa.array(score)}
         if self._is_binary:
-            columns["probability"] = pa.array(probabilities.numpy()[:, self.positive])
+            columns["probability"] = pa.array(probabilities[:, self.positive])
         else:
-            columns["probabilities"] = vectors(probabilities.numpy())
+            columns["probabilities"] = vectors(probabilities)
         return columns
+
+    def _predicted(self, calibrated: np.ndarray) -> np.ndarray:
+        """The class whose probability times its weight is greatest."""
+        return (calibrated + self.calibration.log_weights).argmax(1)
 
     def sums(self, outputs: np.ndarray, y: np.ndarray) -> Sums:
         classes = len(self.names)
-        predicted = outputs.argmax(1)
+        logits = self.calibration.on_host(outputs)
+        predicted = self._predicted(logits)
+        asked = np.full(len(y), self.positive) if self._is_binary else predicted
+        probabilities = torch.from_numpy(logits).softmax(1).numpy()[np.arange(len(y)), asked]
         sums = {
+            **reliability_sums(probabilities, y == asked),
             "correct": np.bincount(y[predicted == y], minlength=classes),
             "predicted": np.bincount(predicted, minlength=classes),
             "actual": np.bincount(y, minlength=classes),
@@ -95,8 +139,11 @@ class Classes(Objective):
         commonest = int(self._class_counts(training_labels, ranks).argmax())
         accuracy = tally.sums["actual"][commonest] / tally.count
         summary = {
+            "kind": "class",
             "baseline": {"answer": [self.names[commonest]], "metrics": {"accuracy": accuracy}},
             "classes": tally.class_scores(self.names),
+            "calibration": calibration_summary(tally.sums),
+            "thresholds": threshold_rows(tally.sums),
         }
         if "confusion" in tally.sums:
             summary["confusion"] = tally.sums["confusion"].astype(np.int64).tolist()
@@ -111,19 +158,16 @@ class Classes(Objective):
         )
 
     def exported(self) -> dict[str, Any]:
-        return super().exported() | self._positive_entry()
+        weights = torch.tensor(np.exp(self.calibration.log_weights))
+        return super().exported() | self._positive_entry() | self.calibration.exported() | {"weights": weights}
 
     def get_extra_state(self) -> Tensor:
         """The positive class goes with the weights, since the graph of a later `predict` may have no labels."""
         return torch.tensor(self.positive)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        if self._config.positive is None:
+    def set_extra_state(self, state: Tensor | None) -> None:
+        if state is not None and self._config.positive is None:
             self.positive = int(state)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Weights that were saved without a positive class leave it as it is."""
-        super()._load_from_state_dict({**self.state_dict(prefix=prefix), **state}, prefix, *rest)
 
     def _positive_entry(self) -> dict[str, Any]:
         return {"positive": self.names[self.positive]} if self._is_binary else {}

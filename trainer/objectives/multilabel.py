@@ -3,11 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphshard.trainer.objectives.base import Objective, TrainingLabels, mean_over_known
+from graphshard.partition.store.manifest import Labels
+from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.objectives.base import Objective, Results, TrainingLabels, mean_over_known
+from graphshard.trainer.objectives.calibration import Calibration, held_on_host, platt_scaling
 from graphshard.trainer.objectives.columns import vectors
+from graphshard.trainer.objectives.reliability import calibration_summary, reliability_sums, threshold_rows
 from graphshard.trainer.objectives.tally import Sums, Tally
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.runtime.ranks import Ranks
@@ -19,6 +24,22 @@ if TYPE_CHECKING:
 class Multilabel(Objective):
     """A logistic loss for each class. A label is a row of 1, 0 and NaN; a NaN counts in no loss or metric."""
 
+    def __init__(self, labels: Labels, config: TrainConfig) -> None:
+        super().__init__(labels, config)
+        self.calibration = Calibration(len(self.names))
+
+    def calibrating(self, results: Results, ranks: Ranks) -> Results:
+        held = held_on_host(results)
+        nothing = torch.empty(0, len(self.names))
+        logits = torch.cat([nothing, *(outputs for outputs, _ in held)])
+        answers = torch.cat([nothing, *(y for _, y in held)])
+        fitted = platt_scaling(logits, answers, np.zeros(len(self.names)), ranks)
+        self.calibration.scale, self.calibration.offset = fitted
+        yield from held
+
+    def exported(self) -> dict[str, Any]:
+        return super().exported() | self.calibration.exported()
+
     def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(outputs, y.nan_to_num(), reduction="none")
         return mean_over_known(losses, y)
@@ -26,7 +47,7 @@ class Multilabel(Objective):
     def columns(self, outputs: Tensor) -> dict[str, "pa.Array"]:
         import pyarrow as pa
 
-        probabilities = outputs.sigmoid().float().cpu().numpy()
+        probabilities = self.calibration(outputs).sigmoid().float().cpu().numpy()
         rows, classes = np.nonzero(probabilities > 0.5)
         offsets = np.searchsorted(rows, np.arange(len(probabilities) + 1))
         return {
@@ -37,9 +58,11 @@ class Multilabel(Objective):
 
     def sums(self, outputs: np.ndarray, y: np.ndarray) -> Sums:
         known = ~np.isnan(y)
-        predicted = (outputs > 0) & known
+        logits = self.calibration.on_host(outputs)
+        predicted = (logits > 0) & known
         actual = y == 1
         return {
+            **reliability_sums(torch.from_numpy(logits[known]).sigmoid().numpy(), actual[known]),
             "correct": (predicted & actual).sum(0),
             "predicted": predicted.sum(0),
             "actual": actual.sum(0),
@@ -64,8 +87,11 @@ class Multilabel(Objective):
         micro_f1 = _f1(actual[is_guessed].sum(), tally.sums["known"][is_guessed].sum(), actual.sum())
         answer = [self.names[index] for index in np.flatnonzero(is_guessed)]
         return {
+            "kind": "multilabel",
             "baseline": {"answer": answer, "metrics": {"micro_f1": micro_f1}},
             "classes": tally.class_scores(self.names),
+            "calibration": calibration_summary(tally.sums),
+            "thresholds": threshold_rows(tally.sums),
         }
 
 

@@ -27,9 +27,6 @@ class Regression(Objective):
 
     def __init__(self, labels: Labels, config: TrainConfig) -> None:
         super().__init__(labels, config)
-        self.use_scale_of(labels)
-
-    def use_scale_of(self, labels: Labels) -> None:
         self._scale = np.array([labels.mean, labels.spread], labels.dtype).astype(np.float64)
 
     def targets(self, y: Tensor) -> Tensor:
@@ -83,7 +80,7 @@ class Regression(Objective):
     def summary(self, tally: Tally, training_labels: TrainingLabels, ranks: Ranks) -> dict[str, Any]:
         sums = tally.sums
         metrics = _errors(sums["baseline_squared_error"], sums["baseline_absolute_error"], sums["known"])
-        return {"baseline": {"answer": self.labels.mean, "metrics": metrics}}
+        return {"kind": "regression", "baseline": {"answer": self.labels.mean, "metrics": metrics}}
 
     def exported(self) -> dict[str, Any]:
         mean, spread = self._scale
@@ -93,15 +90,8 @@ class Regression(Objective):
         """The scale goes with the weights. It is no buffer, because a buffer would take the model's precision."""
         return torch.tensor(self._scale)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self._scale = state.cpu().double().numpy().copy()
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Released checkpoints have the scale as two entries, or not at all."""
-        scale = self.get_extra_state()
-        if f"{prefix}mean" in state:
-            scale = torch.stack([state.pop(f"{prefix}mean"), state.pop(f"{prefix}spread")])
-        super()._load_from_state_dict({f"{prefix}_extra_state": scale, **state}, prefix, *rest)
+    def set_extra_state(self, state: Tensor | np.ndarray) -> None:
+        self._scale = np.array(state.tolist())
 
     def _scale_like(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's mean and spread, with the device and the precision of `values`."""

@@ -10,8 +10,9 @@ from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.trainer.config.settings import PredictConfig
 from graphshard.trainer.objectives.registry import make_objective
-from graphshard.trainer.run.events import Metrics
+from graphshard.trainer.run.events import Baseline, Metrics
 from graphshard.trainer.sampling.seed_batch import SeedBatch
+from graphshard.trainer.tasks.baseline import OwnColumns
 from graphshard.trainer.tasks.networks import EdgeNetwork, GraphNetwork, LabelNetwork, NodeNetwork
 from graphshard.trainer.tasks.task import Task
 
@@ -38,6 +39,12 @@ class LabelTask(Task):
     def remark(self) -> str | None:
         return self.objective.remark()
 
+    def baseline(self) -> Baseline | None:
+        objective = make_objective(self.objective.labels, self.config)
+        objective.fit(self._training_labels, self.ranks)
+        objective.load_state_dict(self.objective.state_dict())  # for the positive class and the targets' scale
+        return OwnColumns(self, objective.train(), self._own_seeds).baseline()
+
     def breakdown(self) -> dict[str, Any]:
         return self.objective.breakdown(self._training_labels, self.ranks)
 
@@ -49,7 +56,7 @@ class LabelTask(Task):
             (self.network.answers(outputs), self.target.labels(seeds, self.assembler))
             for seeds, outputs in self._split_outputs(split)
         )
-        return self.objective.measure(results, self.ranks)
+        return self.objective.measure(results, self.ranks, is_validation=split == Split.VAL)
 
     def predict(self, request: PredictConfig, asked: "pa.Table | None") -> Iterator["pa.Table"]:
         if request.embeddings and self.plan.seeds_are_edges:

@@ -12,6 +12,7 @@ import graphshard as gs
 from graphshard.partition.store.manifest import Labels
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.objectives.registry import make_objective
+from graphshard.trainer.run.migration import migrate_state
 from tests.support import SCRIPTS, cut_files, predict_here, result_of, table, train_here
 
 ALONE = SimpleNamespace(sum=np.array, concatenate=np.array)
@@ -102,12 +103,21 @@ def test_numbers_with_a_missing_cell(seed):
 
 
 @pytest.mark.parametrize(
-    ("saved", "mean", "spread"), [({}, 3, 2), ({"o.mean": torch.tensor([7.0]), "o.spread": torch.tensor([5.0])}, 7, 5)]
+    ("saved", "mean", "spread"), [({}, 3, 2), ({"mean": torch.tensor([7.0]), "spread": torch.tensor([5.0])}, 7, 5)]
 )
 def test_released_weights_give_their_scale_or_take_that_of_their_graph(saved, mean, spread):
-    head = torch.nn.ModuleDict({"o": objective_of("regression", ["y"], {"mean": [3], "spread": [2]})})
-    head.load_state_dict(saved)
-    assert head["o"].columns(torch.tensor([[0.0], [1.0]]))["prediction"].to_pylist() == [mean, mean + spread]
+    labels = {"kind": "regression", "names": ["y"], "mean": [3], "spread": [2]}
+    graph = {
+        "format_version": 1,
+        "node_types": [{"name": "n", "count": 1, "ids_sha256": "", "labels": labels}],
+        **{name: [] for name in ("edge_sets", "edge_types", "view_edges", "parts")},
+    }
+    weights = {f"head.objective.{name}": value for name, value in saved.items()}
+    state = {"objects": {"model": weights}, "values": {"best": {"val": {}, "weights": {}}}}
+    migrate_state({"format_version": 1, "config": {"task": "node"}, "trained_on": graph}, state)
+    objective = objective_of("regression", ["y"], {"mean": [100], "spread": [100]})
+    torch.nn.ModuleDict({"head": torch.nn.ModuleDict({"objective": objective})}).load_state_dict(weights)
+    assert objective.columns(torch.tensor([[0.0], [1.0]]))["prediction"].to_pylist() == [mean, mean + spread]
 
 
 def labelled(folder, x, labels, **options):
