@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +50,9 @@ class TableEncoding:
             )
         # A node type and an edge set may have one name, but not the same roles for their columns.
         stage = f"encoders-{self.owner}-{zlib.crc32(repr(self.reserved).encode()):08x}"
-        encoders, row_count = work.stages.run(stage, lambda _: self._fit(requests, work, facts))
+        encoders, row_count, notes = work.stages.run(stage, lambda _: self._fit(requests, work, facts))
+        for table, of_table in zip(self.tables, notes, strict=True):
+            table.add_notes(of_table)
         if not encoders:
             return plain
         encoders = [with_text_model(encoder, text_model, self.earlier is not None) for encoder in encoders]
@@ -64,8 +67,8 @@ class TableEncoding:
         values = StreamedRows((row_count, width), lambda: self._rows(plain, encoders, facts, width))
         return Matrix(values, f"{self._origin} (encoded)", columns, encoders)
 
-    def _fit(self, requests: list[ColumnRequest], work: Work, facts: RowFacts) -> tuple[list[Encoder], int]:
-        """A collective: the encoders, and how many rows this worker has."""
+    def _fit(self, requests: list[ColumnRequest], work: Work, facts: RowFacts) -> tuple[list[Encoder], int, list[Any]]:
+        """A collective: the encoders, how many rows this worker has, and what its tables noted while being read."""
         row_count = 0
 
         def passes(stage: str, names: list[str]) -> Iterator[Piece]:
@@ -87,17 +90,17 @@ class TableEncoding:
                 f"{facts.clock.format(facts.blank_until)}, whose encoded features are 0. To encode those too, give "
                 "--val-from."
             )
-        return encoders, row_count
+        return encoders, row_count, [table.notes() for table in self.tables]
 
     @property
     def _origin(self) -> str:
         return ", ".join(table.name for table in self.tables)
 
     def _chunks(self, names: list[str]) -> Iterator[Chunk]:
-        """The tables' chunks. Those of a wide table have few rows, and are joined: each costs time for each column."""
+        """This worker's chunks. Those of a wide table have few rows, and are joined: each costs time for each column."""
         waiting: list[Chunk] = []
         size = 0
-        for chunk in chain.from_iterable(table.chunks(names) for table in self.tables):
+        for chunk in chain.from_iterable(table.own_chunks(names) for table in self.tables):
             if waiting and (size >= _JOINED_BYTES or not _continues(waiting, chunk)):
                 yield _joined(waiting)
                 waiting = []
