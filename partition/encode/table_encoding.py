@@ -68,7 +68,7 @@ class TableEncoding:
         return Matrix(values, f"{self._origin} (encoded)", columns, encoders)
 
     def _fit(self, requests: list[ColumnRequest], work: Work, facts: RowFacts) -> tuple[list[Encoder], int, list[Any]]:
-        """A collective: the encoders, how many rows this worker has, and what its tables noted while being read."""
+        """A collective: the encoders, the count of own rows, and what the tables noted while being read."""
         row_count = 0
 
         def passes(stage: str, names: list[str]) -> Iterator[Piece]:

@@ -134,7 +134,9 @@ def _remark_on_placeholders(chunk: Chunk, name: str, is_placeholder: np.ndarray)
     if is_placeholder.any():
         row = int(np.argmax(is_placeholder))
         first = chunk.table.decided(f"first placeholder {name}", lambda: describe_cell(chunk, name, row))
-        chunk.table.remark(f"{first}, which stands for no time. Such cells count as empty.")
+        chunk.table.remark(
+            f"{first}, which stands for no time. Such cells count as empty.", topic=f"placeholder {name}"
+        )
 
 
 def _are_digits(cells: pa.Array) -> bool:
