@@ -190,6 +190,8 @@ class Training(Learner):
         breakdown = self._breakdown(Split.TEST if test else Split.VAL)
         candidates = self._task.ranked_against() if best.val or test else None
         result = Result(val=best.val, test=test, epoch=best.epoch or self._loader.epoch, ranked_against=candidates)
+        if best.val or test:
+            result = result.model_copy(update={"baseline": self._task.baseline()})
         self._client.local.require_not_overwritten()
         if self._ranks.rank == 0:
             self._write_results(result, breakdown)

@@ -58,6 +58,7 @@ class TrainKeywords(PredictKeywords, total=False):
     weight_decay: float
     dropout: float
     input_dropout: float
+    calibrate: bool
     normalize_features: bool
     featureless: Literal["learned", "degree"]
     patience: int

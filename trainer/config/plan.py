@@ -28,6 +28,7 @@ CHOSEN_BY_PLAN = (
     "exclude_targets",
     "featureless",
     "edge_features",
+    "calibrate",
     "history_windows",
 )
 
@@ -108,11 +109,16 @@ def plan_run(given: TrainConfig, graph: Manifest) -> RunPlan:
     times.check_device_sampling(config, graph)
     config = config.model_copy(update=times.history_settings(config, graph))
 
+    if config.calibrate and not _has_probabilities(config, graph):
+        raise InputError("--calibrate is for labels that are classes, and this run gives no probabilities. Drop it.")
+
     defaults = {**_task_defaults(config, graph), **spec.defaults}
     filled = {name: value for name, value in defaults.items() if not getattr(config, name)}
     if "edge_features" not in given.model_fields_set:
         reads_edges = spec.is_built_in and bool(config.fanout or config.history)
         filled["edge_features"] = reads_edges and times.reads_edge_features_by_default(config, graph)
+    if "calibrate" not in given.model_fields_set:
+        filled["calibrate"] = _has_probabilities(config, graph)
     filled["positive"] = _positive_class(config, graph)
     config = config.model_copy(update=filled)
     assert config.metric
@@ -168,6 +174,11 @@ def _holds_out_whole_nodes(config: TrainConfig, graph: Manifest) -> bool:
     if graph.graph_type is not None:
         return bool(graph.featureless_types)
     return config.inductive and target.labelled_type(graph, config) in graph.featureless_types
+
+
+def _has_probabilities(config: TrainConfig, graph: Manifest) -> bool:
+    labels = target.target_labels(graph, config)
+    return labels is not None and labels.kind != "regression"
 
 
 def _positive_class(config: TrainConfig, graph: Manifest) -> str | None:

@@ -10,7 +10,6 @@ from graphshard.partition.store.manifest import Manifest
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import OLD_IDS_FILE
 from graphshard.trainer.features.embeddings import EmbeddingTable
-from graphshard.trainer.objectives.base import Objective
 from graphshard.trainer.run.checkpoint import Checkpoints, load_state
 from graphshard.trainer.run.checkpoint_index import Saved
 from graphshard.trainer.run.store import FileStore
@@ -36,11 +35,8 @@ def load_best(
     best = content["values"]["best"]
     weights = best["weights"] if best["epoch"] else content["objects"]["model"]
     saved_labels = RunPlan(plan.config, Manifest.model_validate(saved.manifest["trained_on"])).labels
-    if saved_labels and plan.labels:
-        objective = next(module for module in network.modules() if isinstance(module, Objective))
-        objective.use_scale_of(saved_labels)
-        if len(plan.labels.names) > len(saved_labels.names):
-            weights = _with_new_classes(weights, network.state_dict())
+    if saved_labels and plan.labels and len(plan.labels.names) > len(saved_labels.names):
+        weights = _with_new_classes(weights, network.state_dict())
     load_state("model", network, weights)
 
     is_same_graph = saved.manifest["graph"] == embeddings.manifest.fingerprint

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from pydantic import BaseModel
+
 from graphshard.common.messages import Message
 from graphshard.trainer.config.rules.record import Choices
 
@@ -63,6 +65,14 @@ class Resumed(Message):
     step: int
 
 
+class Baseline(BaseModel):
+    """What a cheap method scores without the graph. `name` follows the words "Without the graph,"."""
+
+    name: str
+    val: Metrics
+    test: Metrics
+
+
 class Result(Message):
     """The content of metrics.json."""
 
@@ -70,6 +80,7 @@ class Result(Message):
     test: Metrics
     epoch: int
     ranked_against: str | None = None
+    baseline: Baseline | None = None
 
 
 class Trained(NamedTuple):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from graphshard.common.files import fingerprint_of
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest
@@ -32,10 +34,33 @@ def migrated_manifest(stored: dict[str, Any], name: str) -> dict[str, Any] | Non
 
 def migrate_state(manifest: dict[str, Any], state: dict[str, dict[str, Any]]) -> None:
     """Change the content of a checkpoint's state.pt into today's form. `manifest` is its migrated manifest."""
-    if manifest["format_version"] < 4 and "config" in manifest:
-        plan = RunPlan(TrainConfig(**manifest["config"]), Manifest.model_validate(manifest["trained_on"]))
-        best = state["values"]["best"]
+    if "config" not in manifest:
+        return
+    plan = RunPlan(TrainConfig(**manifest["config"]), Manifest.model_validate(manifest["trained_on"]))
+    best = state["values"]["best"]
+    _complete_objective(state["objects"]["model"], plan)
+    if best["weights"]:
+        _complete_objective(best["weights"], plan)
+    if manifest["format_version"] < 4:
         best["val"] = {metric_name(name, plan): value for name, value in best["val"].items()}
+
+
+def _complete_objective(weights: dict[str, Any], plan: RunPlan) -> None:
+    """Add the state that earlier weights lack for their objective. None leaves the objective as it is."""
+    labels = plan.labels
+    if labels is None:
+        return
+    kind = plan.config.label_kind or labels.kind
+    prefix = "objective." if plan.config.task == "graph" else "head.objective."
+    if kind in ("class", "multilabel"):
+        weights.setdefault(f"{prefix}calibration._extra_state", None)
+    if kind == "class":
+        weights.setdefault(f"{prefix}_extra_state", None)
+    if kind == "regression":
+        scale = np.array([labels.mean, labels.spread], labels.dtype)
+        if f"{prefix}mean" in weights:
+            scale = np.array([weights.pop(f"{prefix}{name}").tolist() for name in ("mean", "spread")])
+        weights.setdefault(f"{prefix}_extra_state", scale)
 
 
 def _migrated_settings(stored: dict[str, Any], graph: Manifest) -> dict[str, Any]:

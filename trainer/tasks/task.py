@@ -21,7 +21,7 @@ from graphshard.trainer.inference.factory import make_inference
 from graphshard.trainer.loaders.batch import Batch, subgraph_of
 from graphshard.trainer.loaders.loader import Loader, OnStep
 from graphshard.trainer.models.encoder import Inputs
-from graphshard.trainer.run.events import Metrics
+from graphshard.trainer.run.events import Baseline, Metrics
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 from graphshard.trainer.sampling.seed_order import SeedOrder
 from graphshard.trainer.targets.base import Target
@@ -92,6 +92,10 @@ class Task(ABC):
 
     def ranked_against(self) -> str | None:
         """The candidates that the metrics rank each edge among, if they rank edges."""
+        return None
+
+    def baseline(self) -> Baseline | None:
+        """What a cheap method without the graph scores on the validation and test splits."""
         return None
 
     def breakdown(self) -> dict[str, Any]:
