@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,7 @@ from graphshard.partition.encode.sentences import with_text_model
 from graphshard.partition.store.encoders import Encoder
 from graphshard.partition.tables.dialect import matching_columns
 from graphshard.partition.tables.matrices import CHUNK_BYTES, Matrix, StreamedRows
-from graphshard.partition.tables.table import Chunk, Table
+from graphshard.partition.tables.table import Chunk, Notes, Table
 from graphshard.partition.work import Work
 
 __all__ = ["RowFacts", "TableEncoding"]
@@ -67,7 +66,9 @@ class TableEncoding:
         values = StreamedRows((row_count, width), lambda: self._rows(plain, encoders, facts, width))
         return Matrix(values, f"{self._origin} (encoded)", columns, encoders)
 
-    def _fit(self, requests: list[ColumnRequest], work: Work, facts: RowFacts) -> tuple[list[Encoder], int, list[Any]]:
+    def _fit(
+        self, requests: list[ColumnRequest], work: Work, facts: RowFacts
+    ) -> tuple[list[Encoder], int, list[Notes]]:
         """A collective: the encoders, the count of own rows, and what the tables noted while being read."""
         row_count = 0
 
@@ -97,7 +98,7 @@ class TableEncoding:
         return ", ".join(table.name for table in self.tables)
 
     def _chunks(self, names: list[str]) -> Iterator[Chunk]:
-        """This worker's chunks. Those of a wide table have few rows, and are joined: each costs time for each column."""
+        """The own chunks. Those of a wide table have few rows, and are joined: each costs time for each column."""
         waiting: list[Chunk] = []
         size = 0
         for chunk in chain.from_iterable(table.own_chunks(names) for table in self.tables):
