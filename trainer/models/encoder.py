@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from graphshard.server.client import GraphClient
 from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch
 
@@ -18,6 +19,9 @@ class Encoder(nn.Module):
 
     needs = Needs()
     is_built_in = False
+
+    def fit(self, client: GraphClient) -> None:
+        """Settle whatever depends on the training nodes' features, before the first step."""
 
     def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
         raise NotImplementedError

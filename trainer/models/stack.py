@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from graphshard.server.client import GraphClient
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.features.codes import ColumnEmbeddings
 from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, subgraph_of
 from graphshard.trainer.loaders.subgraph import Block, Subgraph
+from graphshard.trainer.models.built_in.scales import ColumnScales, raw_columns
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.layer import Layer, LayerShape
@@ -21,10 +23,12 @@ class Stack(Encoder):
     Attributes:
         widths: The width of each node type's inputs.
         columns: For each node type, the learned embeddings of its categories and tags.
+        scales: For each node type, what brings its input columns to one size, if the model `scales_inputs`.
         entries: A module for each node type, which maps its inputs to rows of one width. Empty if none is needed.
     """
 
     is_built_in = True
+    scales_inputs = False
 
     def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
         super().__init__()
@@ -32,6 +36,10 @@ class Stack(Encoder):
         self.dropout = plan.config.dropout
         self.input_dropout = plan.config.input_dropout
         self.columns = nn.ModuleList(ColumnEmbeddings(kind.features) for kind in plan.graph.vertex_types)
+        self.scales = nn.ModuleList()
+        for kind in plan.graph.vertex_types:
+            is_scaled = self.scales_inputs and raw_columns(kind) and not plan.config.normalize_features
+            self.scales.append(ColumnScales(widths[kind.name]) if is_scaled else nn.Identity())
         self.entries = nn.ModuleList()
         self.layers: list[Layer] = []
         self.needs = Needs(edge_types=False, edge_features=False, node_codes=True)
@@ -56,6 +64,11 @@ class Stack(Encoder):
             source_scale=first.source_scale,
         )
 
+    def fit(self, client: GraphClient) -> None:
+        for node_type, scales in enumerate(self.scales):
+            if isinstance(scales, ColumnScales):
+                scales.fit(client, node_type)
+
     def forward(self, batch: Batch, inputs: Inputs) -> Tensor:
         return self.with_hidden(batch, inputs)[0]
 
@@ -75,6 +88,7 @@ class Stack(Encoder):
             return h
         h = {name: columns(h[name]) for name, columns in zip(self.widths, self.columns, strict=True)}
         h = subgraph.with_history(h)
+        h = {name: scales(h[name]) for name, scales in zip(self.widths, self.scales, strict=True)}
         if self.training and self.input_dropout:
             h = {name: dropout(h[name], self.input_dropout) for name in self.widths}
         if self.entries:

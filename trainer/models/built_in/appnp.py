@@ -16,6 +16,8 @@ RESTART = 0.1  # the share of a node's own encoding in each hop's result
 class Appnp(Stack):
     """An encoder for each node type, hops that smooth its rows over the edges, and a linear head."""
 
+    scales_inputs = True
+
     def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
         super().__init__(plan, widths, outputs)
         config = plan.config

@@ -10,6 +10,8 @@ from graphshard.trainer.models.stack import Stack
 class NoHops(Stack):
     """An MLP over each node's own inputs. In a link model, a learned embedding is itself the node's output."""
 
+    scales_inputs = True
+
     def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
         super().__init__(plan, widths, outputs)
         config = plan.config

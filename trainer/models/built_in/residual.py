@@ -24,6 +24,8 @@ class Residual(Stack):
     as they are, and is itself the encoder, so that those nodes cost no matrix product.
     """
 
+    scales_inputs = True
+
     def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
         super().__init__(plan, widths, outputs)
         config = plan.config
