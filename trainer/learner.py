@@ -44,6 +44,7 @@ class Learner:
         if config.patience and not self._sizes[Split.VAL]:
             raise InputError("--patience needs a validation split, and this graph has none. Drop it, or add one.")
         self._task.fit()
+        self._task.encoder.fit(components.client)
 
         network = self._task.network
         self._model = wrap(network, components.scratch, self._supervisor.report, torch.distributed.is_initialized())
