@@ -27,6 +27,7 @@ from graphshard.partition.values.seed_times import (
 from graphshard.partition.values.times import TIME_COLUMNS
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.config.target import labelled_type
+from graphshard.trainer.config.times import last_near_time
 from graphshard.trainer.run.run_labels import RunLabels
 
 MAX_LABELS = 50_000_000  # every trainer holds them all
@@ -69,6 +70,7 @@ def read_labels(
     if rows.ticks is not None:
         _require_history(table, rows.ticks, rows.split, manifest.node_types[node_type], manifest.clock)
         _require_earlier_encoders(table, rows.ticks, rows.split, manifest)
+        _remark_on_far_times(table, rows.ticks[rows.split != Split.NONE], manifest.clock)
         columns = columns.append_column("ticks", [rows.ticks])
 
     is_used = rows.split != Split.NONE
@@ -185,6 +187,16 @@ def _require_history(table: Table, ticks: np.ndarray, split: np.ndarray, nodes: 
             f"The training labels in {table.name} end at {clock.format(last)}, and the graph begins at "
             f"{clock.format(clock.earliest)}, so no label would see anything. Correct the times; or, if they have "
             "another unit than the graph's, give it as --time-unit."
+        )
+
+
+def _remark_on_far_times(table: Table, ticks: np.ndarray, clock: Clock | None) -> None:
+    assert clock
+    count = np.count_nonzero(ticks > last_near_time(clock))
+    if count:
+        table.remark(
+            f"{table.name}: {count:,} label(s) are from long after the graph's end, {clock.format(clock.latest)}, up "
+            f"to {clock.format(ticks.max())}. They are forecast from nothing newer than that end."
         )
 
 

@@ -19,6 +19,18 @@ FetchFeatures = Callable[[int, np.ndarray], np.ndarray]  # from a node type and 
 
 
 @dataclass(frozen=True)
+class Column:
+    """A value of each event: the feature at `position` or, with a `bound`, whether it lies beyond that, seen from 0."""
+
+    position: int
+    bound: float = 0
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        features = rows[:, self.position]
+        return features / self.bound > 1 if self.bound else features
+
+
+@dataclass(frozen=True)
 class TimelineSpec:
     """Which in-edges are a timeline's events. Its edge types share their table and the types of their ends."""
 
@@ -26,8 +38,8 @@ class TimelineSpec:
     view: View
     weighted: bool  # leave out edges of weight 0
     day: int  # in ticks
-    edge_columns: tuple[int, ...] = ()  # positions in a row of features
-    source_columns: tuple[int, ...] = ()  # of the row at the edge's other end
+    edge_columns: tuple[Column, ...] = ()
+    source_columns: tuple[Column, ...] = ()  # of the row at the edge's other end
     by_partner: bool = False
 
     @property
@@ -100,8 +112,8 @@ def _append_sums(
         values = [np.empty((len(some), 0))]
         if spec.edge_columns:
             rows = part[f"edge_features-{kind.edge_set}"][part["edge_row"][some]]
-            values.append(rows[:, spec.edge_columns])
+            values += [column.of(rows) for column in spec.edge_columns]
         if spec.source_columns:
             rows = fetch(kind.src, part["src"][some].astype(np.int64))
-            values.append(rows[:, spec.source_columns])
-        sums.append(running_sums(np.ascontiguousarray(np.hstack(values)), is_head[start : start + step], total))
+            values += [column.of(rows) for column in spec.source_columns]
+        sums.append(running_sums(np.column_stack(values), is_head[start : start + step], total))

@@ -93,6 +93,15 @@ def history_windows(clock: Clock, labels: Labels | None = None) -> list[str]:
     return [f"{Decimal(count).scaleb(-clock.decimals).normalize():f}" for count in ticks[-_HISTORY_WINDOWS:]]
 
 
+def last_near_time(clock: Clock) -> int:
+    """The last time that is not far past the graph's end: a hundredth of the training period after it.
+
+    No time before the test period is far, whatever rows that period has.
+    """
+    near = clock.latest + 1 + clock.training_span // 100
+    return near if clock.test_from is None else max(near, clock.test_from)
+
+
 def day_ticks(windows: Sequence[str], clock: Clock) -> int:
     """The length of a history's active day. If no window is longer than a day, or the unit is unknown: the shortest."""
     ticks = [span_ticks(window, clock, "--history-windows") for window in windows]

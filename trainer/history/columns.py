@@ -2,41 +2,66 @@
 
 import numpy as np
 
+from graphshard.partition.store.encoders import Encoder
 from graphshard.partition.store.manifest import UNKNOWN_MARK, Features, Labels
+from graphshard.server.kernels.timelines import Column
 
 MOST_COLUMNS = 24  # of a table. Each takes 8 bytes of scratch space for each edge
 _MOST_CATEGORIES = 8  # of a column whose values each get their share
+_MOST_FOR_TAILS = 12  # columns, the shares of low and high values among them
+_TAIL = 0.5  # in standard deviations from the mean
+
+Columns = dict[str, Column]  # by name
 
 
-def numeric_columns(features: Features | None, prefix: str = "") -> dict[str, int]:
-    """By name, the positions of a table's numbers, then of their further features, then of its small categories.
+def numeric_columns(features: Features | None, prefix: str = "") -> Columns:
+    """A table's numbers, then their flags of missing values, then its small categories, as many as the limit allows.
 
-    Those past the limit are left out. A vector that is wider than the limit, such as an embedding, has no means.
+    If that leaves room, each encoded number adds whether it is low and whether it is high, which a mean hides.
     """
     if features is None:
         return {}
+    numbers = _plain_numbers(features)
+    flags: Columns = {}
+    tails: Columns = {}
+    categories: Columns = {}
+    start = features.width - sum(encoder.width for encoder in features.encoders)
+    for encoder in features.encoders:
+        if encoder.kind in ("number", "boolean"):
+            numbers[encoder.column] = Column(start)
+        if encoder.kind in ("number", "boolean") and encoder.flags_missing:
+            flags[f"{encoder.column} is missing"] = Column(start + encoder.width - 1)
+        if encoder.kind == "number":
+            tails |= _tails(encoder, start)
+        if encoder.kind == "category" and len(encoder.values) <= _MOST_CATEGORIES:
+            categories |= {f"{encoder.column} = {value}": Column(start + i) for i, value in enumerate(encoder.values)}
+        start += encoder.width
+    chosen = numbers | flags | categories
+    if len(chosen) + len(tails) <= _MOST_FOR_TAILS:
+        chosen |= tails
+    return {prefix + name: column for name, column in list(chosen.items())[:MOST_COLUMNS]}
+
+
+def _plain_numbers(features: Features) -> Columns:
+    """Those of the `features` columns or matrix. A vector wider than the limit, such as an embedding, has no means."""
     columns = features.columns or [("feature", features.width)]
-    encoders = [None] * (len(columns) - len(features.encoders)) + list(features.encoders)
-    numbers = {}
-    further = {}
-    shares = {}
+    found = {}
     start = 0
-    for (name, width), encoder in zip(columns, encoders, strict=True):
-        if encoder is None and width == 1:
-            numbers[name] = start
-        elif encoder is None and width <= MOST_COLUMNS:
-            numbers |= {f"{name}[{i}]": start + i for i in range(width)}
-        elif encoder and encoder.kind in ("number", "boolean"):
-            numbers[encoder.column] = start
-            if encoder.quantiles:
-                further[f"{encoder.column} as a normal score"] = start + 1
-            if encoder.flags_missing:
-                further[f"{encoder.column} is missing"] = start + width - 1
-        elif encoder and encoder.kind == "category" and len(encoder.values) <= _MOST_CATEGORIES:
-            shares |= {f"{encoder.column} = {value}": start + i for i, value in enumerate(encoder.values)}
+    for name, width in columns[: len(columns) - len(features.encoders)]:
+        if width == 1:
+            found[name] = Column(start)
+        elif width <= MOST_COLUMNS:
+            found |= {f"{name}[{i}]": Column(start + i) for i in range(width)}
         start += width
-    chosen = list((numbers | further | shares).items())[:MOST_COLUMNS]
-    return {prefix + name: position for name, position in chosen}
+    return found
+
+
+def _tails(encoder: Encoder, start: int) -> Columns:
+    """What tells more of the spread of a standardised number whose features begin at `start`."""
+    found = {f"{encoder.column} is low": Column(start, -_TAIL), f"{encoder.column} is high": Column(start, _TAIL)}
+    if encoder.quantiles:
+        found[f"{encoder.column} as a normal score"] = Column(start + 1)
+    return found
 
 
 def label_columns(labels: Labels) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from graphshard.partition.store.manifest import Labels, Manifest
+from graphshard.server.kernels.timelines import Column
 from graphshard.trainer.config.choices import choose_fanouts
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.history.columns import label_columns, numeric_columns
@@ -37,8 +38,8 @@ class Relation:
     src: int
     dst: int
     edge_set: int
-    edge_columns: dict[str, int]  # by name, the position in a row of features
-    source_columns: dict[str, int]
+    edge_columns: dict[str, Column]
+    source_columns: dict[str, Column]
 
     @property
     def column_names(self) -> list[str]:

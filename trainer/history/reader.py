@@ -9,7 +9,7 @@ import numpy as np
 from graphshard.partition.store.manifest import MAX_TICKS, Clock, View
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.history import AGE, NO_PARTNERS, STATISTICS, HistoryQuery, Periods
-from graphshard.server.kernels.timelines import TimelineSpec, write_timeline
+from graphshard.server.kernels.timelines import Column, TimelineSpec, write_timeline
 from graphshard.server.tables import features_table, timeline_folder
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.times import day_ticks, span_ticks
@@ -70,11 +70,11 @@ class History:
         )
 
 
-def _stored_columns(columns: dict[str, int], positions: np.ndarray | None) -> tuple[int, ...]:
+def _stored_columns(columns: dict[str, Column], positions: np.ndarray | None) -> tuple[Column, ...]:
     """`positions` has the stored place of each of the model's features, if the two differ."""
     if positions is None:
         return tuple(columns.values())
-    return tuple(positions[list(columns.values())].tolist())
+    return tuple(replace(column, position=int(positions[column.position])) for column in columns.values())
 
 
 class HistoryReader:

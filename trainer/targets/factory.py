@@ -37,10 +37,10 @@ def make_target(
         return GraphTarget(features)
     if config.task == "node":
         assert plan.labels
-        times = node_times(features.client, plan.is_timed, plan.labels.timed)
+        times = node_times(features.client, plan.is_timed, plan.labels.timed, stops_at_end=config.history)
         node_type = alignment.stored_node_type[plan.node_type]
         return NodeTarget(features, (node_type,), _seen_graph(plan, features, times, history), times)
-    times = edge_times(features.client, plan.is_timed)
+    times = edge_times(features.client, plan.is_timed, stops_at_end=config.history)
     seen = _seen_graph(plan, features, times, history)
     if config.task == "edge":
         return EdgeTarget(features, plan.edge_types, seen, times)
@@ -53,7 +53,7 @@ def make_listed_target(plan: RunPlan, features: FeatureStack, ranks: Ranks, list
     from graphshard.trainer.targets.listed import ListedTarget, find_listed_nodes  # loads pyarrow
 
     nodes = find_listed_nodes(features, ranks, listed)
-    times = listed_times(features.client, listed, nodes)
+    times = listed_times(features.client, listed, nodes, stops_at_end=plan.config.history)
     alignment = Alignment.identity(features.client.manifest)
     history = _history(plan, features, alignment, _as_history(plan, features, listed, nodes))
     return ListedTarget(features, _seen_graph(plan, features, times, history), times, listed, nodes)

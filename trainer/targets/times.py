@@ -10,7 +10,7 @@ from graphshard.partition.store.manifest import ALWAYS, Clock, Manifest, View
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import edge_draw_key_table, edge_time_table, node_own_time_table
-from graphshard.trainer.config.times import window_ticks
+from graphshard.trainer.config.times import last_near_time, window_ticks
 from graphshard.trainer.history.reader import History, HistoryReader
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.sampling.seed_batch import SeedBatch
@@ -20,8 +20,6 @@ if TYPE_CHECKING:  # training does without pyarrow
     import pyarrow as pa
 
     from graphshard.trainer.run.run_labels import RunLabels
-
-_NEAR_THE_END = 100  # a time is near the graph's end if it is later by at most the training period divided by this
 
 
 class SeedTimes:
@@ -51,14 +49,21 @@ class _Timed(SeedTimes):
 
     timed = True
 
-    def __init__(self, client: GraphClient) -> None:
+    def __init__(self, client: GraphClient, stops_at_end: bool) -> None:
+        """With `stops_at_end`, so is a seed far past that event. Its history would tell of a silence that never was."""
         assert client.manifest.clock
+        self._stops_at_end = stops_at_end
         self._client = client
         self._clock: Clock = client.manifest.clock
 
     def of_queries(self, seeds: SeedBatch, given: np.ndarray | int | None) -> SeedBatch:
         times = self._clock.latest + 1 if given is None else given
-        return replace(seeds, times=np.full(len(seeds), times, np.int64))
+        return replace(seeds, times=self._within_graph(np.full(len(seeds), times, np.int64)))
+
+    def _within_graph(self, times: np.ndarray) -> np.ndarray:
+        if not self._stops_at_end:
+            return times
+        return np.where(times > last_near_time(self._clock), self._clock.latest + 1, times)
 
     def remark(self, given: np.ndarray | None) -> str:
         if given is None:
@@ -70,12 +75,14 @@ class _Timed(SeedTimes):
 
     def warning(self, given: np.ndarray | int | None) -> str | None:
         clock = self._clock
-        if given is None or np.max(given, initial=ALWAYS) <= clock.latest + 1 + clock.training_span // _NEAR_THE_END:
+        if given is None or np.max(given, initial=ALWAYS) <= last_near_time(clock):
             return None
+        effect = "The model takes that for a time in which nothing happened, which training never showed it"
+        if self._stops_at_end:
+            effect = "Forecasts so far ahead are made as of the graph's end"
         return (
-            f"The graph ends at {clock.format(clock.latest)}, and the model takes the time from then to "
-            f"{clock.format(np.max(given))} for one in which nothing happened, which training never showed it. "
-            "Predict as of the graph's end, or on newer parts (--graph)."
+            f"The graph ends at {clock.format(clock.latest)}, long before {clock.format(np.max(given))}. {effect}. "
+            "For better ones, predict on newer parts (--graph)."
         )
 
 
@@ -104,34 +111,34 @@ class _EdgeTimes(_Timed):
 class _LabelTimes(_Timed):
     """Each label of a list has a time. A seed's key is its label's position there."""
 
-    def __init__(self, client: GraphClient, ticks: np.ndarray) -> None:
-        super().__init__(client)
-        self._ticks = ticks
+    def __init__(self, client: GraphClient, ticks: np.ndarray, stops_at_end: bool) -> None:
+        super().__init__(client, stops_at_end)
+        self._ticks = self._within_graph(ticks)
 
     def of_seeds(self, seeds: SeedBatch) -> SeedBatch:
         return replace(seeds, times=self._ticks[seeds.keys])
 
 
-def node_times(client: GraphClient, timed: bool, timed_labels: bool = False) -> SeedTimes:
+def node_times(client: GraphClient, timed: bool, timed_labels: bool = False, stops_at_end: bool = False) -> SeedTimes:
     """The times of seed nodes. A model that was trained on `timed_labels` forecasts from the graph's end."""
     if not timed:
         return SeedTimes()
-    return _Timed(client) if timed_labels else _NodeTimes(client)
+    return _Timed(client, stops_at_end) if timed_labels else _NodeTimes(client, stops_at_end)
 
 
-def edge_times(client: GraphClient, timed: bool) -> SeedTimes:
+def edge_times(client: GraphClient, timed: bool, stops_at_end: bool = False) -> SeedTimes:
     """The times of seed edges."""
-    return _EdgeTimes(client) if timed else SeedTimes()
+    return _EdgeTimes(client, stops_at_end) if timed else SeedTimes()
 
 
-def listed_times(client: GraphClient, listed: "RunLabels", nodes: np.ndarray) -> SeedTimes:
+def listed_times(client: GraphClient, listed: "RunLabels", nodes: np.ndarray, stops_at_end: bool = False) -> SeedTimes:
     """The times of the labels of `train --labels`: their own, or else those of their `nodes`."""
     nodes_have_times = client.manifest.node_types[listed.node_type].timed
     if not listed.labels.timed:
         return node_times(client, nodes_have_times)
     if nodes_have_times:
         _require_nodes_exist(client, listed, listed.ticks, _own_times(client, nodes))
-    return _LabelTimes(client, listed.ticks)
+    return _LabelTimes(client, listed.ticks, stops_at_end)
 
 
 def _own_times(client: GraphClient, nodes: np.ndarray) -> np.ndarray:

@@ -1,9 +1,142 @@
-"""The defaults for labelled seeds that have times, and for labelled edges."""
+"""The defaults for seeds that have times, and for labelled edges. See docs/defaults.md."""
+
+import math
+from typing import Any
 
 from graphshard.trainer.config.rules.facts import Facts
-from graphshard.trainer.config.rules.proposal import Proposal
+from graphshard.trainer.config.rules.proposal import Candidate, Choice, Proposal
 from graphshard.trainer.config.settings import TrainConfig
+
+_FEW_SEEDS = 20_000
+_MANY_SEEDS = 1_000_000
+_LEAST_STEPS = 600
+_STEPS_BETWEEN_VALIDATIONS = 60
+_VALIDATIONS_OF_PATIENCE = 4
+_EDGES_OF_A_SEED = 40  # that the first hop draws at most, over all relations
+_MOST_RELATIONS_FOR_TWO_HOPS = 16
 
 
 def propose(facts: Facts, given: TrainConfig) -> Proposal:
-    return Proposal()
+    """A small residual model with history. A trial on validation says how far around a seed it is worth looking."""
+    choices = [_model(facts), _schedule(facts)]
+    has_history = facts.timed and (given.history or "history" not in given.model_fields_set)
+    if has_history:
+        choices.append(Choice({"history": True}, "seeds have times, and a sample of a few edges cannot count"))
+    if facts.timed and not given.weighted:
+        choices.append(Choice({"sampling": "latest"}, "the newest events say the most about the next"))
+    if facts.task == "link":
+        choices.append(_decoder())
+    if facts.task == "node":
+        return Proposal(choices, _for_nodes(facts, has_history))
+    return Proposal(choices, _for_pairs(facts, has_history))
+
+
+def _model(facts: Facts) -> Choice:
+    hidden = 32
+    if facts.train_seeds >= 5 * _FEW_SEEDS or facts.label_width > hidden:
+        hidden = 64
+    if facts.train_seeds >= _MANY_SEEDS or facts.label_width > hidden:
+        hidden = 128
+    settings = {"model": "residual", "hidden": hidden, "weight_averaging": 0.99}
+    return Choice(settings, f"{facts.train_seeds:,} training seeds; averaged weights vary less from epoch to epoch")
+
+
+def _schedule(facts: Facts) -> Choice:
+    batch = 256
+    epochs = 10
+    if facts.train_seeds >= 5 * _FEW_SEEDS:
+        batch = 1024
+    if facts.train_seeds >= _MANY_SEEDS:
+        batch = 4096
+        epochs = 5
+    steps = math.ceil(max(facts.train_seeds, 1) / batch)
+    eval_every = math.ceil(_STEPS_BETWEEN_VALIDATIONS / steps)
+    settings = {
+        "global_batch_size": batch,
+        "epochs": max(epochs, math.ceil(_LEAST_STEPS / steps)),
+        "eval_every": eval_every,
+        "patience": _VALIDATIONS_OF_PATIENCE * eval_every,
+    }
+    return Choice(settings, f"an epoch has {steps:,} step(s), and a run gets at least {_LEAST_STEPS}")
+
+
+def _decoder() -> Choice:
+    settings = {"decoder": "directed", "negatives": 4}
+    return Choice(settings, "a link at a time has a source that picks its destination")
+
+
+def _for_nodes(facts: Facts, has_history: bool) -> list[Candidate]:
+    """The first is the one to take without evidence: with few labels the smallest model, and with many the widest."""
+    inputs = Choice({"featureless": "degree"}, "a vector learned for a node would not hold for its future")
+    fanout = _fanout(facts)
+    own = _candidate("own history", [], _dropout(facts, is_strong=True), inputs)
+    near = _candidate("one hop", [fanout], _dropout(facts, is_strong=False), inputs)
+    far = _candidate("two hops", [fanout, 2], _dropout(facts, is_strong=False), inputs)
+    found = [near] if _most_relations(facts) > _MOST_RELATIONS_FOR_TWO_HOPS else [near, far]
+    if facts.train_seeds >= _FEW_SEEDS:
+        return found[::-1]
+    # The past of an event, such as an order, is in its neighbours' history.
+    is_event = facts.node_types[facts.target_types[0]].timed
+    return [own, *found] if has_history and _has_own_past(facts) and not is_event else found
+
+
+def _for_pairs(facts: Facts, has_history: bool) -> list[Candidate]:
+    """Each pair has two ends or more to sample from, so these stay within one hop if they have a history."""
+    dropout = _dropout(facts, is_strong=False)
+    degree = Choice({"featureless": "degree"}, "this also describes a node that training never saw")
+    learned = Choice({"featureless": "learned"}, "a learned vector can hold which partners a node prefers")
+    fanout = _fanout(facts)
+    if facts.task == "link":
+        fanout = max(fanout // 2, 2)  # each negative has a sample too
+    near = _candidate("one hop", [fanout], dropout, degree)
+    if has_history:
+        found = [_candidate("own history", [], dropout, degree), near]
+        with_vectors = _candidate("learned vectors", [], dropout, learned)
+    else:
+        found = [near, _candidate("two hops", [fanout, 2], dropout, degree)]
+        with_vectors = _candidate("learned vectors", [fanout], dropout, learned)
+
+    ends = [(facts.edge_types[index].src, facts.edge_types[index].dst) for index in facts.target_types]
+    if all(facts.node_types[end].features for pair in ends for end in pair):
+        return found[::-1] if has_history else found
+    is_bipartite = all(src != dst for src, dst in ends)  # as users and items are
+    return [with_vectors, *found] if is_bipartite or not facts.timed else [*found, with_vectors]
+
+
+def _candidate(name: str, fanout: list[int], *choices: Choice) -> Candidate:
+    reach = f"{len(fanout)} hop(s) around each seed" if fanout else "a seed's own columns and history alone"
+    return Candidate(name, [Choice({"fanout": fanout}, reach), *choices])
+
+
+def _dropout(facts: Facts, is_strong: bool) -> Choice:
+    """Dropping inputs spreads the weight over a history's many similar figures, which holds up when they drift."""
+    settings: dict[str, Any] = {"input_dropout": 0.1, "dropout": 0.1}
+    if is_strong:
+        settings = {"input_dropout": 0.5, "dropout": 0.3}
+    elif facts.train_seeds >= _MANY_SEEDS:
+        settings = {"input_dropout": 0, "dropout": 0}
+    return Choice(settings, "few labels for many figures" if is_strong else f"{facts.train_seeds:,} training seeds")
+
+
+def _fanout(facts: Facts) -> int:
+    """Of the first hop. It counts for each relation."""
+    return min(max(_EDGES_OF_A_SEED // _most_relations(facts), 2), 10)
+
+
+def _most_relations(facts: Facts) -> int:
+    """The most edge types that end at one type of the seeds' nodes."""
+    into = [sum(kind.dst == node_type for kind in facts.edge_types) for node_type in _seed_types(facts)]
+    return max(*into, 1)
+
+
+def _has_own_past(facts: Facts) -> bool:
+    """Whether edges with times end at the seeds' nodes."""
+    into = [kind for kind in facts.edge_types if kind.dst in _seed_types(facts)]
+    return any(kind.timed or facts.node_types[kind.src].timed for kind in into)
+
+
+def _seed_types(facts: Facts) -> set[int]:
+    if facts.task == "node":
+        return set(facts.target_types)
+    targets = [facts.edge_types[index] for index in facts.target_types]
+    return {kind.src for kind in targets} | {kind.dst for kind in targets}
