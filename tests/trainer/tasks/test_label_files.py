@@ -121,7 +121,7 @@ def test_mistakes_are_named(moods, tmp_path, text, message):
 def test_a_run_keeps_its_labels(moods, tmp_path):
     labels, run = tmp_path / "l.csv", tmp_path / "run"
     label_file(labels, moods)
-    train = ["train", moods[0], "--out", run, "--local-hosts 2 --fanout 1 --hidden 8"]
+    train = ["train", moods[0], "--out", run, "--local-hosts 2 --model rgcn --fanout 1 --hidden 8"]
     cli(*train, "--epochs 1 --labels", labels)
     label_file(labels, moods, delay=0)
     assert "holds a run on other labels" in cli(*train, "--labels", labels, status=2).stderr

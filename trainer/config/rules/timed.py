@@ -113,6 +113,8 @@ def _dropout(facts: Facts, is_strong: bool) -> Choice:
     settings: dict[str, Any] = {"input_dropout": 0.1, "dropout": 0.1}
     if is_strong:
         settings = {"input_dropout": 0.5, "dropout": 0.3}
+    elif facts.train_seeds < _FEW_SEEDS and facts.timed:
+        settings = {"input_dropout": 0.3, "dropout": 0.1}
     elif facts.train_seeds >= _MANY_SEEDS:
         settings = {"input_dropout": 0, "dropout": 0}
     return Choice(settings, "few labels for many figures" if is_strong else f"{facts.train_seeds:,} training seeds")
