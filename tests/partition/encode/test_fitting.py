@@ -126,3 +126,24 @@ def test_auto_leaves_out_a_column_that_determines_the_label(tmp_path):
 def test_a_regression_label_in_another_unit_is_left_out(tmp_path):
     files = node_table(label=NOISE, split=SPLIT, cents=NOISE * 100, log=np.exp(-NOISE), hint=NOISE + COINS)
     assert list(kinds(read_back(cut_files(tmp_path, files, encode="auto")))) == ["hint"]
+
+
+def test_a_table_that_begins_late_has_features_that_depend_on_earlier_rows_alone(tmp_path):
+    def late_rows(amounts, **options):
+        files = with_encode(node_table(t=DAYS[120:], amount=amounts), "auto", "time: t")
+        files["edges.csv"] = "src,dst,t\n" + "".join(f"0,1,{day}\n" for day in DAYS[:100].repeat(3))
+        files["graph.yaml"] = files["graph.yaml"].replace("edges.csv", "edges.csv, from: m, to: m, time: t")
+        files["graph.yaml"] = files["graph.yaml"].replace("nodes: {", "nodes: {m: {}, ")
+        parts = cut_files(tmp_path, files, **options)
+        nodes = sorted((node for node in read_back(parts).nodes if node.type == "n"), key=lambda node: node.id)
+        return parts, np.array([node.x for node in nodes])
+
+    amounts = np.arange(80.0)
+    parts, rows = late_rows(amounts)
+    blank = np.flatnonzero(rows[:, 0])[0]
+    assert blank in (20, 21)
+    np.testing.assert_allclose(rows[blank:50, 0], (amounts[blank:50] - 9.5) / amounts[:20].std(), rtol=1e-6)
+    for first_changed in (5, 30):
+        changed = late_rows(np.where(amounts < first_changed, amounts, -amounts))[1]
+        assert np.array_equal(changed[:first_changed], rows[:first_changed])
+    assert np.array_equal(late_rows(amounts, like=parts)[1], rows)
