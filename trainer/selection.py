@@ -16,7 +16,7 @@ from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.learner import Learner
 from graphshard.trainer.loop import Training
 from graphshard.trainer.run.events import Chosen, Metrics, Trying
-from graphshard.trainer.run.metrics import epoch_score
+from graphshard.trainer.run.metrics import LOWER_IS_BETTER, epoch_score
 from graphshard.trainer.run.store import CHOICES_FILE, LABELS_FILE, TRIAL_FILE, MissingFile, as_json
 from graphshard.trainer.sampling.seed_order import Step
 
@@ -97,11 +97,21 @@ def _after_trial(components: Components, choices: Choices) -> Choices:
         gc.collect()  # a learner and its loader refer to each other, and may hold large embeddings
         progress.write(scores)
 
-    metric = choices.winner.config.metric
-    scored = [position for position, metrics in enumerate(scores) if metrics]
-    kept = max(scored, key=lambda position: epoch_score(scores[position], metric), default=0)
+    kept = _best_position(scores, choices.winner.config.metric or "", choices.margin)
     tried = [each.model_copy(update={"val": val}) for each, val in zip(choices.candidates, scores, strict=True)]
-    return Choices(candidates=tried, kept=kept)
+    return Choices(candidates=tried, margin=choices.margin, kept=kept)
+
+
+def _best_position(scores: list[Metrics], metric: str, margin: float) -> int:
+    """The candidate with the best score, unless it beats the first by less than that share of the first one's error."""
+    scored = [position for position, metrics in enumerate(scores) if metrics]
+    best = max(scored, key=lambda position: epoch_score(scores[position], metric), default=0)
+    first = scores[0].get(metric)
+    if first is None:
+        return best
+    # A rate near 0, as recall often is, varies as little as one near 1.
+    error = first if metric in LOWER_IS_BETTER else min(abs(first), 1 - first)
+    return best if abs(scores[best][metric] - first) > margin * error else 0
 
 
 class _Progress:

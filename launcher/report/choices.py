@@ -13,7 +13,7 @@ def choice_lines(choices: Choices) -> list[str]:
     lines = []
     if choices.has_trial:
         scores = "; ".join(f"{each.name} {_score(each)}" for each in choices.candidates)
-        lines.append(f"Trial on validation, by {choices.winner.config.metric}: {scores}. Kept {choices.winner.name}.")
+        lines.append(f"Trial on validation, by {choices.winner.config.metric}: {scores}. {_verdict(choices)}")
     lines.append("Chosen from the data; a flag overrides its setting:")
     return lines + [f"  {as_flags(choice)}: {choice.reason}" for choice in choices.winner.choices]
 
@@ -32,8 +32,17 @@ def choice_sections(run: Path) -> list[Html]:
     if choices.has_trial:
         header = ["Candidate", "Steps", f"Validation {choices.winner.config.metric}"]
         rows = [[each.name, each.trial_steps, _score(each)] for each in choices.candidates]
-        sections += [tag("p", f"A short trial on validation kept {choices.winner.name}."), table(header, rows)]
+        sections += [
+            tag("p", f"The candidates had a short trial on validation. {_verdict(choices)}"),
+            table(header, rows),
+        ]
     return sections
+
+
+def _verdict(choices: Choices) -> str:
+    if choices.kept:
+        return f"Kept {choices.winner.name}."
+    return f"Kept {choices.winner.name}, as no other is clearly better."
 
 
 def _score(contender: Contender) -> str:

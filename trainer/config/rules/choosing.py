@@ -43,7 +43,7 @@ def plan_with_rules(
         contenders = _that_fit(_each_setting_left_out(candidates[0]), given, graph)[:1]
     if not contenders or not any(contender.choices for contender in contenders):
         return plan_run(_with_implied_model(given), graph), None
-    choices = Choices(candidates=with_trial(contenders, facts))
+    choices = with_trial(contenders, facts)
     return RunPlan(choices.winner.config, graph), choices
 
 

@@ -31,7 +31,7 @@ class Proposal:
 
     Attributes:
         choices: Those that hold whichever candidate wins.
-        candidates: None, or a few. The first wins a tie, and is taken where there can be no trial.
+        candidates: None, or a few. The first is kept unless another clearly beats it in a trial.
     """
 
     choices: Sequence[Choice] = ()

@@ -30,11 +30,18 @@ class Contender(pydantic.BaseModel):
 
 
 class Choices(pydantic.BaseModel):
-    """A run's candidates, and the position of the one that it trains."""
+    """A run's candidates.
+
+    Attributes:
+        candidates: The rules' own favourite comes first.
+        margin: The share of the first one's error by which another must beat it in the trial.
+        kept: The position of the one that the run trains.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True)
 
     candidates: list[Contender]
+    margin: float = 0
     kept: int = 0
 
     @property

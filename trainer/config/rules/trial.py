@@ -3,7 +3,7 @@
 import math
 
 from graphshard.trainer.config.rules.facts import Facts
-from graphshard.trainer.config.rules.record import Contender
+from graphshard.trainer.config.rules.record import Choices, Contender
 from graphshard.trainer.config.settings import TrainConfig
 
 VALIDATION_SEEDS = 5000
@@ -11,6 +11,7 @@ _SHARE = 0.5  # all candidates together take at most this share of the steps, an
 _MOST_STEPS = 500
 _LEAST_STEPS = 10  # fewer would say nothing of a candidate
 _MOST_VALIDATIONS = 4
+_NOISE = 1.5  # over the root of the number of seeds: roughly the relative standard error of a gap in error
 _MOST_SEEDS = 5_000_000  # of a split: each host sorts them all, so that the cut does not change their order
 
 
@@ -19,15 +20,15 @@ def step_size(config: TrainConfig) -> int:
     return config.global_batch_size or config.batch_size
 
 
-def with_trial(contenders: list[Contender], facts: Facts) -> list[Contender]:
+def with_trial(contenders: list[Contender], facts: Facts) -> Choices:
     """The contenders with their shares of the trial, or only the first if there can be none."""
     is_possible = facts.validation_seeds > 0 and max(facts.train_seeds, facts.validation_seeds) <= _MOST_SEEDS
     if len(contenders) == 1 or not is_possible:
-        return contenders[:1]
+        return Choices(candidates=contenders[:1])
     entered = [_with_share(contender, facts, _SHARE / len(contenders)) for contender in contenders]
     if any(contender.trial_steps < _LEAST_STEPS for contender in entered):
-        return contenders[:1]
-    return entered
+        return Choices(candidates=contenders[:1])
+    return Choices(candidates=entered, margin=_NOISE / math.sqrt(min(facts.validation_seeds, VALIDATION_SEEDS)))
 
 
 def _with_share(contender: Contender, facts: Facts, share: float) -> Contender:
