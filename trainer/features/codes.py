@@ -22,23 +22,26 @@ class ColumnEmbeddings(nn.Module):
         width: Of the rows that it returns. 0 for a table without features.
     """
 
-    def __init__(self, features: Features | None) -> None:
+    def __init__(self, features: Features | None, most_codes: int = CODE_BASE**3) -> None:
+        """In each column, only the `most_codes` commonest values get a vector."""
         super().__init__()
         self._layout = layout_of(features) if features else Layout(0, [], [], [])
         self.width = self._layout.input_width
         self.has_codes = bool(self._layout.coded)
         self.vectors = nn.ParameterList(
-            nn.Parameter(torch.zeros(column.largest_code + 1, CODE_WIDTH)) for column in self._layout.coded
+            nn.Parameter(torch.zeros(min(column.largest_code, most_codes) + 1, CODE_WIDTH))
+            for column in self._layout.coded
         )
 
     def forward(self, rows: Tensor) -> Tensor:
         if not self.has_codes:
             return rows
-        embedded = [
-            nn.functional.embedding_bag(_codes(rows, column), vectors, mode="sum", padding_idx=0).to(rows.dtype)
-            for column, vectors in zip(self._layout.coded, self.vectors, strict=True)
-        ]
-        return torch.cat([_magnitudes(rows, self._layout), *embedded], 1)
+        pieces = [_magnitudes(rows, self._layout)]
+        for column, vectors in zip(self._layout.coded, self.vectors, strict=True):
+            codes = _codes(rows, column)
+            codes = codes * (codes < len(vectors))
+            pieces.append(nn.functional.embedding_bag(codes, vectors, mode="sum", padding_idx=0).to(rows.dtype))
+        return torch.cat(pieces, 1)
 
 
 def with_fixed_vectors(rows: Tensor, layout: Layout) -> Tensor:

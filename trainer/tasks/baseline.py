@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphshard.common.compiled.hashing import Purpose, mix_each, stream
+from graphshard.partition.store.layout import layout_of
 from graphshard.partition.store.manifest import Features, Split
 from graphshard.trainer.features.codes import ColumnEmbeddings
 from graphshard.trainer.loaders.assembler import Assembler, Needs
@@ -22,6 +23,7 @@ _MOST_SEEDS = 20_000
 _LEAST_SEEDS = 2000
 _MOST_CELLS = 1 << 24  # of the inputs or the outputs in memory
 _MOST_PRODUCTS = 1 << 28  # in one pass over the sample
+_MOST_CODES = 20_000  # over all columns
 _ITERATIONS = 30
 _PENALTIES = (1.0, 30.0, 0.03)  # on the squared weights, beside the summed loss. Without validation, the first.
 
@@ -34,7 +36,9 @@ class LinearModel(nn.Module):
     def __init__(self, features: list[Features], sample: Sample, outputs: int) -> None:
         super().__init__()
         rows, y = sample
-        self.columns = nn.ModuleList(map(ColumnEmbeddings, features))
+        coded_columns = sum(len(layout_of(of_end).coded) for of_end in features)
+        most_codes = _MOST_CODES // max(coded_columns, 1)
+        self.columns = nn.ModuleList(ColumnEmbeddings(of_end, most_codes) for of_end in features)
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.weight = nn.Parameter(torch.zeros(sum(columns.width for columns in self.columns), outputs))
         with torch.no_grad():

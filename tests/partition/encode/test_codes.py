@@ -145,3 +145,12 @@ def test_embeddings_go_with_the_model_to_a_new_graph(tmp_path):
     train_here(new, tmp_path / "warm", init_from=tmp_path / "run", epochs=1, lr=1e-9)
     again = {SHOP[::-1][row["id"]]: row["score"] for row in predict_here(new, tmp_path / "warm")}
     assert again == pytest.approx(after, abs=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_codes_are_learned_on_a_gpu(tmp_path, precision):
+    settings = {"fanout": [2], "hidden": 32, "batch_size": 200, "epochs": 12, "lr": 0.02, "precision": precision}
+    training = train_here(cut_files(tmp_path, shops()), tmp_path / "run", **settings)
+    assert training._device.type == "cuda"
+    assert result_of(tmp_path / "run")["test"]["accuracy"] > 0.9

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 import graphshard as gs
 from tests.support import SCRIPTS, cut_files, predict_here, result_of, table, train_here
 from tests.trainer.objectives.test_objectives import ALONE, column, labelled, objective_of
+from tests.workers import on_workers
 
 LINEAR = f"{SCRIPTS / 'batch_dependent.py'}:Linear"
 
@@ -168,3 +170,27 @@ def test_a_resumed_run_is_calibrated_alike_and_a_warm_start_forgets(tmp_path):
     train_here(no_val, tmp_path / "warm", init_from=tmp_path / "source", epochs=1)
     before, after = (torch.load(tmp_path / name / "model.pt")["labels"]["offset"] for name in ("source", "warm"))
     assert before.any() and not after.any()
+
+
+@pytest.mark.parametrize(("kind", "width"), [("class", 2), ("class", 4), ("multilabel", 3)])
+def test_any_division_among_ranks_gives_the_same_fit(kind, width):
+    random = np.random.default_rng(0)
+    logits = random.normal(0, 4, (300, width))
+    noisy = logits + random.normal(1, 4, logits.shape)
+    y = noisy.argmax(1) if kind == "class" else (noisy > 0) * 1.0
+    alone, expected = calibrated(kind, logits, y)
+
+    def fit(group):
+        ranks = SimpleNamespace(
+            sum=lambda values: sum(group.all_gather(values)),
+            concatenate=lambda rows: np.concatenate(group.all_gather(rows)),
+        )
+        own = np.split(np.arange(300), [0, 40])[group.rank]
+        objective = objective_of(kind, list(range(width)), calibrate=True)
+        batches = [(torch.from_numpy(logits[own]), torch.from_numpy(y[own]))] if len(own) else []
+        return objective.measure(batches, ranks, is_validation=True), probabilities(objective, logits)
+
+    assert alone.calibration.scale[0] < 0.7
+    for found, of_rank in on_workers(3, fit):
+        assert found == pytest.approx(expected)
+        np.testing.assert_allclose(of_rank, probabilities(alone, logits), atol=1e-5)
