@@ -9,19 +9,22 @@ from pathlib import Path
 from graphshard.common.files import locked_folder
 from graphshard.errors import InputError
 from graphshard.trainer.run.checkpoint_index import FOLDER, MANIFEST
+from graphshard.trainer.run.store import LABELS_FILE
 
 _TRIES = 20
 
 
 @contextmanager
 def pinned_run(run: Path) -> Iterator[Path]:
-    """A folder with hard links to the run's finished checkpoints; or `run` itself, if it cannot hold links."""
+    """A folder with hard links to the run's finished checkpoints and labels; or `run` itself, if it cannot hold links."""
     with ExitStack() as stack:
         pinned = run
         with suppress(OSError, InputError):
             if (run / FOLDER).is_dir():
                 folder = stack.enter_context(locked_folder(run, ".predict-"))
                 if any(_link_checkpoints(run, folder) for _ in range(_TRIES)):
+                    if (run / LABELS_FILE).exists():  # with --label-window they are inputs
+                        os.link(run / LABELS_FILE, folder / LABELS_FILE)
                     pinned = folder
         yield pinned.absolute()
 
