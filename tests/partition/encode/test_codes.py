@@ -133,7 +133,7 @@ def test_embeddings_of_edge_columns_are_learned(tmp_path):
 
 def test_embeddings_go_with_the_model_to_a_new_graph(tmp_path):
     old = cut_files(tmp_path, shops())
-    train_here(old, tmp_path / "run", fanout=[2], hidden=8, epochs=2, batch_size=600)
+    train_here(old, tmp_path / "run", fanout=[2], hidden=8, epochs=2, batch_size=600, calibrate=False)
     before = {SHOP[row["id"]]: row["score"] for row in predict_here(old, tmp_path / "run")}
     files = shops([f"s{shop}" if shop else "new" for shop in SHOP[::-1]])
     with pytest.raises(gs.InputError, match="encoded it differently"):
