@@ -16,7 +16,7 @@ _TRIES = 20
 
 @contextmanager
 def pinned_run(run: Path) -> Iterator[Path]:
-    """A folder with hard links to the run's finished checkpoints and labels; or `run` itself, if it cannot hold links."""
+    """A folder with hard links to the run's finished checkpoints and labels; or `run`, if it cannot hold links."""
     with ExitStack() as stack:
         pinned = run
         with suppress(OSError, InputError):

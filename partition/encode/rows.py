@@ -102,7 +102,7 @@ def with_first_rows(facts: RowFacts, known: np.ndarray, group: Group) -> RowFact
     """
     assert facts.fitted is not None
     wanted = min(_ENOUGH_ROWS, group.sum(len(known)) // 4)
-    if 4 * group.sum(np.count_nonzero(facts.fitted)) >= wanted:
+    if 4 * group.sum(int(np.count_nonzero(facts.fitted))) >= wanted:
         return facts
     earliest = np.concatenate(group.all_gather(_least(known, wanted)))
     last = int(_least(earliest, wanted).max())

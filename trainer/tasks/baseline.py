@@ -38,9 +38,10 @@ class LinearModel(nn.Module):
         rows, y = sample
         coded_columns = sum(len(layout_of(of_end).coded) for of_end in features)
         most_codes = _MOST_CODES // max(coded_columns, 1)
-        self.columns = nn.ModuleList(ColumnEmbeddings(of_end, most_codes) for of_end in features)
+        embeddings = [ColumnEmbeddings(of_end, most_codes) for of_end in features]
+        self.columns = nn.ModuleList(embeddings)
         self.bias = nn.Parameter(torch.zeros(outputs))
-        self.weight = nn.Parameter(torch.zeros(sum(columns.width for columns in self.columns), outputs))
+        self.weight = nn.Parameter(torch.zeros(sum(columns.width for columns in embeddings), outputs))
         with torch.no_grad():
             inputs = self._joined(rows, len(y))
             self._mean = inputs.mean(0)
