@@ -279,7 +279,7 @@ def measure(name: str) -> tuple[float, float, int]:
     """The CPU seconds at both sizes, and the peak bytes at the larger. Each dimension has a fresh process."""
     size = DIMENSIONS[name].small
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["graphshard.partition.api"])
+    context.set_forkserver_preload(["graphshard.partition.pipeline"])
     with tempfile.TemporaryDirectory(dir=WORK) as folder, ProcessPoolExecutor(1, context) as worker:
         small = prepare(name, size, Path(folder, "small"))
         warming_up = worker.submit(timed_partition, *small)  # imports, and loads the kernels

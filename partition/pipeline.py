@@ -1,5 +1,6 @@
 """The partitioner's stages, in order: describe, read, split, encode and sort, cut, write."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,9 @@ from graphshard.partition.cut.choose import cut_graph
 from graphshard.partition.encode.sentences import require_embedded_text, text_model
 from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
-from graphshard.partition.graph import small_graphs
 from graphshard.partition.graph.adjacency import Adjacency, build_adjacency
 from graphshard.partition.graph.edge_types import number_edge_types
-from graphshard.partition.graph.edges import EdgeRows, edge_times_by_key, row_starts
+from graphshard.partition.graph.edges import EdgeRows, edge_times_by_key, own_row_starts, row_starts
 from graphshard.partition.graph.holdout.draw_keys import DrawKeys, find_draw_keys, with_test_classes_last
 from graphshard.partition.graph.holdout.fitting import Fitter, Horizon, fitting_horizon
 from graphshard.partition.graph.holdout.mirrors import with_mirrors
@@ -52,8 +52,9 @@ def partition(
             text_model(options.text_model)  # a mistake in it should stop the job before the graph is read
         description = describe(source, options, work)
         options = options.with_split_times_of(description.spec)
+        is_in_memory = bool(description.originals) and not isinstance(source, str | os.PathLike | None)
         with description.naming_originals():
-            manifest = _Partitioner(description, work.folder, options, work).run()
+            manifest = _Partitioner(description, work.folder, options, work).run(may_resume=not is_in_memory)
         remarks = list(map(description.with_original_names, work.all_remarks()))
         work.publish(manifest)
         return Outcome(manifest, remarks)
@@ -73,16 +74,21 @@ class _Partitioner:
         self._clock: Clock | None = None
         self._given_owner: np.ndarray | None = None
 
-    def run(self) -> Manifest:
-        self._read()
-        graph_of = self._group_small_graphs()
+    def run(self, may_resume: bool) -> Manifest:
+        self._work.stages.depend_on(self._inputs.version(self._description.originals) if may_resume else None)
+        graph_of = self._read()
         draw_keys = self._split()
         graph = self._encode_and_sort(graph_of, draw_keys)
         owner = self._cut(graph)
-        return PartWriter(graph, owner, self._folder, self._options, self._work).write()
+        manifest = PartWriter(graph, owner, self._folder, self._options, self._work).write()
+        self._inputs.agree_on_remarks()
+        return manifest
 
-    def _read(self) -> None:
-        """Read the times, the nodes and the edges. Cheap checks come before the edges, which take longest."""
+    def _read(self) -> np.ndarray | None:
+        """Read the times, the nodes and the edges. Cheap checks come before the edges, which take longest.
+
+        With many small graphs, returns the graph of each of this worker's nodes.
+        """
         inputs = self._inputs
         time_reader = inputs.read_clock()
         self._clock = time_reader.clock if time_reader else None
@@ -94,15 +100,9 @@ class _Partitioner:
         if self._options.assignment:
             self._given_owner = read_assignment(self._options.assignment, self._nodes, self._options.parts)
         self._tables = inputs.read_edges(self._nodes, time_reader)
+        graph_of = inputs.read_graphs(self._nodes, self._tables)
+        inputs.drop_finders()
         inherit_times(self._nodes, self._tables, self._work)
-
-    def _group_small_graphs(self) -> np.ndarray | None:
-        """With many small graphs, each node's."""
-        if not self._inputs.has_graphs:
-            return None
-        graph_of = small_graphs.graph_of_nodes(self._nodes)
-        for reader, table in zip(self._inputs.edge_sets, self._tables, strict=True):
-            small_graphs.require_inner_edges(graph_of, table, reader.place)
         return graph_of
 
     def _split(self) -> DrawKeys | None:
@@ -115,7 +115,7 @@ class _Partitioner:
             for nodes in self._nodes:
                 nodes.labels = with_test_classes_last(nodes.labels, nodes.split)
             self._tables = [replace(t, labels=with_test_classes_last(t.labels, t.split)) for t in self._tables]
-        return find_draw_keys(self._nodes, self._tables, test_from, self._work.scratch / "draw-keys.npy")
+        return find_draw_keys(self._nodes, self._tables, test_from, self._work.scratch / "draw-keys")
 
     @property
     def _given_test_from(self) -> int | None:
@@ -163,14 +163,14 @@ class _Partitioner:
 
     def _encode_edges(self, fitter: Fitter, adjacency: Adjacency | None) -> None:
         """Encode the undirected tables if there is no `adjacency` yet, and else the directed ones."""
-        starts = row_starts(self._tables)
+        starts = own_row_starts(self._tables)
         in_view = None
         for index, reader in enumerate(self._inputs.edge_readers):
             encoding = reader.encoding()
             if encoding is None or reader.spec.undirected != (adjacency is None):
                 continue
             if adjacency and in_view is None:
-                in_view = adjacency.rows_in_training_view(starts[-1])
+                in_view = adjacency.rows_in_training_view(row_starts(self._tables)[-1])
             is_seen = None if in_view is None else in_view[starts[index] : starts[index + 1]]
             self._tables[index] = fitter.encode_edges(self._tables[index], encoding, is_seen)
 
@@ -178,7 +178,10 @@ class _Partitioner:
         value = np.dtype(self._options.feature_dtype).itemsize
         node_bytes = value * sum(map(_encoded_values, self._nodes))
         edge_bytes = value * sum(map(_encoded_values, self._tables))
-        self._work.require_disk(self._folder, node_bytes + edge_bytes, edge_bytes)
+        group = self._work.group
+        parts = self._options.parts
+        own_bytes = (node_bytes + edge_bytes) * len(group.parts_of(parts, group.rank)) // parts
+        self._work.require_disk(self._folder, own_bytes, edge_bytes // group.size)
 
     def _fitted_before(self, horizon: int | None) -> int | None:
         """The time from which the encoders of timed tables saw no row, here or in the --like graph."""
@@ -202,8 +205,8 @@ class _Partitioner:
 
 
 def _encoded_values(rows: NodeSet | EdgeRows) -> int:
-    """How many features all rows have together, if any of them are encoded."""
-    return len(rows) * rows.features.width if rows.features and rows.features.encoders else 0
+    """How many features the rows of all workers have together, if any of them are encoded."""
+    return rows.rows.total * rows.features.width if rows.features and rows.features.encoders else 0
 
 
 def _remarks_on_repeats(adjacency: Adjacency, tables: list[EdgeRows]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import chain
 from math import ceil, floor
 from pathlib import Path
 from typing import Literal
@@ -19,6 +20,7 @@ from graphshard.partition.values.date_forms import DAY
 from graphshard.partition.values.seed_times import unix_unit
 from graphshard.partition.values.times import MOST_DECIMALS, Times, describe_cell, kinds_of, read_times, scaled_ticks
 from graphshard.partition.work import Work
+from graphshard.partition.workers.group import Group
 
 TimeKind = Literal["date", "number"]
 TimeColumn = tuple[Table, str]
@@ -54,12 +56,35 @@ class TimeReader:
         return RowTimes(own, own + times.is_day * rest_of_day)
 
 
+@dataclass(frozen=True)
+class _Extremes:
+    """What a `_Survey` takes from one chunk. Each time is a whole number and a fraction, as in `Times`."""
+
+    unknown_rows: int
+    earliest_by_decimals: list[tuple[int, int]]
+    latest: tuple[int, int] | None
+    latest_day: int | None
+
+    @classmethod
+    def of(cls, times: Times) -> "_Extremes":
+        whole = times.whole[times.known]
+        fraction = times.fraction[times.known]
+        latest = (int(whole.max()), int(fraction[whole == whole.max()].max())) if len(whole) else None
+        latest_day = int(times.whole[times.is_day].max()) if times.is_day.any() else None
+        earliest: list[tuple[int, int]] = []
+        while len(whole):
+            has_more = fraction % 10 ** (MOST_DECIMALS - len(earliest)) != 0
+            earliest.append((int(whole.min()), int(fraction[whole == whole.min()].min())))
+            whole = whole[has_more]
+            fraction = fraction[has_more]
+        return cls(int(np.count_nonzero(~times.known)), earliest, latest, latest_day)
+
+
 @dataclass
 class _Survey:
     """What one pass over a time column finds. Times are exact, in the column's own unit."""
 
-    table: Table
-    name: str
+    origin: str
     kind: TimeKind
     unit: TimeUnit | None = None
     unknown_rows: int = 0
@@ -68,32 +93,20 @@ class _Survey:
     latest: Fraction | None = None
     latest_day: int | None = None  # the start of the last date that has no time of day
 
-    def add(self, times: Times) -> None:
-        self.unknown_rows += int(np.count_nonzero(~times.known))
-        if not times.known.any():
+    def add(self, extremes: _Extremes) -> None:
+        self.unknown_rows += extremes.unknown_rows
+        if extremes.latest is None:
             return
-        whole = times.whole[times.known]
-        fraction = times.fraction[times.known]
-        latest = _exact(whole.max(), fraction[whole == whole.max()].max())
+        latest = _exact(*extremes.latest)
         self.latest = latest if self.latest is None else max(self.latest, latest)
-        if times.is_day.any():
-            day = int(times.whole[times.is_day].max())
+        day = extremes.latest_day
+        if day is not None:
             self.latest_day = day if self.latest_day is None else max(self.latest_day, day)
-
-        decimals = 0
-        while len(whole):
-            earliest = _exact(whole.min(), fraction[whole == whole.min()].min())
+        for decimals, parts in enumerate(extremes.earliest_by_decimals):
+            earliest = _exact(*parts)
             if decimals == len(self.earliest_by_decimals):
                 self.earliest_by_decimals.append(earliest)
             self.earliest_by_decimals[decimals] = min(self.earliest_by_decimals[decimals], earliest)
-            has_more = fraction % 10 ** (MOST_DECIMALS - decimals) != 0
-            whole = whole[has_more]
-            fraction = fraction[has_more]
-            decimals += 1
-
-    @property
-    def origin(self) -> str:
-        return f"column {self.name!r} of {self.table.name}"
 
     def shift(self, unit: TimeUnit | None) -> int:
         """The power of ten that turns this column's numbers into `unit`."""
@@ -113,7 +126,15 @@ class _Survey:
 
 
 def find_clock(columns: list[TimeColumn], earlier: Clock | None, options: AllOptions, work: Work) -> TimeReader:
-    """Read all time `columns` once, and choose their clock. `earlier` is the clock of the --like graph."""
+    """Read all time `columns` once, and choose their clock. `earlier` is the clock of the --like graph. An exchange."""
+    clock, formats = work.stages.run("clock", lambda _: _choose_clock(columns, earlier, options, work))
+    return TimeReader(clock, dict(zip(columns, formats, strict=True)))
+
+
+def _choose_clock(
+    columns: list[TimeColumn], earlier: Clock | None, options: AllOptions, work: Work
+) -> tuple[Clock, list[tuple[TimeKind, int]]]:
+    """The clock, and for each column its entry of `TimeReader.formats`."""
     work.watcher.stage("Reading times", sum(table.about_rows for table, _ in columns))
     kinds = _column_kinds(columns, earlier, work)
     surveys = [_survey(table, name, kind, work) for (table, name), kind in zip(columns, kinds, strict=True)]
@@ -151,8 +172,7 @@ def find_clock(columns: list[TimeColumn], earlier: Clock | None, options: AllOpt
             f"The times, such as {clock.format(clock.earliest)}, look like a spreadsheet's day numbers, and are kept "
             "as numbers. If they are dates, save them as dates to use spans such as 30d."
         )
-    formats = {(survey.table, survey.name): (survey.kind, decimals + survey.shift(unit)) for survey in surveys}
-    return TimeReader(clock, formats)
+    return clock, [(survey.kind, decimals + survey.shift(unit)) for survey in surveys]
 
 
 def _exact(whole: int, fraction: int) -> Fraction:
@@ -164,30 +184,38 @@ def _column_kinds(columns: list[TimeColumn], earlier: Clock | None, work: Work) 
     certain: list[TimeKind | None] = []
     doubtful_cells: list[str] = []
     for table, name in columns:
-        certain.append(_certain_kind(table, name, doubtful_cells))
+        certain.append(_certain_kind(table, name, doubtful_cells, work.group))
     usual = next(filter(None, certain), earlier.kind if earlier else None)
     if usual is None and doubtful_cells:
         work.remarks.append(f"{doubtful_cells[0]}. All times are like it, so they are dates: year, month and day.")
     return [kind or usual or "date" for kind in certain]
 
 
-def _certain_kind(table: Table, name: str, doubtful_cells: list[str]) -> TimeKind | None:
-    """The kind of the first cell that can be only one. Cells that could be either are added to `doubtful_cells`."""
-    for chunk in table.chunks([name]):
+def _certain_kind(table: Table, name: str, doubtful_cells: list[str], group: Group) -> TimeKind | None:
+    """The kind of the first cell that can be only one. A cell that could be either is added to `doubtful_cells`."""
+    own_kind: TimeKind | None = None
+    own_doubtful = None
+    for chunk in table.own_chunks([name]):
         cells = kinds_of(chunk, name)
         is_certain = cells["date"] | cells["number"]
         if is_certain.any():
-            return "date" if cells["date"][is_certain.argmax()] else "number"
-        if cells["either"].any():
-            doubtful_cells.append(describe_cell(chunk, name, int(cells["either"].argmax())))
-    return "number" if table.options.time_unit else None
+            own_kind = "date" if cells["date"][is_certain.argmax()] else "number"
+            break
+        if cells["either"].any() and not own_doubtful:
+            own_doubtful = describe_cell(chunk, name, int(cells["either"].argmax()))
+    doubtful_cells += filter(None, group.all_gather(own_doubtful))
+    return next(filter(None, group.all_gather(own_kind)), "number" if table.options.time_unit else None)
 
 
 def _survey(table: Table, name: str, kind: TimeKind, work: Work) -> _Survey:
-    survey = _Survey(table, name, kind)
-    for chunk in table.chunks([name]):
-        survey.add(read_times(chunk, name, kind))
+    own = []
+    for chunk in table.own_chunks([name]):
+        own.append(_Extremes.of(read_times(chunk, name, kind)))
         work.advance(len(chunk))
+    survey = _Survey(f"column {name!r} of {table.name}", kind)
+    for extremes in chain.from_iterable(work.group.all_gather(own)):
+        survey.add(extremes)
+    table.agree()
     if survey.unknown_rows:
         work.remarks.append(
             f"{table.name}: {survey.unknown_rows:,} row(s) have no time in column {name!r}. "

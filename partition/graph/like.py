@@ -1,6 +1,6 @@
 """`--like`: the encoders and class names of an earlier graph, for the types of the same names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -71,17 +71,25 @@ def with_classes_first(labels: LabelRows, first: Sequence[int | str]) -> LabelRo
     if not callable(labels.values):
         new_number = np.array([*numbers, -1], np.int32)  # the last is that of a missing label
         return replace(labels, names=names, values=new_number[labels.values])
+    return replace(labels, names=names, values=_WidenedMarks(labels.values, numbers, len(names)))
 
-    def marks() -> Chunks:
-        for start, cells in labels.chunks():
-            step = max(1, cells.size // len(names))
+
+@dataclass(frozen=True)
+class _WidenedMarks:
+    """Multi-label rows, whose columns move to other `numbers` in rows of a new `width`."""
+
+    narrow: Callable[[], Chunks]
+    numbers: list[int]
+    width: int
+
+    def __call__(self) -> Chunks:
+        for start, cells in self.narrow():
+            step = max(1, cells.size // self.width)
             for offset in range(0, len(cells), step):
-                narrow = cells[offset : offset + step]
-                wide = np.zeros((len(narrow), len(names)), np.uint8)
-                wide[:, numbers] = narrow
+                piece = cells[offset : offset + step]
+                wide = np.zeros((len(piece), self.width), np.uint8)
+                wide[:, self.numbers] = piece
                 yield start + offset, wide
-
-    return replace(labels, names=names, values=marks)
 
 
 class Like:

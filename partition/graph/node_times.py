@@ -1,15 +1,18 @@
 """Passes times along foreign keys: a row exists no earlier than the rows that it points at."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
+from graphshard.common.arrays import ArrayWriter
 from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.graph.clock import RowTimes
-from graphshard.partition.graph.edges import EdgeRows
-from graphshard.partition.graph.nodes import NodeSet, key_starts, times_by_key
+from graphshard.partition.graph.edges import EdgeRows, spill
+from graphshard.partition.graph.nodes import NodeSet, key_starts, node_keys, own_starts, times_by_key
 from graphshard.partition.store.manifest import ALWAYS, NEVER, index_dtype
 from graphshard.partition.work import Work
+from graphshard.partition.workers.ranges import Ranges
 
 _BYTES_PER_LINK = 8
 
@@ -29,7 +32,7 @@ def inherit_times(nodes: list[NodeSet], tables: list[EdgeRows], work: Work) -> N
 
     A row with no time column takes the latest time that its keys lead to. That is unknown if one of those times is, if
     a key points at nothing, or if no key leads to a time. A row with a time of its own keeps it as a seed, but others
-    see it only once all rows that it points at are known.
+    see it only once all rows that it points at are known. An exchange.
     """
     links = [table for table in tables if table.is_link] + _keys_of_junctions(nodes, tables)
     with_own_times = {index for index, node_set in enumerate(nodes) if node_set.times}
@@ -39,26 +42,32 @@ def inherit_times(nodes: list[NodeSet], tables: list[EdgeRows], work: Work) -> N
         return
     work.require_spare(_BYTES_PER_LINK * sum(map(len, links)), "the times that foreign keys pass on")
 
-    starts = key_starts(nodes)
+    starts = own_starts(nodes)
+    keys = node_keys(nodes)
     before = times_by_key(nodes)
     heirs = timed - with_own_times
     is_heir = np.repeat([index in heirs for index in range(len(nodes))], np.diff(starts))
-    own = _own_times(before.own, is_heir, [link for link in links if link.ends[0] in heirs])
+    own = _own_times(before.own, is_heir, [link for link in links if link.ends[0] in heirs], keys, work.scratch)
 
     # An unknown time says nothing about the rows that have one of their own.
-    known = _Children(links, len(own)).pass_on(np.where(before.known == NEVER, ALWAYS, before.known))
+    parents = _Parents(links, keys, work.scratch / "parents")
+    known = parents.pass_on(np.where(before.known == NEVER, ALWAYS, before.known))
     known[own == NEVER] = NEVER
 
     for index in sorted({link.ends[0] for link in links}):
-        keys = slice(starts[index], starts[index + 1])
+        span = slice(starts[index], starts[index + 1])
         node_set = nodes[index]
-        node_set.times = RowTimes(own[keys].copy(), known[keys].copy())
+        node_set.times = RowTimes(
+            spill([own[span]], work.scratch / f"inherited-own-{index}.npy", np.int64),
+            spill([known[span]], work.scratch / f"inherited-known-{index}.npy", np.int64),
+        )
         if index in heirs:
-            work.remarks.append(_remark_on_heirs(node_set.name, own[keys]))
-        elif (known[keys] > before.known[keys]).any():
-            count = np.count_nonzero(known[keys] > before.known[keys])
+            work.remarks.append(_remark_on_heirs(node_set.name, node_set.rows.count(own[span] == NEVER)))
+            continue
+        delayed = node_set.rows.count(known[span] > before.known[span])
+        if delayed:
             work.remarks.append(
-                f"{count:,} row(s) of {node_set.name} point at a later row, so other seeds see them only after it."
+                f"{delayed:,} row(s) of {node_set.name} point at a later row, so other seeds see them only after it."
             )
 
 
@@ -78,62 +87,88 @@ def _keys_of_junctions(nodes: list[NodeSet], tables: list[EdgeRows]) -> list[Edg
         leaving = [table for table in (*untimed, *flipped) if table.ends[0] == index]
         if node_set.times or not node_set.has_table or len(leaving) < 2:
             continue
-        to_one = [table for table in leaving if _is_to_one(table, int(starts[index]), len(node_set))]
+        to_one = [table for table in leaving if _is_to_one(table, int(starts[index]), node_set.rows)]
         if len({table.ends[1] for table in to_one}) >= 2:
             keys += to_one
     return keys
 
 
-def _is_to_one(table: EdgeRows, first_source: int, source_count: int) -> bool:
+def _is_to_one(table: EdgeRows, first_source: int, sources: Ranges) -> bool:
     """Whether `table` has edges, and no two of them have the same source."""
-    if not 0 < len(table) <= source_count:
+    if not 0 < table.rows.total <= sources.total:
         return False
-    return bool(np.bincount(table.pairs[:, 0] - first_source).max() == 1)
+    is_source = np.zeros(sources.own_count, np.bool_)
+    for rows in table.slices():
+        source_rows = table.pairs[rows, 0] - first_source
+        sources.reduce_at(np.logical_or, is_source, source_rows, np.ones(len(source_rows), np.bool_))
+    return sources.count(is_source) == table.rows.total
 
 
-def _own_times(own: np.ndarray, is_heir: np.ndarray, links: list[EdgeRows]) -> np.ndarray:
+def _own_times(own: np.ndarray, is_heir: np.ndarray, links: list[EdgeRows], keys: Ranges, scratch: Path) -> np.ndarray:
     """`own`, with a time for each row of a type that has no time column. `links` are those of such types."""
     if not links:
         return own
-    children = _Children(links, len(own))
+    parents = _Parents(links, keys, scratch / "parents-of-heirs")
     own = own.copy()
     for link in links:
-        own[link.dangling] = NEVER
-    own = children.pass_on(own)
+        own[keys.positions(link.dangling)] = NEVER
+    own = parents.pass_on(own)
     reaches_no_time = is_heir & (own == ALWAYS)
-    if not reaches_no_time.any():
+    if not keys.count(reaches_no_time):
         return own
     own[reaches_no_time] = NEVER
-    return children.pass_on(own)
+    return parents.pass_on(own)
 
 
-def _remark_on_heirs(name: str, own: np.ndarray) -> str:
+def _remark_on_heirs(name: str, unknown: int) -> str:
     remark = f"Each row of {name} has the time of the latest row that its keys lead to."
-    unknown = np.count_nonzero(own == NEVER)
     if unknown:
         remark += f" For {unknown:,} row(s) that is unknown: they are in no split, and no seed with a time sees them."
     return remark
 
 
-class _Children:
-    """For each node, the nodes that point at it."""
+class _Parents:
+    """The nodes that each of this worker's nodes points at: near ones, which it holds too, and far ones."""
 
-    def __init__(self, links: list[EdgeRows], node_count: int) -> None:
-        self._indptr = np.zeros(node_count + 1, np.int64)
+    def __init__(self, links: list[EdgeRows], keys: Ranges, folder: Path) -> None:
+        """An exchange. The links go to scratch files in the new `folder`."""
+        folder.mkdir()
+        near = ArrayWriter(folder / "near.npy", index_dtype(keys.total), (2,))  # the positions of child and parent
+        far = ArrayWriter(folder / "far.npy", index_dtype(keys.total), (2,))  # the child's, and the parent's key
         for link in links:
-            _count_children(link.pairs, self._indptr[1:])
+            for rows in link.slices():
+                (pairs,) = keys.group.shuffle(keys.holders(link.pairs[rows, 0]), link.pairs[rows])
+                is_near = keys.holders(pairs[:, 1]) == keys.group.rank
+                near.append(keys.positions(pairs[is_near]))
+                far.append(np.column_stack([keys.positions(pairs[~is_near, 0]), pairs[~is_near, 1]]))
+        self._keys = keys
+        self._far = far.finish()
+        self._far_rows = Ranges.of(keys.group, len(self._far))
+
+        pairs = near.finish()
+        self._indptr = np.zeros(keys.own_count + 1, np.int64)
+        _count_children(pairs, self._indptr[1:])
         np.cumsum(self._indptr, out=self._indptr)
-        self._children = np.empty(self._indptr[-1], index_dtype(node_count))
-        next_slot = self._indptr[:-1].copy()
-        for link in links:
-            _list_children(link.pairs, next_slot, self._children)
+        self._children = np.empty(len(pairs), pairs.dtype)
+        _list_children(pairs, self._indptr[:-1].copy(), self._children)
 
     def pass_on(self, times: np.ndarray) -> np.ndarray:
-        """For each node, the latest of `times` among itself and all nodes that its keys lead to."""
-        parents = np.flatnonzero((np.diff(self._indptr) > 0) & (times != ALWAYS))
-        latest_first = parents[np.argsort(-times[parents])]
+        """For each own node, the latest of `times` among itself and all nodes that its keys lead to. An exchange.
+
+        Each round takes the times through any number of near links, and then through one far link.
+        """
         raised = times.copy()
-        _raise_descendants(self._indptr, self._children, latest_first, raised)
+        has_children = np.diff(self._indptr) > 0
+        is_news = times != ALWAYS
+        while self._keys.count(is_news):
+            parents = np.flatnonzero(has_children & is_news)
+            _raise_descendants(self._indptr, self._children, parents[np.argsort(-raised[parents])], raised)
+            is_news[:] = False
+            for rows in self._far_rows.slices():
+                children, parent_keys = self._far[rows].T
+                parent_times = self._keys.take(raised, parent_keys)
+                is_news[children[parent_times > raised[children]]] = True
+                np.maximum.at(raised, children, parent_times)
         return raised
 
 

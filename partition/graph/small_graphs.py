@@ -6,31 +6,35 @@ import numpy as np
 
 from graphshard.errors import InputError
 from graphshard.partition.graph.edges import EdgeRows
+from graphshard.partition.graph.ids.finder import IdFinder
 from graphshard.partition.graph.nodes import NodeSet
+from graphshard.partition.workers.ranges import Ranges
 
 
-def graph_of_nodes(nodes: list[NodeSet]) -> np.ndarray:
-    """For each node key, its graph's row. The graphs themselves are the last of `nodes`."""
-    *members, graphs = nodes
-    rows_by_type = []
-    for node_set in members:
-        assert node_set.graph_ids is not None
-        rows = graphs.index.rows_of(node_set.graph_ids)
-        if (rows < 0).any():
-            row = int(np.argmax(rows < 0))
-            raise InputError(
-                f"{node_set.origin}: node {node_set.index.ids[row].as_py()!r} is in graph "
-                f"{node_set.graph_ids[row].as_py()!r}, which is not in {graphs.origin}. "
-                "Add the graph, or drop the node."
-            )
-        rows_by_type.append(rows)
-    return np.concatenate(rows_by_type)
+def graph_rows(members: NodeSet, graphs: NodeSet, finder: IdFinder) -> np.ndarray:
+    """For each of this worker's `members`, the row of its graph. `finder` is that of `graphs`. An exchange."""
+    graph_ids = members.graph_ids
+    assert graph_ids is not None
+    rows = finder.rows_of_all(graph_ids)
+    members.rows.refuse(
+        rows < 0,
+        lambda row: (
+            f"{members.origin}: node {members.ids.own[row].as_py()!r} is in graph {graph_ids[row].as_py()!r}, which "
+            f"is not in {graphs.origin}. Add the graph, or drop the node."
+        ),
+    )
+    return rows
 
 
-def require_inner_edges(graph_of: np.ndarray, table: EdgeRows, place: Callable[[int], str]) -> None:
-    """Raise if an edge joins two graphs. `place` gives the file and line of a row of `table`."""
+def require_inner_edges(graph_of: np.ndarray, keys: Ranges, table: EdgeRows, place: Callable[[int], str]) -> None:
+    """Raise if an edge joins two graphs. An exchange.
+
+    `graph_of` has the graph of each of this worker's `keys`, and `place` the file and line of an own row of `table`.
+    """
+    crossing: list[int] = []
     for rows in table.slices():
-        src, dst = graph_of[table.pairs[rows]].T
-        if (src != dst).any():
-            row = rows.start + int(np.argmax(src != dst))
-            raise InputError(f"{place(row)}: the edge joins two graphs. Drop it, or correct its nodes.")
+        src, dst = keys.take(graph_of, table.pairs[rows].ravel()).reshape(-1, 2).T
+        crossing += (rows.start + np.flatnonzero(src != dst)[:1]).tolist()
+    if crossing:
+        raise InputError(f"{place(crossing[0])}: the edge joins two graphs. Drop it, or correct its nodes.")
+    keys.group.barrier()

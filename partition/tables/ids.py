@@ -10,10 +10,10 @@ from graphshard.common.columns import exact_integers, first_true, is_text
 from graphshard.errors import InputError
 from graphshard.partition.store.id_index import ZERO_FRACTION
 from graphshard.partition.tables.table import Chunk
+from graphshard.partition.workers.group import Group
 
 FLOAT_IDS = "Read the IDs of {} that are written like 2.0 as integers."
 _TEXT = pa.large_string()
-_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def id_column(chunk: Chunk, name: str) -> pa.Array:
@@ -61,19 +61,19 @@ def written_as_floats(column: pa.Array) -> pa.Array | None:
     return None if whole.equals(column) else exact_integers(whole)
 
 
-def ends_in_total(column: pa.Array) -> bool:
-    """Whether the IDs are integers but for the last, which is a word such as `Total`."""
-    if len(column) < 2 or not is_text(column) or column[-1].as_py().casefold().rstrip(":") not in _TOTALS:
-        return False
-    return exact_integers(column[:-1]) is not None
+def common_type(columns: list[pa.Array], group: Group) -> pa.DataType:
+    """The narrowest type that holds the ID `columns` of all workers. An exchange."""
+    types = set().union(*group.all_gather({column.type for column in columns})) or {pa.int64()}
+    if len(types) == 1:
+        return types.pop()
+    if types != {pa.int64(), pa.uint64()} or group.any(any((pc.min(each).as_py() or 0) < 0 for each in columns)):
+        return _TEXT
+    return pa.uint64()
 
 
-def concatenate(columns: list[pa.Array]) -> pa.Array:
-    """Join ID columns in the narrowest type that holds them all."""
-    types = {column.type for column in columns} or {pa.int64()}
-    common = next(iter(types)) if len(types) == 1 else _TEXT
-    if types == {pa.int64(), pa.uint64()} and all((pc.min(column).as_py() or 0) >= 0 for column in columns):
-        common = pa.uint64()
+def concatenate(columns: list[pa.Array], group: Group | None = None) -> pa.Array:
+    """Join ID columns in the narrowest type that holds them all, and with a `group` those of its other workers too."""
+    common = common_type(columns, group or Group())
     return pa.chunked_array([column.cast(common) for column in columns], common).combine_chunks()
 
 

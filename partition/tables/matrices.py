@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from graphshard.common.arrays import NpzArray, map_array, reading_header
 from graphshard.errors import InputError
 from graphshard.partition.store.encoders import Encoder
+from graphshard.partition.workers.ranges import Ranges
 
 CHUNK_BYTES = 16 << 20
 
@@ -20,41 +21,51 @@ def is_matrix_file(name: str) -> bool:
     return name.lower().endswith((".npy", ".npz"))
 
 
+@dataclass(frozen=True)
 class SparseRows:
-    """A SciPy .npz file. A CSR matrix is streamed from it; any other kind is loaded and converted."""
+    """Some rows of a SciPy .npz file. A CSR matrix is streamed from it; any other kind is loaded and converted."""
 
+    path: Path
+    shape: tuple[int, int]
+    is_csr: bool
+    first: int = 0  # of the file's rows
     ndim = 2
+    dtype = np.dtype(np.float64)
 
-    def __init__(self, path: Path, archive: Any) -> None:
-        self._path = path
-        self.shape = tuple(archive["shape"].tolist())
-        self.dtype = np.dtype(np.float64)
-        is_csr = archive["format"].astype(str) == "csr"
-        self._indptr = archive["indptr"] if is_csr else None
-        if len(self.shape) != 2:
-            raise ValueError(self.shape)
+    @classmethod
+    def open(cls, path: Path, archive: Any) -> "SparseRows":
+        """All rows. Raises ValueError if the matrix does not have two dimensions."""
+        rows, width = archive["shape"].tolist()
+        return cls(path, (rows, width), bool(archive["format"].astype(str) == "csr"))
+
+    def __getitem__(self, rows: slice) -> "SparseRows":
+        return replace(self, shape=(rows.stop - rows.start, self.shape[1]), first=self.first + rows.start)
 
     def pieces(self, step: int) -> Iterator[np.ndarray]:
         """Dense arrays of `step` rows each."""
         import scipy.sparse
 
-        starts = range(0, self.shape[0], step)
+        count, width = self.shape
         try:
-            if self._indptr is None:
-                whole = scipy.sparse.csr_array(scipy.sparse.load_npz(self._path))
-                yield from (whole[start : start + step].toarray() for start in starts)
+            if not self.is_csr:
+                rows = scipy.sparse.csr_array(scipy.sparse.load_npz(self.path))[self.first : self.first + count]
+                yield from (rows[start : start + step].toarray() for start in range(0, count, step))
                 return
-            with zipfile.ZipFile(self._path) as archive:
-                data = NpzArray(archive, "data")
-                indices = NpzArray(archive, "indices")
-                for start in starts:
-                    indptr = self._indptr[start : start + step + 1] - self._indptr[start]
+            with zipfile.ZipFile(self.path) as archive:
+                data, indices, ends = (NpzArray(archive, name) for name in ("data", "indices", "indptr"))
+                ends.skip(self.first)
+                done = int(ends.read(1)[0])
+                data.skip(done)
+                indices.skip(done)
+                for start in range(0, count, step):
+                    indptr = np.append(0, ends.read(min(step, count - start)) - done)
                     arrays = (data.read(indptr[-1]), indices.read(indptr[-1]), indptr)
-                    piece = scipy.sparse.csr_array(arrays, (len(indptr) - 1, self.shape[1]))
+                    piece = scipy.sparse.csr_array(arrays, (len(indptr) - 1, width))
                     piece.check_format(full_check=True)
+                    done += int(indptr[-1])
                     yield piece.toarray()
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
-            raise InputError(f"{self._path} is damaged. Save it again with scipy.sparse.save_npz.") from None
+            raise InputError(f"{self.path} is damaged. Save it again with scipy.sparse.save_npz.") from None
 
 
 @dataclass(frozen=True)
@@ -92,7 +103,7 @@ def load_matrix(path: Path) -> Any:
                     f"{path} is not a SciPy sparse matrix. Save it with scipy.sparse.save_npz, "
                     "or save a dense one with numpy.save."
                 )
-            return SparseRows(path, archive)
+            return SparseRows.open(path, archive)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
@@ -110,8 +121,16 @@ def row_chunks(values: Any) -> Iterator[tuple[int, np.ndarray]]:
     return ((start, values[start : start + step]) for start in starts)
 
 
+@dataclass(init=False, eq=False)
 class Matrix:
-    """One row of numbers for each node or edge, read a bounded number of rows at a time."""
+    """One row of numbers for each of a worker's nodes or edges, read a bounded number of rows at a time."""
+
+    _values: Any
+    origin: str
+    columns: list[tuple[str, int]]
+    encoders: list[Encoder]
+    width: int
+    first_row: int  # how many rows of the table the workers before this one hold
 
     def __init__(
         self, values: Any, origin: str, columns: Sequence[tuple[str, int]] = (), encoders: Sequence[Encoder] = ()
@@ -127,13 +146,18 @@ class Matrix:
         self.columns = list(columns)
         self.encoders = list(encoders)
         self.width = int(self._values.shape[1])
+        self.first_row = 0
 
-    def require_rows(self, count: int, of_what: str) -> None:
-        if self._values.shape[0] != count:
+    def own_rows(self, rows: Ranges, of_what: str) -> "Matrix":
+        """This worker's share of a whole file's matrix. Raises an InputError unless that has one for each of `rows`."""
+        if self._values.shape[0] != rows.total:
             raise InputError(
-                f"{self.origin} has {self._values.shape[0]:,} rows, but there are {count:,} {of_what}. "
+                f"{self.origin} has {self._values.shape[0]:,} rows, but there are {rows.total:,} {of_what}. "
                 "Give one row for each, in the same order."
             )
+        own = Matrix(self._values[rows.own_slice], self.origin, self.columns, self.encoders)
+        own.first_row = rows.first
+        return own
 
     def chunks(self, dtype: str) -> Iterator[tuple[int, np.ndarray]]:
         """Pieces as `dtype`, each with the index of its first row. Refuses a value that is not finite."""
@@ -144,7 +168,6 @@ class Matrix:
                 row, column = np.argwhere(~np.isfinite(rows))[0]
                 value = given[row, column]
                 remedy = f"It is too large for {dtype}: rescale it" if np.isfinite(value) else "Fill it in"
-                raise InputError(
-                    f"{self.origin} has {value} at row {start + row}, column {column} (counted from 0). {remedy}."
-                )
+                place = f"row {self.first_row + start + row}, column {column}"
+                raise InputError(f"{self.origin} has {value} at {place} (counted from 0). {remedy}.")
             yield start, rows

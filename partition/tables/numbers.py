@@ -1,5 +1,6 @@
 """Features and other numbers in a table's columns."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ from graphshard.common.columns import is_text
 from graphshard.errors import InputError
 from graphshard.partition.tables.decimals import NUMBER
 from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix
-from graphshard.partition.tables.table import Chunk
+from graphshard.partition.tables.table import Chunk, Table
+from graphshard.partition.workers.ranges import Ranges, first_of_each
 
 LARGEST = float(np.finfo(np.float32).max)
 # As Python, NumPy, JSON and Postgres write a list, and as Python writes a tuple.
@@ -114,12 +116,13 @@ def _item_values(chunk: Chunk, name: str, items: pa.Array) -> np.ndarray:
 
 
 class ColumnSpill:
-    """Collects a table's feature columns in a scratch file, as float32."""
+    """Collects the feature columns of a worker's rows in a scratch file, as float32."""
 
-    def __init__(self, path: Path, names: list[str], origin: str) -> None:
+    def __init__(self, path: Path, names: list[str], tables: Sequence[Table]) -> None:
         self._path = path
         self._names = names
-        self._origin = f"{origin} (columns {', '.join(names)})"
+        self._tables = tables
+        self._origin = f"{', '.join(table.name for table in tables)} (columns {', '.join(names)})"
         self._writer: ArrayWriter | None = None
         self._widths: list[int] = []
         self._least = np.full(len(names), np.inf)
@@ -130,11 +133,18 @@ class ColumnSpill:
         if not self._names:
             return
         columns = [numbers(chunk, name) for name in self._names]
-        self._widths = self._widths or [values.shape[1] for values in columns]
+        if self._writer is None:
+            is_first = chunk.table.group.rank == 0
+            self._widths = [values.shape[1] for values in columns] if is_first else self._first_widths()
+            self._writer = ArrayWriter(self._path, np.float32, (sum(self._widths),))
         for index, values in enumerate(columns):
             self._check(chunk, index, values)
-        self._writer = self._writer or ArrayWriter(self._path, np.float32, (sum(self._widths),))
         self._writer.append(np.hstack(columns))
+
+    def _first_widths(self) -> list[int]:
+        """Those of the very first row, which another worker may hold."""
+        first = next(chunk for table in self._tables for chunk in table.chunks(self._names)).select(slice(1))
+        return [numbers(first, name).shape[1] for name in self._names]
 
     def _check(self, chunk: Chunk, index: int, values: np.ndarray) -> None:
         name = self._names[index]
@@ -153,23 +163,32 @@ class ColumnSpill:
                 "If their last digits matter, give the column to `encode`, which subtracts the mean."
             )
 
-    def finish(self) -> Matrix | None:
-        """None if there are no such columns. Raises an InputError if float32 leaves little of one's differences."""
+    def finish(self, rows: Ranges) -> Matrix | None:
+        """An exchange. None without columns. Raises an InputError if float32 leaves little of one's differences."""
         if not self._names:
             return None
+        group = rows.group
+        group.all_reduce(self._least, np.minimum)
+        group.all_reduce(self._greatest, np.maximum)
+        self.remarks = first_of_each(group, self.remarks)
+        widths = max(group.all_gather(self._widths)) or [1] * len(self._names)
         for name, least, greatest in zip(self._names, self._least, self._greatest, strict=True):
             if name in self.remarks and 0 < greatest - least < _LEAST_STEPS * abs(np.spacing(np.float32(greatest))):
                 raise InputError(
                     f"{self._origin}: column {name!r} runs from {least:.0f} to {greatest:.0f}, and float32 would make "
                     "most of these equal. Give it to `encode` in place of `features`, or subtract an offset."
                 )
-        values = self._writer.finish() if self._writer else np.empty((0, len(self._names)), np.float32)
-        widths = self._widths or [1] * len(self._names)
-        return Matrix(values, self._origin, list(zip(self._names, widths, strict=True)))
+        values = self._writer.finish() if self._writer else np.empty((0, sum(widths)), np.float32)
+        matrix = Matrix(values, self._origin, list(zip(self._names, widths, strict=True)))
+        matrix.first_row = rows.first
+        return matrix
+
+
+def matrix_files(base: Path, setting: str | list[str] | None) -> list[Path]:
+    """The file that a `features:` setting names; none if it names columns."""
+    return [base / setting] if isinstance(setting, str) and is_matrix_file(setting) else []
 
 
 def open_features(base: Path, setting: str | list[str] | None) -> Matrix | None:
-    """The matrix that a `features:` setting names; None if it names columns."""
-    if isinstance(setting, str) and is_matrix_file(setting):
-        return Matrix(load_matrix(base / setting), str(base / setting))
-    return None
+    """The whole matrix that a `features:` setting names; None if it names columns."""
+    return next((Matrix(load_matrix(path), str(path)) for path in matrix_files(base, setting)), None)

@@ -11,6 +11,8 @@ from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.partition.tables.table import Chunk
 from graphshard.partition.values.cells import filled
+from graphshard.partition.workers.group import Group
+from graphshard.partition.workers.ranges import Ranges
 
 SPLIT_NAMED = {
     "": Split.NONE,
@@ -22,6 +24,7 @@ SPLIT_NAMED = {
     "test": Split.TEST,
     "testing": Split.TEST,
 }
+SPLIT_BY_ENDS_PASSED = np.array([Split.TRAIN, Split.VAL, Split.TEST, Split.NONE], np.uint8)
 
 
 def split_column(chunk: Chunk, name: str) -> np.ndarray:
@@ -41,14 +44,19 @@ def split_column(chunk: Chunk, name: str) -> np.ndarray:
     return np.array(list(SPLIT_NAMED.values()), np.uint8)[np.asarray(found)]
 
 
-def draw_node_split(eligible: np.ndarray, shares: list[float], state: int) -> np.ndarray:
-    """Split the eligible nodes in exactly these shares."""
-    rows = np.flatnonzero(eligible)
-    rows = rows[shuffled_range(state, len(rows), 0, len(rows))]
-    ends = np.round(np.cumsum(shares) * len(rows)).astype(np.int64)
+def draw_node_split(eligible: np.ndarray, shares: list[float], state: int, group: Group) -> np.ndarray:
+    """Split the eligible nodes of all workers in exactly these shares, and return the own nodes' split. An exchange."""
+    candidates = Ranges.of(group, np.count_nonzero(eligible))
+    ends = np.round(np.cumsum(shares) * candidates.total).astype(np.int64)
+    drawn = np.zeros(candidates.own_count, np.uint8)
+    for piece in candidates.slices():
+        start = candidates.first + piece.start
+        stop = candidates.first + piece.stop
+        chosen = shuffled_range(state, candidates.total, start, stop)
+        ends_passed = np.searchsorted(ends, np.arange(start, stop), side="right")
+        candidates.reduce_at(np.maximum, drawn, chosen, SPLIT_BY_ENDS_PASSED[ends_passed])
     split = np.zeros(len(eligible), np.uint8)
-    for value, chosen in zip((Split.TRAIN, Split.VAL, Split.TEST), np.split(rows, ends), strict=False):
-        split[chosen] = value
+    split[eligible] = drawn
     return split
 
 

@@ -1,4 +1,7 @@
-"""Splits by time: the earliest rows train and the latest test. Equal times stay together."""
+"""Splits by time: the earliest rows train and the latest test. Equal times stay together.
+
+The functions that take a group are exchanges, and count the times of all its workers.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,13 +10,14 @@ import numpy as np
 
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import ALWAYS, NEVER, Clock, Split
+from graphshard.partition.targets.splits import SPLIT_BY_ENDS_PASSED
+from graphshard.partition.workers.group import Group
 
-TimePieces = Callable[[], Iterator[np.ndarray]]  # starts a pass over some times, which come in pieces
+TimePieces = Callable[[], Iterator[np.ndarray]]  # starts a pass over a worker's times, which come in pieces
 
 _ROWS_AT_ONCE = 1 << 20
 _BINS = 1 << 16
 _SPLITS = (Split.TRAIN, Split.VAL, Split.TEST)
-_SPLIT_BY_ENDS_PASSED = np.array([*_SPLITS, Split.NONE], np.uint8)
 
 
 def row_slices(count: int) -> Iterator[slice]:
@@ -44,13 +48,14 @@ class TimeSplit:
     def of(self, times: np.ndarray) -> np.ndarray:
         """Each time's split. What has no time, or an unknown one, gets none."""
         ends_passed = np.searchsorted([self.train_end, self.val_end, self.test_end], times, side="right")
-        return _SPLIT_BY_ENDS_PASSED[ends_passed] * is_real(times)
+        return SPLIT_BY_ENDS_PASSED[ends_passed] * is_real(times)
 
-    def sizes(self, pieces: TimePieces) -> list[int]:
+    def sizes(self, pieces: TimePieces, group: Group) -> list[int]:
         """How many of the times go to train, val and test."""
         counts = np.zeros(len(Split), np.int64)
         for times in pieces():
             counts += np.bincount(self.of(times), minlength=len(Split))
+        group.all_reduce(counts)
         return [int(counts[split]) for split in _SPLITS]
 
     def describe(self, sizes: list[int], clock: Clock, what: str) -> str:
@@ -62,12 +67,12 @@ class TimeSplit:
         return f"Split the {what} by time: {', '.join(facts)}."
 
 
-def split_by_time(pieces: TimePieces, shares: list[float], clock: Clock, what: str) -> TimeSplit:
+def split_by_time(pieces: TimePieces, shares: list[float], clock: Clock, what: str, group: Group) -> TimeSplit:
     """The split that divides the times in `shares`. `what` names their rows in the error for an empty split."""
-    total = count_times(pieces)
+    total = count_times(pieces, group)
     ranks = np.round(np.cumsum(shares) * total).astype(np.int64).tolist()
-    split = TimeSplit(*(time_at_rank(pieces, rank, clock) if rank < total else NEVER for rank in ranks))
-    for name, share, size in zip(_SPLITS, shares, split.sizes(pieces), strict=True):
+    split = TimeSplit(*(time_at_rank(pieces, rank, clock, group) if rank < total else NEVER for rank in ranks))
+    for name, share, size in zip(_SPLITS, shares, split.sizes(pieces, group), strict=True):
         if share and not size:
             raise InputError(
                 f"A split by time leaves no {what} for {name.name.lower()}: the {total:,} that can be split have too "
@@ -76,12 +81,12 @@ def split_by_time(pieces: TimePieces, shares: list[float], clock: Clock, what: s
     return split
 
 
-def count_times(pieces: TimePieces) -> int:
+def count_times(pieces: TimePieces, group: Group) -> int:
     """How many of the times are real."""
-    return sum(int(np.count_nonzero(is_real(times))) for times in pieces())
+    return group.sum(sum(int(np.count_nonzero(is_real(times))) for times in pieces()))
 
 
-def time_at_rank(pieces: TimePieces, rank: int, clock: Clock) -> int:
+def time_at_rank(pieces: TimePieces, rank: int, clock: Clock, group: Group) -> int:
     """The time at `rank` among the real times in sorted order. Each pass narrows a histogram, so memory is fixed."""
     low = clock.earliest
     span = clock.latest - clock.earliest + 1
@@ -91,6 +96,7 @@ def time_at_rank(pieces: TimePieces, rank: int, clock: Clock) -> int:
         for times in pieces():
             offsets = times[(times >= low) & (times != NEVER)] - low
             counts += np.bincount(offsets[offsets < span] // width, minlength=_BINS)
+        group.all_reduce(counts)
         chosen = int(np.searchsorted(np.cumsum(counts), rank, side="right"))
         rank -= int(counts[:chosen].sum())
         low += chosen * width
@@ -114,5 +120,5 @@ def split_by_source(sources: np.ndarray, times: np.ndarray, shares: list[float])
     earlier_edges = np.maximum.accumulate(position * is_new_time) - source_start
     ends_passed = sum(earlier_edges >= np.round(end * source_size).clip(1) for end in np.cumsum(shares))
     split = np.zeros(len(times), np.uint8)
-    split[rows] = _SPLIT_BY_ENDS_PASSED[ends_passed]
+    split[rows] = SPLIT_BY_ENDS_PASSED[ends_passed]
     return split

@@ -62,6 +62,11 @@ class Ranges:
         assert len(self._counts) == 1
         return int(self.starts[self.group.rank])
 
+    @property
+    def own_slice(self) -> slice:
+        """This worker's rows, of a single table."""
+        return slice(self.first, self.first + self.own_count)
+
     def slices(self, step: int | None = None) -> Iterator[slice]:
         """The own positions, `step` at a time. All workers get as many slices, so the last may be empty."""
         step = step or ROWS_AT_ONCE
@@ -169,6 +174,14 @@ class Ranges:
     def _own_positions(self, rows: np.ndarray) -> np.ndarray:
         """As `positions`, for rows that this worker holds."""
         return rows - self.first if len(self._counts) == 1 else self.positions(rows)
+
+
+def first_of_each(group: Group, own: dict[str, T]) -> dict[str, T]:
+    """The dict that one worker would fill from all rows by `setdefault`, given that of each one's own. An exchange."""
+    merged: dict[str, T] = {}
+    for found in group.all_gather(own):
+        merged |= {key: value for key, value in found.items() if key not in merged}
+    return merged
 
 
 def _taken(column: Column, indices: np.ndarray) -> Column:

@@ -27,10 +27,11 @@ def fitting_horizon(row_sets: list[Rows], clock: Clock, work: Work) -> Horizon:
     """The time from which encoders must see no row: when the first held-out period begins.
 
     If no row with a time is held out, the labels will come later, and their split is not known. Then the encoders get
-    the earlier half of the rows.
+    the earlier half of the rows. An exchange.
     """
     timed = [rows for rows in row_sets if rows.times]
     ends = [clock.held_out_from, *map(_end_of_training, timed)]
+    group = work.group
     known_ends = [end for end in ends if end is not None]
     if known_ends:
         return Horizon(min(known_ends), is_guessed=False)
@@ -41,7 +42,7 @@ def fitting_horizon(row_sets: list[Rows], clock: Clock, work: Work) -> Horizon:
             for piece in row_slices(len(rows)):
                 yield rows.times.known[piece]
 
-    horizon = time_at_rank(pieces, count_times(pieces) // 2, clock) + 1
+    horizon = time_at_rank(pieces, count_times(pieces, group) // 2, clock, group) + 1
     if horizon <= clock.latest:
         work.remarks.append(
             f"No row is held out, so encoders were fitted on the earlier half of the rows, before "
@@ -63,6 +64,10 @@ def _end_of_training(rows: Rows) -> int | None:
         first_held_out = int(own[split >= Split.VAL].min(initial=first_held_out))
         last_training = int(own[is_training].max(initial=last_training))
         last_known = int(rows.times.known[piece][is_training].max(initial=last_known))
+    group = rows.rows.group
+    first_held_out = min(group.all_gather(first_held_out))
+    last_training = max(group.all_gather(last_training))
+    last_known = max(group.all_gather(last_known))
     if first_held_out == MAX_TICKS:
         return None
     return first_held_out if last_training < first_held_out else last_known + 1
@@ -104,4 +109,9 @@ class Fitter:
         )
         if rows.times and self._is_guessed:
             facts = with_first_rows(facts, rows.times.known, self._work.group)
-        return encoding.features(rows.features, self._work, facts, self._text_model)
+        features = encoding.features(rows.features, self._work, facts, self._text_model)
+        for table in encoding.tables:
+            table.agree()
+        if features:
+            features.first_row = rows.rows.first
+        return features

@@ -13,6 +13,8 @@ from graphshard.partition.graph.edge_types import EdgeTypes, with_reverses
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.store.manifest import Split, relations
 from graphshard.partition.work import Work
+from graphshard.partition.workers.group import Group
+from graphshard.partition.workers.ranges import Ranges
 
 _SAMPLED_ROWS = 1 << 19
 _TELLING_PAIRS = 20  # fewer may be shared by chance
@@ -49,6 +51,7 @@ def with_mirrors(numbering: EdgeTypes, tables: list[EdgeRows], test_from: int | 
     """`numbering`, changed so that a held-out edge takes its pair out of training in the types that mirror it.
 
     A type that is little but the reverse of another becomes its `reverse_of`. Rows from `test_from` on have no say.
+    An exchange.
     """
     grouped = _with_groups(numbering, tables, test_from, work)
     return replace(grouped, facts=_fact_types(grouped, tables))
@@ -75,14 +78,14 @@ def _with_groups(numbering: EdgeTypes, tables: list[EdgeRows], test_from: int | 
     ends = Counter(frozenset((kind.src, kind.dst)) for kind in types if kind.reverse_of is None)
     if max(ends.values(), default=0) < 2:
         return numbering
-    has_held_out = _types_with_held_out_edges(numbering, tables)
+    has_held_out = work.group.all_reduce(_types_with_held_out_edges(numbering, tables), np.logical_or)
     if not has_held_out.any():
         return numbering
 
     group = numbering.group.copy()
     origins: dict[int, int] = {}
     remarks = []
-    for overlap in _overlaps(numbering, tables, test_from):
+    for overlap in _overlaps(numbering, tables, test_from, work.group):
         origin, mirror = sorted((overlap.first, overlap.second), key=lambda index: not has_held_out[index])
         origin_table = tables[types[origin].edge_set]
         mirror_table = tables[types[mirror].edge_set]
@@ -126,7 +129,7 @@ def _can_be_reverse(overlap: _Overlap, origin: EdgeRows, mirror: EdgeRows) -> bo
 
 
 def _types_with_held_out_edges(numbering: EdgeTypes, tables: list[EdgeRows]) -> np.ndarray:
-    """For each edge type, whether it or one of its reverses has a val or test edge."""
+    """For each edge type, whether it or one of its reverses has a val or test edge among this worker's rows."""
     relation = relations(numbering.types)
     has_held_out = np.zeros(len(relation), np.bool_)
     for table, forward in zip(tables, numbering.forward, strict=True):
@@ -136,16 +139,18 @@ def _types_with_held_out_edges(numbering: EdgeTypes, tables: list[EdgeRows]) -> 
     return has_held_out
 
 
-def _overlaps(numbering: EdgeTypes, tables: list[EdgeRows], test_from: int | None) -> list[_Overlap]:
+def _overlaps(numbering: EdgeTypes, tables: list[EdgeRows], test_from: int | None, group: Group) -> list[_Overlap]:
     """The overlap of each two types that share pairs, largest first, from a sample that is the same for all types."""
-    rate = min(_SAMPLED_ROWS / sum(map(len, tables)), 1.0)
+    rate = min(_SAMPLED_ROWS / sum(table.rows.total for table in tables), 1.0)
     is_forward = np.array([kind.reverse_of is None for kind in numbering.types])
     sampled = []
     for table, forward in zip(tables, numbering.forward, strict=True):
         rows = _sampled_rows(table.pairs, rate, 4 * _SAMPLED_ROWS)
+        earlier = Ranges.of(group, len(rows)).first
+        rows = rows[: max(4 * _SAMPLED_ROWS - earlier, 0)]
         if table.times and test_from is not None:
             rows = rows[table.times.own[rows] < test_from]
-        sampled.append(np.column_stack([forward[table.relation[rows]], table.pairs[rows]]))
+        sampled += group.all_gather(np.column_stack([forward[table.relation[rows]], table.pairs[rows]]))
     edges = np.concatenate(sampled)
     edge_type, src, dst = edges[is_forward[edges[:, 0]]].T
     if not len(edge_type):

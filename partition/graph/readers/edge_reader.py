@@ -1,8 +1,8 @@
 """Reads each edge table once, and spills its rows to scratch files as pairs of node keys."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,33 +10,47 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.common.arrays import ArrayWriter
-from graphshard.common.columns import first_true, is_text
+from graphshard.common.columns import first_true
 from graphshard.errors import InputError
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.config.spec import EdgeSpec
 from graphshard.partition.encode.table_encoding import TableEncoding
-from graphshard.partition.graph.clock import RowTimes, TimeReader
-from graphshard.partition.graph.edges import EdgeRows
+from graphshard.partition.graph.clock import TimeReader
+from graphshard.partition.graph.edges import EdgeRows, spill
+from graphshard.partition.graph.ids.finder import IdFinder, answering
 from graphshard.partition.graph.like import Like
 from graphshard.partition.graph.nodes import NodeSet, key_starts
-from graphshard.partition.graph.readers.time_columns import choose_time_column
+from graphshard.partition.graph.readers.time_columns import TimeSpill, choose_time_column
 from graphshard.partition.store.manifest import MAX_EDGE_TYPES, Split, index_dtype
 from graphshard.partition.tables import ids
-from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, numbers, open_features
-from graphshard.partition.tables.table import Chunk, Table
+from graphshard.partition.tables.matrices import Matrix
+from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, matrix_files, numbers, open_features
+from graphshard.partition.tables.table import Chunk, Notes, Table, place_among, share_segments
 from graphshard.partition.targets.label_column import LabelColumn
 from graphshard.partition.targets.labels import reviewed
 from graphshard.partition.targets.splits import SPLIT_NAMED, split_column
 from graphshard.partition.work import Work
+from graphshard.partition.workers.group import Group
+from graphshard.partition.workers.ranges import Ranges, first_of_each
+from graphshard.partition.workers.requests import Requests
 
 _LABEL_BYTES = 64  # for each row, while a label column is made into classes or targets
 
+Finders = Callable[[int], IdFinder]  # that of a node type. Its first use is an exchange.
+
 
 class EdgeReader:
-    """One entry of `edges`: a table, or one for each split."""
+    """One entry of `edges`: a table, or one for each split. Opening and reading it are exchanges."""
 
     def __init__(
-        self, name: str, spec: EdgeSpec, base: Path, ends: tuple[int, int], like: Like, options: AllOptions
+        self,
+        name: str,
+        spec: EdgeSpec,
+        base: Path,
+        ends: tuple[int, int],
+        like: Like,
+        options: AllOptions,
+        group: Group,
     ) -> None:
         """The columns that --time and --edge-label name count if the table has them."""
         self.name = name
@@ -46,7 +60,8 @@ class EdgeReader:
         self._end_columns = [spec.src or "src", spec.dst or "dst"]
         files = spec.file if isinstance(spec.file, dict) else {"train": spec.file}
         self._file_splits = [SPLIT_NAMED[split] for split in files]
-        self.tables = [Table(base, file, self._end_columns, spec.columns, spec) for file in files.values()]
+        self.tables = [Table(base, file, self._end_columns, spec.columns, spec, group) for file in files.values()]
+        share_segments(self.tables)
         self._origin = ", ".join(table.name for table in self.tables)
         self.is_text = any(table.is_text for table in self.tables)
         self.about_rows = sum(table.about_rows for table in self.tables)
@@ -60,8 +75,9 @@ class EdgeReader:
         self.time = choose_time_column(self.tables, spec, options.time)
         self._keeps_time = bool(self.time) and not (options.split_by == "source-time" and self.is_splittable)
         self._matrix = open_features(base, spec.features)
+        self.array_files = matrix_files(base, spec.features)
         label = options.edge_label if options.edge_label and self._has(options.edge_label) else spec.label
-        self.label = LabelColumn(label, options.missing_label_of(spec)) if label else None
+        self.label = LabelColumn(label, options.missing_label_of(spec), group) if label else None
         self._refuse_label_as_input()
 
     @property
@@ -84,43 +100,48 @@ class EdgeReader:
         forbidden = [self.label.name] if self.label and not self._keeps_time else []
         return TableEncoding(self.name, self.tables, self.spec.encode, reserved, forbidden, self._earlier.encoders)
 
-    def place(self, row: int) -> str:
-        """The file and line of an input row. It reads the files again, so use it only for errors."""
-        for table in self.tables:
-            for chunk in table.chunks(self._end_columns):
-                if row < len(chunk):
-                    return chunk.place(row)
-                row -= len(chunk)
-        raise IndexError(row)
+    def place(self, position: int) -> str:
+        """The file and line of one of this worker's rows. It reads them again, so use it only for errors."""
+        return place_among((chunk for table in self.tables for chunk in table.own_chunks(self._end_columns)), position)
 
     def end_ids(self, node_type: int) -> Iterator[pa.Array]:
-        """Yield every ID of this node type that the table's edges name."""
+        """Yield every ID of this node type that this worker's rows name."""
         names = [name for name, end in zip(self._end_columns, self.ends, strict=True) if end == node_type]
         if not names:
             return
         for table in self.tables:
-            for chunk in table.chunks(names):
+            for chunk in table.own_chunks(names):
                 for name in names:
                     yield ids.id_column(chunk, name)
 
-    def read(self, nodes: list[NodeSet], time_reader: TimeReader | None, work: Work, folder: Path) -> EdgeRows:
-        """The table's rows, in scratch files in the new `folder`."""
+    def read(
+        self, nodes: list[NodeSet], finders: Finders, time_reader: TimeReader | None, work: Work, stage: str
+    ) -> EdgeRows:
+        """This worker's rows, from this run or from the finished `stage` of an earlier one."""
+        edges, notes = work.stages.run(stage, partial(self._read, nodes, finders, time_reader, work))
+        for table, own_notes in zip(self.tables, notes, strict=True):
+            table.add_notes(own_notes)
+        work.tables += self.tables
+        return replace(edges, spec=self.spec, features=self._file_features(edges.rows) or edges.features)
+
+    def _read(
+        self, nodes: list[NodeSet], finders: Finders, time_reader: TimeReader | None, work: Work, folder: Path
+    ) -> tuple[EdgeRows, list[Notes]]:
         spec = self.spec
         if self.label:
-            work.require_spare(self.about_rows * _LABEL_BYTES, f"the labels of about {self.about_rows:,} edges")
-        folder.mkdir()
-        pairs = ArrayWriter(folder / "pairs.npy", index_dtype(key_starts(nodes)[-1]), (2,))
+            own_rows = sum(table.about_own_rows for table in self.tables)
+            work.require_spare(own_rows * _LABEL_BYTES, f"the labels of about {own_rows:,} edges")
+        pairs = _PairSpill(folder, self._end_columns, self.ends, nodes, finders)
         relation = ArrayWriter(folder / "relation.npy", np.uint16)
         split = ArrayWriter(folder / "split.npy", np.uint8)
         weight = ArrayWriter(folder / "weight.npy", np.float32)
-        times = _TimeSpill(folder)
-        columns = ColumnSpill(folder / "features.npy", feature_columns(spec.features), self._origin)
+        times = TimeSpill(folder)
+        columns = ColumnSpill(folder / "features.npy", feature_columns(spec.features), self.tables)
         relation_codes: dict[str, int] = {} if spec.relation else {self.name: 0}
 
-        group_size = max(nodes[end].index.cheap_lookup_size for end in self.ends)
-        for file_split, chunks in self._groups(group_size):
-            pairs.append(self._pairs(chunks, nodes, work))
-            for chunk in chunks:
+        with answering(*pairs.finders) as requests:
+            for file_split, chunk in self._own_chunks():
+                pairs.add(chunk, requests)
                 relation.append(_relations(chunk, spec.relation, relation_codes))
                 columns.add(chunk)
                 if self._split_column:
@@ -134,28 +155,57 @@ class EdgeReader:
                 if self.label:
                     self.label.add(chunk)
                 work.advance(len(chunk))
-        work.tables += self.tables
-        work.remarks += columns.remarks.values()
+        self._agree()
 
-        features = self._matrix or columns.finish()
-        if features:
-            features.require_rows(pairs.rows, f"edge rows in {self._origin}")
-        rows = EdgeRows(
+        rows = Ranges.of(work.group, split.rows)
+        relations, codes = self._common_relations(relation_codes, relation.finish(), rows, folder)
+        features = columns.finish(rows)
+        work.remarks += [*first_of_each(work.group, pairs.remarks).values(), *columns.remarks.values()]
+        self._file_features(rows)
+        edges = EdgeRows(
             name=self.name,
-            spec=spec,
+            spec=spec.model_copy(update={"file": ""}),  # a table in memory is not to be saved with the stage
             ends=self.ends,
-            relations=list(relation_codes),
+            rows=rows,
+            relations=relations,
             pairs=pairs.finish(),
-            relation=relation.finish(),
+            relation=codes,
             split=split.finish(),
             is_splittable=self.is_splittable,
             has_given_split=self._has_given_split,
             weight=weight.finish() if spec.weight else None,
             features=features,
-            times=times.finish() if self.time else None,
+            times=times.finish(work.group) if self.time else None,
             time_column=self.time or "",
         )
-        return self._with_labels(rows, self.label, work, folder) if self.label else rows
+        if self.label:
+            edges = self._with_labels(edges, self.label, work, folder)
+            self._agree()
+        return edges, [table.notes() for table in self.tables]
+
+    def _own_chunks(self) -> Iterator[tuple[Split, Chunk]]:
+        """Each with its file's split."""
+        for split, table in zip(self._file_splits, self.tables, strict=True):
+            for chunk in table.own_chunks(self.used_columns):
+                yield split, chunk
+
+    def _agree(self) -> None:
+        for table in self.tables:
+            table.agree()
+
+    def _file_features(self, rows: Ranges) -> Matrix | None:
+        return self._matrix.own_rows(rows, f"edge rows in {self._origin}") if self._matrix else None
+
+    def _common_relations(
+        self, own: dict[str, int], codes: np.ndarray, rows: Ranges, folder: Path
+    ) -> tuple[list[str], np.ndarray]:
+        """The relations of all workers' rows, and the own rows' `codes` as indices among those."""
+        common = {name: code for code, name in enumerate(first_of_each(rows.group, own))}
+        _require_few_relations(common, self.spec.relation, self._origin)
+        new_code = np.array([common[name] for name in own], np.uint16)
+        if not np.array_equal(new_code, np.arange(len(own))):
+            codes = spill((new_code[codes[piece]] for piece in rows.slices()), folder / "common.npy", np.uint16)
+        return list(common), codes
 
     def _has(self, name: str) -> bool:
         return any(table.has(name) for table in self.tables)
@@ -173,27 +223,9 @@ class EdgeReader:
                 "so that only earlier edges show it."
             )
 
-    def _groups(self, size: int) -> Iterator[tuple[Split, list[Chunk]]]:
-        """Chunks in groups of at least `size` rows, where the table has that many left, with their file's split."""
-        for split, table in zip(self._file_splits, self.tables, strict=True):
-            group: list[Chunk] = []
-            for chunk in table.chunks(self.used_columns):
-                group.append(chunk)
-                if sum(map(len, group)) >= size:
-                    yield split, group
-                    group = []
-            if group:
-                yield split, group
-
-    def _pairs(self, chunks: list[Chunk], nodes: list[NodeSet], work: Work) -> np.ndarray:
-        """The node keys at both ends of the rows of `chunks`."""
-        starts = key_starts(nodes)
-        ends = zip(self._end_columns, self.ends, strict=True)
-        return np.stack([_node_rows(chunks, name, nodes[end], work) + starts[end] for name, end in ends], axis=1)
-
-    def _with_labels(self, rows: EdgeRows, column: LabelColumn, work: Work, folder: Path) -> EdgeRows:
+    def _with_labels(self, edges: EdgeRows, column: LabelColumn, work: Work, folder: Path) -> EdgeRows:
         kind = self._earlier.label_kind(self.spec.label_kind)
-        is_in_split = (rows.split != Split.NONE) & self._has_given_split
+        is_in_split = (edges.split != Split.NONE) & self._has_given_split
         labels = column.finish(kind, self._origin, self.place)
         if labels:
             labels = self._earlier.renumbered(reviewed(labels, is_in_split, kind, "edge"), self.spec.label_kind)
@@ -203,64 +235,65 @@ class EdgeReader:
                     "or numbers. If each cell is one class, set --label-kind class."
                 )
             work.remarks += [f"Labels in {self._origin}: {text}" for text in labels.remarks]
-            dtype, shape = labels.layout
-            work.held += len(rows) * (1 + dtype.itemsize * math.prod(shape))
         else:
             work.remarks.append(f"Column {column.name!r} of {self._origin} is empty, so no edge has a label.")
 
         unlabelled = is_in_split & ~labels.known if labels else is_in_split
-        if unlabelled.any():
-            row = int(unlabelled.argmax())
-            raise InputError(
-                f"{self.place(row)}: the edge is in the {Split(rows.split[row]).name.lower()} split, but its label "
-                f"is empty or NaN ({unlabelled.sum():,} in all). Label it, or leave its split empty."
-            )
-        return replace(rows, labels=labels).with_split(rows.split.__getitem__, folder / "labelled-split.npy")
+        count = edges.rows.count(unlabelled)
+        edges.rows.refuse(
+            unlabelled,
+            lambda row: (
+                f"{self.place(row)}: the edge is in the {Split(edges.split[row]).name.lower()} split, but its label "
+                f"is empty or NaN ({count:,} in all). Label it, or leave its split empty."
+            ),
+        )
+        return replace(edges, labels=labels).with_split(edges.split.__getitem__, folder / "labelled-split.npy")
 
 
-class _TimeSpill:
-    """Collects a table's times in scratch files."""
+class _PairSpill:
+    """Collects the node keys at both ends of a worker's rows in a scratch file."""
 
-    def __init__(self, folder: Path) -> None:
-        self._own = ArrayWriter(folder / "own-time.npy", np.int64)
-        self._known = ArrayWriter(folder / "known-time.npy", np.int64)
-        self._differ = False
+    def __init__(
+        self, folder: Path, columns: list[str], ends: tuple[int, int], nodes: list[NodeSet], finders: Finders
+    ) -> None:
+        starts = key_starts(nodes)
+        self.finders = [finders(end) for end in ends]
+        self.remarks: dict[str, str] = {}  # by node type
+        self._columns = columns
+        self._nodes = [nodes[end] for end in ends]
+        self._first_keys = [int(starts[end]) for end in ends]
+        self._writer = ArrayWriter(folder / "pairs.npy", index_dtype(starts[-1]), (2,))
 
-    def add(self, times: RowTimes) -> None:
-        self._own.append(times.own)
-        self._known.append(times.known)
-        self._differ |= times.known is not times.own
+    def add(self, chunk: Chunk, requests: Requests) -> None:
+        pairs = np.empty((len(chunk), 2), self._writer.dtype)
+        for side, first_key in enumerate(self._first_keys):
+            np.add(self._node_rows(chunk, side, requests), first_key, out=pairs[:, side], dtype=pairs.dtype)
+        self._writer.append(pairs)
 
-    def finish(self) -> RowTimes:
-        own = self._own.finish()
-        return RowTimes(own, self._known.finish() if self._differ else own)
+    def finish(self) -> np.ndarray:
+        return self._writer.finish()
 
+    def _node_rows(self, chunk: Chunk, side: int, requests: Requests) -> np.ndarray:
+        """The row among its node type of each ID at one end of the chunk's edges."""
+        name = self._columns[side]
+        nodes = self._nodes[side]
+        finder = self.finders[side]
+        mentions = ids.id_column(chunk, name)
+        whole = None if nodes.ids.is_text else ids.written_as_floats(mentions)
+        if whole is not None:
+            mentions = whole
+            self.remarks[nodes.name] = ids.FLOAT_IDS.format(nodes.name)
+        rows = finder.rows_of(mentions, requests)
+        if rows.min() >= 0:
+            return rows
 
-def _node_rows(chunks: list[Chunk], name: str, nodes: NodeSet, work: Work) -> np.ndarray:
-    """The row among `nodes` of each ID in column `name`."""
-    mentions = ids.concatenate([ids.id_column(chunk, name) for chunk in chunks])
-    whole = None if is_text(nodes.index.ids) else ids.written_as_floats(mentions)
-    if whole is not None:
-        mentions = whole
-        work.remarks.append(ids.FLOAT_IDS.format(nodes.name))
-    rows = nodes.index.rows_of(mentions)
-    if len(rows) and rows.min() < 0:
-        raise _not_a_node(chunks, int(np.argmax(rows < 0)), name, nodes)
-    return rows.astype(np.int64)
-
-
-def _not_a_node(chunks: list[Chunk], index: int, name: str, nodes: NodeSet) -> InputError:
-    """The error for the ID at `index`, counted over all `chunks`."""
-    for chunk in chunks:
-        if index < len(chunk):
-            break
-        index -= len(chunk)
-    value = chunk.columns[name][index].as_py()
-    near = nodes.index.near_miss(value)
-    remedy = "Add the node, or drop the edge."
-    if near is not None:
-        remedy = f"That has {near!a}, and this is {value!a}. IDs must match exactly: write them alike."
-    return InputError(f"{chunk.place(index)}: {name} {value!r} is not a node in {nodes.origin}. {remedy}")
+        index = int(np.argmax(rows < 0))
+        value = chunk.columns[name][index].as_py()
+        near = finder.near_miss(str(value), requests)
+        remedy = "Add the node, or drop the edge."
+        if near is not None:
+            remedy = f"That has {near!a}, and this is {value!a}. IDs must match exactly: write them alike."
+        raise InputError(f"{chunk.place(index)}: {name} {value!r} is not a node in {nodes.origin}. {remedy}")
 
 
 def _relations(chunk: Chunk, name: str | None, codes: dict[str, int]) -> np.ndarray:
@@ -273,12 +306,16 @@ def _relations(chunk: Chunk, name: str | None, codes: dict[str, int]) -> np.ndar
         raise InputError(f"{chunk.place(index)}: the relation in column {name!r} is empty. Fill it in.")
     encoded = column.dictionary_encode()
     chunk_codes = [codes.setdefault(value, len(codes)) for value in encoded.dictionary.to_pylist()]
+    _require_few_relations(codes, name, str(chunk.path))
+    return np.array(chunk_codes, np.uint16)[np.asarray(encoded.indices)]
+
+
+def _require_few_relations(codes: dict[str, int], name: str | None, origin: str) -> None:
     if len(codes) > MAX_EDGE_TYPES:
         raise InputError(
-            f"{chunk.path}: column {name!r} has over {MAX_EDGE_TYPES:,} distinct values, the limit for "
+            f"{origin}: column {name!r} has over {MAX_EDGE_TYPES:,} distinct values, the limit for "
             "edge types. Is it the relation column?"
         )
-    return np.array(chunk_codes, np.uint16)[np.asarray(encoded.indices)]
 
 
 def _weights(chunk: Chunk, name: str) -> np.ndarray:

@@ -1,36 +1,43 @@
 """Opens all tables of a graph, checks them against the options, and reads them in the order that they need."""
 
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from graphshard.errors import InputError
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.config.spec import GRAPH_TYPE, NO_TIME, GraphSpec
+from graphshard.partition.graph import small_graphs
 from graphshard.partition.graph.clock import TimeReader, find_clock
 from graphshard.partition.graph.edges import EdgeRows
+from graphshard.partition.graph.ids.finder import IdFinder
 from graphshard.partition.graph.like import Like
 from graphshard.partition.graph.node_times import timed_types
-from graphshard.partition.graph.nodes import NodeSet
+from graphshard.partition.graph.nodes import NodeSet, node_keys
 from graphshard.partition.graph.readers.edge_reader import EdgeReader
 from graphshard.partition.graph.readers.link_reader import LinkReader
 from graphshard.partition.graph.readers.node_reader import NodeReader
 from graphshard.partition.graph.readers.time_columns import flag_columns, refuse_unused_time_column
+from graphshard.partition.graph.readers.versions import versions_of
 from graphshard.partition.store.manifest import Clock, index_dtype
 from graphshard.partition.work import Work
 
 
 class Inputs:
-    """A reader for each node type, edge table and foreign key."""
+    """A reader for each node type, edge table and foreign key. Opening and reading them are exchanges."""
 
     def __init__(self, spec: GraphSpec, base: Path, options: AllOptions, work: Work) -> None:
         self.like = Like(options.like)
         self.has_graphs = spec.has_graphs
+        self._spec = spec
         self._options = options
         self._work = work
         self.edge_readers = [
-            EdgeReader(name, edges, base, spec.ends(edges), self.like, options) for name, edges in spec.edges.items()
+            EdgeReader(name, edges, base, spec.ends(edges), self.like, options, work.group)
+            for name, edges in spec.edges.items()
         ]
 
         node_specs = dict(spec.node_types())
@@ -40,7 +47,7 @@ class Inputs:
         pointed_at = {end for reader in self.edge_readers for end in reader.ends}
         pointed_at |= {number[target] for nodes in node_specs.values() for target in nodes.links.values()}
         self.node_readers = [
-            NodeReader(name, nodes, base, self.like, options, number[name] in pointed_at)
+            NodeReader(name, nodes, base, self.like, options, number[name] in pointed_at, work.group)
             for name, nodes in node_specs.items()
         ]
 
@@ -61,6 +68,18 @@ class Inputs:
         """The reader of each node type, and then of each edge table."""
         return [*self.node_readers, *self.edge_readers]
 
+    def version(self, converted: Collection[str]) -> list[Any] | None:
+        """JSON that changes whenever the input does, or None. `converted` are the files that each run makes anew."""
+        files = [file for reader in self.table_readers for table in reader.tables for file in table.files]
+        others = [path for reader in self.table_readers for path in reader.array_files]
+        others += filter(None, [self._options.assignment])
+        versions = versions_of([*(file.path for file in files), *others], converted)
+        if versions is None:
+            return None
+        shapes = [(file.names, file.rows) for file in files]  # a Delta table's log changes them
+        earlier = self.like.manifest.fingerprint if self.like.manifest else None
+        return [self._spec.model_dump_json(), versions, shapes, earlier]
+
     def read_clock(self) -> TimeReader | None:
         """Read the time columns, and choose their clock. None if there are none."""
         columns = [(table, reader.time) for reader in self.table_readers if reader.time for table in reader.tables]
@@ -76,11 +95,10 @@ class Inputs:
     def read_nodes(self, time_reader: TimeReader | None) -> list[NodeSet]:
         """Each type's nodes. Types with a table go first, since their keys may name the nodes of the others."""
         work = self._work
-        listed = sum(reader.about_rows for reader in self.node_readers)
-        work.require_memory(listed)
-        work.watcher.stage("Reading nodes", listed)
+        work.require_memory(sum(table.about_own_rows for reader in self.node_readers for table in reader.tables))
+        work.watcher.stage("Reading nodes", sum(reader.about_rows for reader in self.node_readers))
         by_type = {
-            index: reader.read_table(time_reader, work, work.scratch / f"nodes-{index}")
+            index: reader.read_table(time_reader, work, f"nodes-{index}")
             for index, reader in enumerate(self.node_readers)
             if reader.table
         }
@@ -96,19 +114,45 @@ class Inputs:
         """The rows of each of `edge_sets`."""
         work = self._work
         work.watcher.stage("Reading edges", sum(reader.about_rows for reader in self.edge_sets))
+
+        def finder(node_type: int) -> IdFinder:
+            return self.node_readers[node_type].finder(nodes[node_type])
+
         tables = []
         for index, edge_reader in enumerate(self.edge_readers):
-            tables.append(edge_reader.read(nodes, time_reader, work, work.scratch / f"edges-{index}"))
+            tables.append(edge_reader.read(nodes, finder, time_reader, work, f"edges-{index}"))
         for index, link_reader in enumerate(self.link_readers):
-            tables.append(link_reader.read(nodes, work, work.scratch / f"links-{index}"))
+            tables.append(link_reader.read(nodes, finder, work, f"links-{index}"))
         return tables
 
+    def read_graphs(self, nodes: list[NodeSet], tables: list[EdgeRows]) -> np.ndarray | None:
+        """With many small graphs: for each of this worker's nodes but the graphs themselves, the row of its graph."""
+        if not self.has_graphs:
+            return None
+        *members, graphs = nodes
+        finder = self.node_readers[-1].finder(graphs)
+        graph_of = np.concatenate([small_graphs.graph_rows(node_set, graphs, finder) for node_set in members])
+        for reader, table in zip(self.edge_sets, tables, strict=True):
+            small_graphs.require_inner_edges(graph_of, node_keys(members), table, reader.place)
+        return graph_of
+
+    def drop_finders(self) -> None:
+        """Free the memory that finding nodes by their IDs takes."""
+        for reader in self.node_readers:
+            reader.drop_finder()
+
+    def agree_on_remarks(self) -> None:
+        """Give every worker what all have found in reading the tables."""
+        for reader in self.table_readers:
+            for table in reader.tables:
+                table.agree()
+
     def require_disk(self, nodes: list[NodeSet], folder: Path) -> None:
-        """Refuse a graph that will not fit. Sizes are those of the arrays in docs/format.md and the scratch files."""
+        """Refuse a share that will not fit. Sizes are those of the arrays in docs/format.md and the scratch files."""
         dtype = self._options.feature_dtype
         value = np.dtype(dtype).itemsize
         time = 8 if any(reader.time for reader in self.table_readers) else 0
-        out = sum(len(node_set) * (48 + time + node_set.row_bytes(dtype)) for node_set in nodes)
+        out = sum(node_set.rows.total * (48 + time + node_set.row_bytes(dtype)) for node_set in nodes)
         scratch = 0
         for reader in self.edge_sets:
             index = index_dtype(reader.about_rows).itemsize
@@ -120,17 +164,20 @@ class Inputs:
             copies = 2 if reader.spec.undirected or reader.spec.reverse else 1
             out += reader.about_rows * copies * stored_row
             scratch += reader.about_rows * scratch_row
-        self._work.require_disk(folder, out, scratch)
+        group = self._work.group
+        parts = self._options.parts
+        self._work.require_disk(folder, out * len(group.parts_of(parts, group.rank)) // parts, scratch // group.size)
 
     def _read_mentioned(self, node_type: int, others: list[NodeSet]) -> NodeSet:
         """The nodes of a type that has no table. The small graphs are named by the `others`, and the rest by edges."""
         reader = self.node_readers[node_type]
+        stage = f"nodes-{node_type}"
         if self.has_graphs and reader is self.node_readers[-1]:
             is_text = any(other.is_text for other in self.node_readers)
-            return reader.read_mentions([node_set.graph_ids for node_set in others], is_text, self._work)
+            return reader.read_mentions([node_set.graph_ids for node_set in others], is_text, self._work, stage)
         mentions = chain.from_iterable(edges.end_ids(node_type) for edges in self.edge_sets)
         is_text = any(edges.is_text for edges in self.edge_sets if node_type in edges.ends)
-        return reader.read_mentions(mentions, is_text, self._work)
+        return reader.read_mentions(mentions, is_text, self._work, stage)
 
     def _refuse_unused_time_columns(self, graph_columns: list[str], clock: Clock) -> None:
         """Any column of times is suspect in a table of events, or under --time. Elsewhere, birthdays are common."""
@@ -170,7 +217,7 @@ class Inputs:
 
     def _check_nodes(self, nodes: list[NodeSet]) -> None:
         options = self._options
-        count = sum(map(len, nodes))
+        count = sum(node_set.rows.total for node_set in nodes)
         if options.parts > count:
             remedy = f"Ask for at most {count:,}." if count else "Check the input files."
             raise InputError(f"--parts is {options.parts}, but the graph has only {count:,} nodes. {remedy}")

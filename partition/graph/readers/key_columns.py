@@ -14,7 +14,7 @@ from graphshard.partition.tables import ids
 from graphshard.partition.tables.table import Chunk
 from graphshard.partition.values.cells import filled, mask
 
-Keys = tuple[np.ndarray, pa.Array]  # rows of the table, and their keys
+Keys = tuple[np.ndarray, pa.Array]  # positions among a worker's rows of the table, and their keys
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,18 @@ class _Piece:
     schema: pa.Schema
 
 
+@dataclass
 class KeyColumns:
-    def __init__(self, names: list[str], path: Path) -> None:
-        self._path = path
-        self._rows = 0
-        self._given: dict[str, list[_Piece]] = {name: [] for name in names}
-        self._doubtful: dict[str, list[_Piece]] = {name: [] for name in names}
+    """The foreign keys of a worker's own rows, by column."""
+
+    _path: Path
+    _given: dict[str, list[_Piece]]
+    _doubtful: dict[str, list[_Piece]]
+    _rows: int = 0
+
+    @classmethod
+    def empty(cls, names: list[str], path: Path) -> "KeyColumns":
+        return cls(path, {name: [] for name in names}, {name: [] for name in names})
 
     def add(self, chunk: Chunk) -> None:
         """Store the keys of the table's next chunk."""

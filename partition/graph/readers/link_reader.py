@@ -1,6 +1,7 @@
 """Foreign keys as edges: from each row of a node table to the node that one of its columns names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.common.arrays import ArrayWriter
-from graphshard.common.columns import is_text
 from graphshard.errors import InputError
 from graphshard.partition.config.spec import EdgeSpec, link_name
-from graphshard.partition.graph.edges import EdgeRows, spill
+from graphshard.partition.graph.edges import EdgeRows
+from graphshard.partition.graph.ids.finder import IdFinder, answering
 from graphshard.partition.graph.nodes import NodeSet, key_starts
+from graphshard.partition.graph.readers.edge_reader import Finders
 from graphshard.partition.graph.readers.key_columns import Keys
 from graphshard.partition.graph.readers.node_reader import NodeReader
-from graphshard.partition.store.id_index import IdIndex
 from graphshard.partition.store.manifest import Split, index_dtype
 from graphshard.partition.tables import ids
+from graphshard.partition.tables.table import place_among
 from graphshard.partition.work import Work
+from graphshard.partition.workers.ranges import Ranges
 
 _NO_KEY = -2
 _DANGLING = -1
@@ -27,7 +30,7 @@ _TELLING_KEYS = 20
 
 
 class LinkReader:
-    """Turns one entry of `links` into edges, once its node table has been read."""
+    """Turns one entry of `links` into edges, once its node table has been read. Reading it is an exchange."""
 
     def __init__(self, source: NodeReader, column: str, ends: tuple[int, int], is_target: bool) -> None:
         """Only with `is_target` are the edges split, and so learned by link prediction."""
@@ -42,109 +45,106 @@ class LinkReader:
         self._table = source.table
         self._column = column
         self._source_keys = np.zeros(0, np.int64)
-        self._first_key = 0
+        self._first_own_key = 0
 
-    def place(self, row: int) -> str:
-        """The file and line of an edge. It reads the files again, so use it only for errors."""
-        return self._place_of(int(self._source_keys[row]) - self._first_key)
+    def place(self, position: int) -> str:
+        """The file and line of one of this worker's edges. It reads them again, so use it only for errors."""
+        return self._place_of(int(self._source_keys[position]) - self._first_own_key)
 
     def end_ids(self, node_type: int) -> Iterator[pa.Array]:
-        """Yield every ID of this node type that the column names."""
+        """Yield every ID of this node type that the column names in this worker's rows."""
         if node_type == self.ends[1]:
             for _, keys in self._source.keys.given(self._column):
                 yield keys
 
-    def read(self, nodes: list[NodeSet], work: Work, folder: Path) -> EdgeRows:
-        """The edges, in scratch files in the new `folder`."""
-        source_type, target_type = self.ends
-        target_row = self._look_up(len(nodes[source_type]), nodes[target_type], work)
-        rows = np.flatnonzero(target_row >= 0)
-        starts = key_starts(nodes)
-        self._first_key = int(starts[source_type])
+    def read(self, nodes: list[NodeSet], finders: Finders, work: Work, stage: str) -> EdgeRows:
+        """The edges from this worker's nodes, from this run or from the finished `stage` of an earlier one."""
+        source_type = self.ends[0]
+        self._first_own_key = int(key_starts(nodes)[source_type]) + nodes[source_type].rows.first
+        edges = work.stages.run(stage, partial(self._read, nodes, finders, work))
+        self._source_keys = edges.pairs[:, 0]
+        return edges
 
-        folder.mkdir()
+    def _read(self, nodes: list[NodeSet], finders: Finders, work: Work, folder: Path) -> EdgeRows:
+        source_type, target_type = self.ends
+        sources = nodes[source_type].rows
+        target_row = self._look_up(sources, nodes[target_type], finders(target_type), work)
+        starts = key_starts(nodes)
         writer = ArrayWriter(folder / "pairs.npy", index_dtype(starts[-1]), (2,))
-        writer.append(np.column_stack([rows + self._first_key, target_row[rows] + starts[target_type]]))
-        pairs = writer.finish()
-        self._source_keys = pairs[:, 0]
+        for piece in sources.slices():
+            linked = piece.start + np.flatnonzero(target_row[piece] >= 0)
+            target_keys = target_row[linked].astype(np.int64) + starts[target_type]
+            writer.append(np.column_stack([linked + self._first_own_key, target_keys]))
+
         split = Split.TRAIN if self.is_splittable else Split.NONE
         return EdgeRows(
             name=self.name,
             spec=self.spec,
             ends=self.ends,
+            rows=Ranges.of(work.group, writer.rows),
             relations=[self.name],
-            pairs=pairs,
-            relation=spill([np.zeros(len(rows), np.uint16)], folder / "relation.npy", np.uint16),
-            split=spill([np.full(len(rows), split, np.uint8)], folder / "split.npy", np.uint8),
+            pairs=writer.finish(),
+            relation=np.zeros(writer.rows, np.uint16),
+            split=np.full(writer.rows, split, np.uint8),
             is_splittable=self.is_splittable,
             is_link=True,
-            dangling=np.flatnonzero(target_row == _DANGLING) + self._first_key,
+            dangling=np.flatnonzero(target_row == _DANGLING) + self._first_own_key,
         )
 
-    def _place_of(self, table_row: int) -> str:
-        return self._table.place(table_row, self._column)
+    def _place_of(self, position: int) -> str:
+        return place_among(self._table.own_chunks([self._column]), position)
 
-    def _look_up(self, row_count: int, targets: NodeSet, work: Work) -> np.ndarray:
-        """For each row of the table: the row of `targets` that its key names, `_NO_KEY` or `_DANGLING`."""
-        target_row = np.full(row_count, _NO_KEY, np.int32)
-        group_size = targets.index.cheap_lookup_size
-        lost: list[Keys] = []
-        for rows, keys in _grouped(self._source.keys.given(self._column), group_size):
-            found = targets.index.rows_of(keys)
-            target_row[rows] = found
-            if (found < 0).any():
-                lost.append((rows[found < 0], keys.filter(found < 0)))
-        if is_text(targets.index.ids):
-            for rows, keys in _grouped(self._source.keys.doubtful(self._column), group_size):
-                found = targets.index.rows_of(keys)
-                target_row[rows[found >= 0]] = found[found >= 0]
-        work.advance(row_count)
+    def _look_up(self, sources: Ranges, targets: NodeSet, finder: IdFinder, work: Work) -> np.ndarray:
+        """For each own row of the table: the row of `targets` that its key names, `_NO_KEY` or `_DANGLING`."""
+        target_row = np.full(sources.own_count, _NO_KEY, np.int32)
+        lost: list[pa.Array] = []
+        with answering(finder) as requests:
+            for rows, keys in self._source.keys.given(self._column):
+                found = finder.rows_of(keys, requests)
+                target_row[rows] = found
+                if (found < 0).any():
+                    lost.append(keys.filter(found < 0))
+            if targets.ids.is_text:
+                for rows, keys in self._source.keys.doubtful(self._column):
+                    found = finder.rows_of(keys, requests)
+                    target_row[rows[found >= 0]] = found[found >= 0]
+        work.advance(sources.own_count)
 
-        empty = int(np.count_nonzero(target_row == _NO_KEY))
-        if lost:
-            work.remarks.append(self._review_dangling(_joined(lost), row_count - empty, targets))
+        empty = sources.count(target_row == _NO_KEY)
+        if work.group.any(bool(lost)):
+            dangling = (np.flatnonzero(target_row == _DANGLING), ids.concatenate(lost, work.group))
+            work.remarks.append(self._review_dangling(dangling, sources.total - empty, targets))
         if empty:
             work.remarks.append(f"{self._table.name}: {empty:,} row(s) have no {self._column!r}, and so no such edge.")
         return target_row
 
-    def _review_dangling(self, lost: Keys, given: int, targets: NodeSet) -> str:
+    def _review_dangling(self, dangling: Keys, given: int, targets: NodeSet) -> str:
         """A remark on the keys that point at nothing. Raises if they seem to be miswritten, and not stale."""
-        rows, keys = lost
-        near = IdIndex(_plain_spelling(targets.index.ids)).rows_of(_plain_spelling(keys))
-        if (near >= 0).any():
-            first = int(np.argmax(near >= 0))
+        rows, keys = dangling
+        lost = Ranges.of(targets.rows.group, len(rows))
+
+        def describe(index: int) -> tuple[str, int | str]:
+            return self._place_of(int(rows[index])), keys[index].as_py()
+
+        near = IdFinder(_plain_spelling(targets.ids.own), targets.rows).rows_of_all(_plain_spelling(keys))
+        first = lost.first_where(near >= 0)
+        if first is not None:
+            place, key = lost.about(first, describe)
+            meant = targets.ids.at(lost.about(first, lambda index: int(near[index])))
             raise InputError(
-                f"{self._place_of(int(rows[first]))}: {self._column} is {keys[first].as_py()!a}, and {targets.origin} "
-                f"has {targets.index.ids[int(near[first])].as_py()!a} ({np.count_nonzero(near >= 0):,} such key(s) in "
-                "all). IDs must match exactly. If they are the same, write them alike; if not, leave the key empty."
+                f"{place}: {self._column} is {key!a}, and {targets.origin} has {meant!a} ({lost.count(near >= 0):,} "
+                "such key(s) in all). IDs must match exactly. If they are the same, write them alike; if not, leave "
+                "the key empty."
             )
-        count = f"{len(rows):,} of {given:,} keys in column {self._column!r} point at no {targets.name}"
-        example = f"The first is {keys[0].as_py()!r}, at {self._place_of(int(rows[0]))}."
-        if len(rows) >= _TELLING_KEYS and len(rows) > _MOST_DANGLING * given:
+        place, key = lost.about(0, describe)
+        count = f"{lost.total:,} of {given:,} keys in column {self._column!r} point at no {targets.name}"
+        example = f"The first is {key!r}, at {place}."
+        if lost.total >= _TELLING_KEYS and lost.total > _MOST_DANGLING * given:
             raise InputError(
                 f"{count}. {example} Check that `links` and `id` name the right columns. If those rows are really "
                 "gone, leave the keys empty, or drop the link."
             )
         return f"{count}, and give no edge. {example}"
-
-
-def _grouped(pieces: Iterable[Keys], size: int) -> Iterator[Keys]:
-    """`pieces`, joined until each has over `size` keys, which makes a lookup cheap."""
-    group: list[Keys] = []
-    count = 0
-    for piece in pieces:
-        group.append(piece)
-        count += len(piece[0])
-        if count > size:
-            yield _joined(group)
-            group = []
-            count = 0
-    if group:
-        yield _joined(group)
-
-
-def _joined(pieces: list[Keys]) -> Keys:
-    return np.concatenate([rows for rows, _ in pieces]), ids.concatenate([keys for _, keys in pieces])
 
 
 def _plain_spelling(column: pa.Array) -> pa.Array:

@@ -1,42 +1,49 @@
-"""Reads each node type's IDs, labels, times and split into memory, and opens its features."""
+"""Reads each node type's IDs, labels, times and split into scratch files, and opens its features."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphshard.common.arrays import ArrayWriter
 from graphshard.errors import InputError
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.config.spec import NodeSpec
 from graphshard.partition.encode.table_encoding import TableEncoding
-from graphshard.partition.graph.clock import RowTimes, TimeReader
+from graphshard.partition.graph.clock import TimeReader
+from graphshard.partition.graph.ids import review
+from graphshard.partition.graph.ids.distinct import sorted_ids
+from graphshard.partition.graph.ids.finder import IdFinder
+from graphshard.partition.graph.ids.node_ids import NodeIds
 from graphshard.partition.graph.like import Like
 from graphshard.partition.graph.nodes import NodeSet
 from graphshard.partition.graph.readers.key_columns import KeyColumns
-from graphshard.partition.graph.readers.time_columns import choose_time_column
-from graphshard.partition.store.id_index import IdIndex
+from graphshard.partition.graph.readers.time_columns import TimeSpill, choose_time_column
 from graphshard.partition.store.manifest import Split
 from graphshard.partition.tables import ids
-from graphshard.partition.tables.matrices import is_matrix_file, load_matrix
-from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, open_features
-from graphshard.partition.tables.table import Chunk, Table
+from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix
+from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, matrix_files, open_features
+from graphshard.partition.tables.table import Chunk, Notes, Table, place_among
 from graphshard.partition.targets.label_column import LabelColumn
 from graphshard.partition.targets.labels import LabelRows, labels_from_matrix, reviewed
 from graphshard.partition.targets.splits import split_column
 from graphshard.partition.work import Work
+from graphshard.partition.workers.group import Group
+from graphshard.partition.workers.ranges import Ranges
 
 _TEXT = pa.large_string()
 
 
 class NodeReader:
-    """One node type's table, or its IDs in the edges if it has none."""
+    """One node type's table, or its IDs in the edges if it has none. Opening and reading it are exchanges."""
 
     keys: KeyColumns  # the table's foreign keys, once it has been read
 
     def __init__(
-        self, name: str, spec: NodeSpec, base: Path, like: Like, options: AllOptions, is_pointed_at: bool
+        self, name: str, spec: NodeSpec, base: Path, like: Like, options: AllOptions, is_pointed_at: bool, group: Group
     ) -> None:
         """A table needs no ID column if it has `links`, and `is_pointed_at` by no edge or key."""
         self.name = name
@@ -44,11 +51,12 @@ class NodeReader:
         self._base = base
         self._earlier = like.node_type(name, bool(spec.encode))
         self._missing_label = options.missing_label_of(spec)
-        self.table, self._id_columns = _open_table(spec, base, is_pointed_at)
+        self.table, self._id_columns = _open_table(spec, base, is_pointed_at, group)
         self.tables = [self.table] if self.table else []
         self.about_rows = self.table.about_rows if self.table else 0
         self.is_text = bool(self.table and self.table.is_text)
         self.time = choose_time_column(self.tables, spec, options.time)
+        self._finder: IdFinder | None = None
         self._split_column = spec.split or self._if_present("split")
 
         self._label_file = None
@@ -57,7 +65,7 @@ class NodeReader:
         if isinstance(label, str) and is_matrix_file(label):
             self._label_file = base / label
         elif label:
-            self._label = LabelColumn(label, self._missing_label)
+            self._label = LabelColumn(label, self._missing_label, group)
 
         named = [spec.split, spec.id, spec.graph, spec.columns, spec.encode, spec.links, self.time, self._label]
         if not self.table and (any(named) or feature_columns(spec.features)):
@@ -78,120 +86,158 @@ class NodeReader:
         label = [self._label.name] if self._label else []
         return TableEncoding(self.name, self.tables, self.spec.encode, reserved, label, self._earlier.encoders)
 
-    def read_table(self, time_reader: TimeReader | None, work: Work, folder: Path) -> NodeSet:
-        """The nodes of the type's table. Feature columns and foreign keys go to scratch files in the new `folder`."""
+    @property
+    def array_files(self) -> list[Path]:
+        """The .npy and .npz files of its features and labels."""
+        return [*matrix_files(self._base, self.spec.features), *filter(None, [self._label_file])]
+
+    def read_table(self, time_reader: TimeReader | None, work: Work, stage: str) -> NodeSet:
+        """This worker's nodes of the type's table, from this run or from the finished `stage` of an earlier one."""
         assert self.table is not None
-        folder.mkdir()
-        self.keys = KeyColumns(list(self.spec.links), folder / "keys.arrow")
-        features = ColumnSpill(folder / "features.npy", feature_columns(self.spec.features), self.table.name)
+        nodes, self.keys, notes = work.stages.run(stage, partial(self._read_table, time_reader, work))
+        self.table.add_notes(notes)
+        work.tables.append(self.table)
+        nodes.features = self._file_features(nodes) or nodes.features
+        return nodes
+
+    def read_mentions(self, mentions: Iterable[pa.Array], is_text: bool, work: Work, stage: str) -> NodeSet:
+        """The nodes of a type with no table: the distinct IDs in `mentions`. `is_text` if any are from text files."""
+        nodes = work.stages.run(stage, partial(self._read_mentions, mentions, is_text, work))
+        nodes.features = self._file_features(nodes)
+        return nodes
+
+    def finder(self, nodes: NodeSet) -> IdFinder:
+        """What finds the rows of `nodes`, which this reader has read. It is kept until `drop_finder`."""
+        self._finder = self._finder or IdFinder(nodes.ids.own, nodes.rows)
+        return self._finder
+
+    def drop_finder(self) -> None:
+        self._finder = None
+
+    def _read_table(
+        self, time_reader: TimeReader | None, work: Work, folder: Path
+    ) -> tuple[NodeSet, KeyColumns, Notes]:
+        table = self.table
+        assert table is not None
+        keys = KeyColumns.empty(list(self.spec.links), folder / "keys.arrow")
+        features = ColumnSpill(folder / "features.npy", feature_columns(self.spec.features), [table])
+        split = ArrayWriter(folder / "split.npy", np.uint8)
+        times = TimeSpill(folder)
         id_chunks = []
         graph_chunks = []
-        split_chunks = [np.zeros(0, np.uint8)]
-        time_chunks = [RowTimes(np.zeros(0, np.int64), np.zeros(0, np.int64))]
-        rows = 0
-        for chunk in self.table.chunks(self.used_columns):
-            id_chunks.append(self._ids_of(chunk, rows))
-            if self._split_column:
-                split_chunks.append(split_column(chunk, self._split_column))
+        for chunk in table.own_chunks(self.used_columns):
+            if self._id_columns:
+                id_chunks.append(self._ids_of(chunk))
+            split.append(split_column(chunk, self._split_column) if self._split_column else np.zeros(len(chunk)))
             if self._label:
                 self._label.add(chunk)
             if self.time and time_reader:
-                time_chunks.append(time_reader.read(chunk, self.time))
+                times.add(time_reader.read(chunk, self.time))
             if self.spec.graph:
                 graph_chunks.append(ids.id_column(chunk, self.spec.graph))
-            self.keys.add(chunk)
+            keys.add(chunk)
             features.add(chunk)
-            rows += len(chunk)
             work.advance(len(chunk))
-        work.tables.append(self.table)
-        work.remarks += features.remarks.values()
+        table.agree()
 
-        split = np.concatenate(split_chunks) if self._split_column else np.zeros(rows, np.uint8)
-        nodes = NodeSet(self.name, self.table.name, self._index(ids.concatenate(id_chunks), work), split)
-        nodes.features = features.finish()
+        rows = Ranges.of(work.group, split.rows)
+        if not self._id_columns:
+            id_chunks = [pa.array(rows.numbers(piece)) for piece in rows.slices()]
+        matrix = features.finish(rows)
+        work.remarks += features.remarks.values()
+        nodes = NodeSet(self.name, table.name, self._checked_ids(id_chunks, work, folder), split.finish())
+        nodes.features = matrix
         if isinstance(self.spec.id, str) and self.spec.id != "id":
             nodes.id_column = self.spec.id
         if self.spec.graph:
-            nodes.graph_ids = ids.concatenate(graph_chunks)
+            nodes.graph_ids = ids.concatenate(graph_chunks, work.group)
         if self.time:
-            own = np.concatenate([times.own for times in time_chunks])
-            known = np.concatenate([times.known for times in time_chunks])
-            nodes.times = RowTimes(own, known)
+            nodes.times = times.finish(work.group)
             nodes.time_column = self.time
-        return self._completed(nodes, work)
+        self._complete(nodes, work)
+        table.agree()
+        return nodes, keys, table.notes()
 
-    def read_mentions(self, mentions: Iterable[pa.Array], is_text: bool, work: Work) -> NodeSet:
-        """The nodes of a type with no table: the distinct IDs in `mentions`. `is_text` if any are from text files."""
-        distinct = ids.sorted_distinct(mentions, work.require_memory)
-        whole = ids.written_as_floats(distinct) if is_text else None
+    def _read_mentions(self, mentions: Iterable[pa.Array], is_text: bool, work: Work, folder: Path) -> NodeSet:
+        distinct = sorted_ids(mentions, work.group, work.require_memory)
+        whole = review.as_integers(distinct, work.group) if is_text else None
         if whole is not None:
-            distinct = ids.sorted_distinct([whole])
+            distinct = sorted_ids([whole], work.group)
             work.remarks.append(ids.FLOAT_IDS.format(self.name))
-        split = np.zeros(len(distinct), np.uint8)
-        nodes = NodeSet(self.name, "the edges, in sorted order", IdIndex(distinct), split, has_table=False)
-        return self._completed(nodes, work)
+        node_ids = NodeIds.spilled([distinct], work.group, folder / "ids")
+        nodes = NodeSet(self.name, "the edges, in sorted order", node_ids, np.zeros(len(distinct), np.uint8))
+        nodes.has_table = False
+        self._complete(nodes, work)
+        return nodes
 
     def _if_present(self, column: str) -> str | None:
         return column if self.table and self.table.has(column) else None
 
-    def _place(self, row: int) -> str:
-        return self.table.place(row, self.used_columns[0]) if self.table else "The edges"
+    def _place(self, position: int) -> str:
+        """The file and line of one of this worker's nodes. It reads them again, so use it only for messages."""
+        return place_among(self.table.own_chunks(self.used_columns[:1]), position) if self.table else "The edges"
 
-    def _ids_of(self, chunk: Chunk, first_row: int) -> pa.Array:
-        """The chunk's IDs: one column, several joined by `|`, or with none the rows' numbers."""
+    def _ids_of(self, chunk: Chunk) -> pa.Array:
+        """The chunk's IDs: one column, or several joined by `|`."""
         columns = [ids.id_column(chunk, name) for name in self._id_columns]
-        if not columns:
-            return pa.array(np.arange(first_row, first_row + len(chunk)))
         if len(columns) == 1:
             return columns[0]
         escaped = [pc.replace_substring_regex(column.cast(_TEXT), r"[\\|]", r"\\\0") for column in columns]
         return pc.binary_join_element_wise(*escaped, pa.scalar("|", _TEXT))
 
-    def _index(self, own_ids: pa.Array, work: Work) -> IdIndex:
-        """The index of the table's IDs. Raises if one is listed twice."""
-        whole = ids.written_as_floats(own_ids) if self.is_text else None
-        # A table that lists both 2 and 2.0 means two nodes.
-        if whole is not None and len(whole.unique()) == len(own_ids.unique()):
-            own_ids = whole
-            work.remarks.append(ids.FLOAT_IDS.format(self.name))
-        if ids.ends_in_total(own_ids):
+    def _checked_ids(self, columns: list[pa.Array], work: Work, folder: Path) -> NodeIds:
+        """The table's IDs, in scratch files. Raises if one is listed twice."""
+        node_ids = NodeIds.spilled(columns, work.group, folder / "ids")
+        rows = node_ids.rows
+        finder = IdFinder(node_ids.own, rows)
+        whole = review.as_integers(node_ids.own, work.group) if self.is_text else None
+        if whole is not None:
+            of_whole = IdFinder(whole, rows)
+            if of_whole.distinct == finder.distinct:  # a table that lists both 2 and 2.0 means two nodes
+                node_ids = NodeIds.spilled([whole], work.group, folder / "whole-ids")
+                finder = of_whole
+                work.remarks.append(ids.FLOAT_IDS.format(self.name))
+        if review.ends_in_total(node_ids):
+            last = rows.total - 1
             raise InputError(
-                f"{self._place(len(own_ids) - 1)}: ID {own_ids[-1].as_py()!r} comes last and after integers, so the "
+                f"{rows.about(last, self._place)}: ID {node_ids.at(last)!r} comes last and after integers, so the "
                 "row looks like a total. If it is one, drop it. If it is a node, move it up."
             )
-        index = IdIndex(own_ids)
-        repeat = index.first_repeat()
-        if repeat:
-            first, second = repeat
+        if finder.first_repeat:
+            first, second = finder.first_repeat
             raise InputError(
-                f"{self._place(second)}: ID {own_ids[first].as_py()!r} is already at {self._place(first)}. "
-                "List each node once."
+                f"{rows.about(second, self._place)}: ID {node_ids.at(first)!r} is already at "
+                f"{rows.about(first, self._place)}. List each node once."
             )
-        return index
+        self._finder = finder
+        return node_ids
 
-    def _completed(self, nodes: NodeSet, work: Work) -> NodeSet:
-        """`nodes` with their labels and their file of features."""
-        work.remarks += self._remarks_on_ids(nodes.index)
-        nodes.features = open_features(self._base, self.spec.features) or nodes.features
-        if nodes.features:
-            nodes.features.require_rows(len(nodes), f"nodes in {nodes.origin}")
+    def _complete(self, nodes: NodeSet, work: Work) -> None:
+        """Give `nodes` their labels, once their IDs and their file of features have been checked."""
+        work.remarks += self._remarks_on_ids(nodes)
+        self._file_features(nodes)
         labels = self._read_labels(nodes, work)
         if labels:
             nodes.labels = self._earlier.renumbered(labels, self.spec.label_kind)
             work.remarks += [f"Labels in {self._label_file or nodes.origin}: {text}" for text in nodes.labels.remarks]
         if self._label or self._label_file:
             self._require_labels(nodes)
-        return nodes
 
-    def _remarks_on_ids(self, index: IdIndex) -> list[str]:
+    def _file_features(self, nodes: NodeSet) -> Matrix | None:
+        matrix = open_features(self._base, self.spec.features)
+        return matrix.own_rows(nodes.rows, f"nodes in {nodes.origin}") if matrix else None
+
+    def _remarks_on_ids(self, nodes: NodeSet) -> list[str]:
+        if not nodes.ids.is_text:
+            return []
         remarks = []
-        stray = index.stray()
+        stray = review.stray_row(nodes.ids)
         if stray is not None:
             remarks.append(
-                f"{self._place(stray)}: ID {index.ids[stray].as_py()!r} is unlike the others, and is kept as a node, "
-                "with all IDs as text. If it is a total or a note, drop it."
+                f"{nodes.rows.about(stray, self._place)}: ID {nodes.ids.at(stray)!r} is unlike the others, and is kept "
+                "as a node, with all IDs as text. If it is a total or a note, drop it."
             )
-        twin = index.twin()
+        twin = review.twin(nodes.ids, self.finder(nodes))
         if twin is not None:
             remarks.append(
                 f"{self.table.name if self.table else 'The edges'}: {twin!r} and {twin[:-2]!r} are kept as two nodes, "
@@ -208,35 +254,36 @@ class NodeReader:
         if not self._label_file:
             return None
         values = load_matrix(self._label_file)
-        if values.shape[:1] != (len(nodes),):
+        count = nodes.rows.total
+        if values.shape[:1] != (count,):
             raise InputError(
-                f"{self._label_file} has shape {values.shape}, but there are {len(nodes):,} nodes in {nodes.origin}."
+                f"{self._label_file} has shape {values.shape}, but there are {count:,} nodes in {nodes.origin}."
             )
-
-        def reserve(size: int) -> None:
-            work.require_memory(len(nodes), size)
-
-        return labels_from_matrix(values, str(self._label_file), kind, reserve, self._missing_label, is_in_split)
+        reserve = partial(work.require_memory, len(nodes))
+        origin = str(self._label_file)
+        return labels_from_matrix(values, nodes.rows, origin, kind, reserve, self._missing_label, is_in_split)
 
     def _require_labels(self, nodes: NodeSet) -> None:
         unlabelled = nodes.split != Split.NONE
         if nodes.labels:
             unlabelled &= ~nodes.labels.known
-        if unlabelled.any():
-            row = int(unlabelled.argmax())
-            raise InputError(
-                f"{self._place(row)}: {self.name} {nodes.index.ids[row].as_py()!r} is in the "
+        count = nodes.rows.count(unlabelled)
+        nodes.rows.refuse(
+            unlabelled,
+            lambda row: (
+                f"{self._place(row)}: {self.name} {nodes.ids.own[row].as_py()!r} is in the "
                 f"{Split(nodes.split[row]).name.lower()} split, but its label is empty or NaN "
-                f"({unlabelled.sum():,} in all). Label it, or leave its split empty."
-            )
+                f"({count:,} in all). Label it, or leave its split empty."
+            ),
+        )
 
 
-def _open_table(spec: NodeSpec, base: Path, is_pointed_at: bool) -> tuple[Table | None, list[str]]:
+def _open_table(spec: NodeSpec, base: Path, is_pointed_at: bool, group: Group) -> tuple[Table | None, list[str]]:
     """The type's table, and the columns that make its IDs."""
     id_columns = spec.id if isinstance(spec.id, list) else [spec.id or "id"]
     if spec.file is None:
         return None, id_columns
     if spec.id or is_pointed_at or not spec.links:
-        return Table(base, spec.file, id_columns, spec.columns, spec), id_columns
-    table = Table(base, spec.file, list(spec.links), spec.columns, spec)
+        return Table(base, spec.file, id_columns, spec.columns, spec, group), id_columns
+    table = Table(base, spec.file, list(spec.links), spec.columns, spec, group)
     return table, id_columns if table.has("id") else []

@@ -1,24 +1,50 @@
-"""Chooses each table's time column, and makes sure that none is passed over."""
+"""Chooses each table's time column, makes sure that none is passed over, and keeps the times that are read."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from graphshard.common.arrays import ArrayWriter
 from graphshard.common.columns import is_text
 from graphshard.errors import InputError
 from graphshard.partition.config.spec import NO_TIME, TableSpec
+from graphshard.partition.graph.clock import RowTimes
 from graphshard.partition.store.manifest import UNIT_DECIMALS, Clock
 from graphshard.partition.tables.table import Chunk, Table
 from graphshard.partition.values.cells import is_numeric, read_numbers
 from graphshard.partition.values.dates import is_temporal
 from graphshard.partition.values.seed_times import unix_unit
 from graphshard.partition.values.times import kinds_of
+from graphshard.partition.workers.group import Group
 
 _SAMPLED_ROWS = 200
 _MOST = 0.9  # of the filled cells
 _TIME_WORDS = {"t", "ts", "time", "timestamp", "date", "datetime", "day", "at", "when", "created"}
 _OWN_TIME_WORDS = {*_TIME_WORDS, "on", "event", "creation", "utc"}
+
+
+class TimeSpill:
+    """Collects the times of a worker's rows in scratch files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._own = ArrayWriter(folder / "own-time.npy", np.int64)
+        self._known = ArrayWriter(folder / "known-time.npy", np.int64)
+        self._differ = False
+
+    def add(self, times: RowTimes) -> None:
+        self._own.append(times.own)
+        self._known.append(times.known)
+        self._differ |= times.known is not times.own
+
+    def finish(self, group: Group) -> RowTimes:
+        """The two times are one array unless they differ on some worker. An exchange."""
+        own = self._own.finish()
+        if group.any(self._differ):
+            return RowTimes(own, self._known.finish())
+        self._known.path.unlink()
+        return RowTimes(own, own)
 
 
 def flag_columns(tables: list[Table], flag: str) -> list[str]:

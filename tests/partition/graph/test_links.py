@@ -104,8 +104,8 @@ def test_a_table_with_a_composite_key_or_none_has_links(tmp_path, key, expected)
 
 def test_a_table_is_parsed_once_for_all_its_keys(tmp_path, monkeypatch):
     passes = []
-    chunks = Table.chunks
-    monkeypatch.setattr(Table, "chunks", lambda self, names: passes.append(names) or chunks(self, names))
+    chunks = Table._chunks
+    monkeypatch.setattr(Table, "_chunks", lambda self, names, own: passes.append(names) or chunks(self, names, own))
     files = {
         "a.csv": "id,x,y,z\n1,2,3,4\n",
         "graph.yaml": "nodes: {b: {}, a: {file: a.csv, links: {x: b, y: b, z: b}}}",

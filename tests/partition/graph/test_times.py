@@ -19,6 +19,7 @@ from graphshard.partition.store.window import parse_window
 from graphshard.partition.tables.table import Table
 from graphshard.partition.targets.time_splits import split_by_time
 from graphshard.partition.values.times import read_ticks
+from graphshard.partition.workers.group import Group
 from graphshard.trainer.config.alignment import align
 from graphshard.trainer.config.settings import TrainConfig
 from tests.support import DATA, ROOT, cut, cut_files, needs_data, table
@@ -217,9 +218,11 @@ def test_a_split_by_time_equals_sorting(values, scale):
     columns = [times[:7], np.array([ALWAYS, *times[7:], NEVER])].__iter__
     if len(set(expected)) < 3:
         with pytest.raises(gs.InputError, match="too few distinct times"):
-            split_by_time(columns, [0.5, 0.25, 0.25], clock, "edges")
+            split_by_time(columns, [0.5, 0.25, 0.25], clock, "edges", Group())
     else:
-        assert split_by_time(columns, [0.5, 0.25, 0.25], clock, "edges").of(times).tolist() == expected.tolist()
+        assert (
+            split_by_time(columns, [0.5, 0.25, 0.25], clock, "edges", Group()).of(times).tolist() == expected.tolist()
+        )
 
 
 def test_nodes_and_edges_are_split_by_time(tmp_path):
