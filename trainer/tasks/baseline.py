@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from graphshard.common.compiled.hashing import Purpose, mix_each, stream
 from graphshard.partition.store.layout import layout_of
 from graphshard.partition.store.manifest import Features, Split
+from graphshard.server.kernels.sampling import Query
 from graphshard.trainer.features.codes import ColumnEmbeddings
 from graphshard.trainer.loaders.assembler import Assembler, Needs
 from graphshard.trainer.objectives.base import Objective
@@ -24,6 +25,7 @@ _LEAST_SEEDS = 2000
 _MOST_CELLS = 1 << 24  # of the inputs or the outputs in memory
 _MOST_PRODUCTS = 1 << 28  # in one pass over the sample
 _MOST_CODES = 20_000  # over all columns
+_GRAPHS_AT_ONCE = 128
 _ITERATIONS = 30
 _PENALTIES = (1.0, 30.0, 0.03)  # on the squared weights, beside the summed loss. Without validation, the first.
 
@@ -88,14 +90,8 @@ class OwnColumns:
         self._task = task
         self._objective = objective
         self._seeds_of = seeds_of
-        self._assembler = Assembler(task.features, Needs(node_codes=True, edge_features=False, edge_types=False))
-        self._types: dict[int, int] = {}  # the node type of each end that has features
-        self._features: list[Features] = []
-        for end, node_type in enumerate(_end_types(task)):
-            features = task.client.manifest.vertex_types[node_type].features
-            if features:
-                self._types[end] = node_type
-                self._features.append(features)
+        self._reader = _GraphSums(task) if task.config.task == "graph" else _Ends(task)
+        self._features = self._reader.features
         self._width = sum(features.width for features in self._features)
         self._rows_at_once = _MOST_CELLS // max(self._width, len(objective.names)) + 1
 
@@ -113,8 +109,7 @@ class OwnColumns:
     def _name(self, seeds: int) -> str:
         if not self._features:
             return "a constant guess"
-        whose = "both ends'" if self._task.plan.seeds_are_edges else "each seed's own"
-        name = f"a linear model on {whose} columns"
+        name = f"a linear model on {self._reader.name}"
         if seeds < self._task.target.size(Split.TRAIN):
             name += f", fitted on {seeds:,} of the training seeds,"
         return name
@@ -154,13 +149,7 @@ class OwnColumns:
         return rows, y
 
     def _read(self, seeds: SeedBatch) -> Sample:
-        assembler = self._assembler
-        rows = [
-            assembler.rows(assembler.stored_features[kind], np.ascontiguousarray(seeds.nodes[:, end]), BatchCost())
-            for end, kind in self._types.items()
-        ]
-        y = self._task.target.labels(seeds, self._task.assembler)
-        return [of_end.cpu() for of_end in rows], y.cpu()
+        return self._reader.rows(seeds), self._task.target.labels(seeds, self._task.assembler).cpu()
 
     def _measure(self, model: LinearModel, split: Split) -> Metrics:
         if not self._task.target.size(split):
@@ -175,10 +164,54 @@ class OwnColumns:
         return self._objective.measure(results(), self._task.ranks, is_validation=split == Split.VAL)
 
 
+class _Ends:
+    """Reads the stored features of a seed node, or of both ends of a seed edge."""
+
+    def __init__(self, task: Task) -> None:
+        self.name = "both ends' columns" if task.plan.seeds_are_edges else "each seed's own columns"
+        self.features: list[Features] = []
+        self._assembler = Assembler(task.features, Needs(node_codes=True))
+        self._types: dict[int, int] = {}  # the node type of each end that has features
+        for end, node_type in enumerate(_end_types(task)):
+            features = task.client.manifest.node_types[node_type].features
+            if features:
+                self._types[end] = node_type
+                self.features.append(features)
+
+    def rows(self, seeds: SeedBatch) -> list[Tensor]:
+        return [_rows_on_host(self._assembler, kind, seeds.nodes[:, end]) for end, kind in self._types.items()]
+
+
+class _GraphSums:
+    """Sums the features of a small graph's nodes, for each node type."""
+
+    name = "the sum of each graph's node columns"
+
+    def __init__(self, task: Task) -> None:
+        self._client = task.client
+        self._assembler = Assembler(task.features, Needs())
+        kinds = task.client.manifest.vertex_types
+        widths = [layout_of(kind.features).input_width for kind in kinds if kind.features]
+        self.features = [Features(width=width, dtype="float32") for width in widths]
+
+    def rows(self, seeds: SeedBatch) -> list[Tensor]:
+        sums = [torch.zeros(len(seeds), features.width) for features in self.features]
+        for start in range(0, len(seeds), _GRAPHS_AT_ONCE):
+            members = self._client.sample(seeds[start : start + _GRAPHS_AT_ONCE].ids, Query(members=True))
+            graphs = start + np.repeat(np.arange(len(members.counts)), members.counts)
+            types = self._client.manifest.types_of(members.src)
+            for total, kind in zip(sums, self._assembler.stored_features, strict=True):
+                rows = _rows_on_host(self._assembler, kind, members.src[types == kind])
+                total.index_add_(0, torch.from_numpy(graphs[types == kind]), rows)
+        return sums
+
+
+def _rows_on_host(assembler: Assembler, node_type: int, nodes: np.ndarray) -> Tensor:
+    return assembler.rows(assembler.stored_features[node_type], np.ascontiguousarray(nodes), BatchCost()).cpu()
+
+
 def _end_types(task: Task) -> list[int]:
-    """The node type of each of a seed's nodes. Empty for small graphs, and if they differ from seed to seed."""
-    if task.config.task == "graph":
-        return []
+    """The node type of each of a seed's nodes. Empty if they differ from seed to seed."""
     types = list(task.target.types)
     if not task.plan.seeds_are_edges:
         return types

@@ -84,3 +84,17 @@ def test_an_edge_has_the_columns_of_both_ends(tmp_path):
     np.save(tmp_path / "x.npy", X)
     train_here(cut_files(tmp_path, files, features=str(tmp_path / "x.npy"), edge_label="y"), tmp_path / "run", **QUICK)
     assert result_of(tmp_path / "run")["baseline"]["test"]["accuracy"] > 0.95
+
+
+def test_a_small_graph_has_the_sum_of_its_nodes_columns(tmp_path):
+    graph = np.random.default_rng(1).permutation(ROWS) // 4
+    y = (np.bincount(graph, Z[:, 0]) > 0).astype(int)
+    files = {
+        "nodes.csv": table("id,graph,x", range(ROWS), graph, Z[:, 0]),
+        "graphs.csv": table("id,label,split", range(300), y, SPLIT[:300]),
+        "edges.csv": "src,dst\n0,0\n",
+        "graph.yaml": "nodes: {n: {file: nodes.csv, graph: graph, features: [x]}}\nedges: {e: {file: edges.csv}}\n"
+        "graphs: {file: graphs.csv}",
+    }
+    train_here(cut_files(tmp_path, files, 2), tmp_path / "run", **QUICK)
+    assert result_of(tmp_path / "run")["baseline"]["test"]["roc_auc"] == 1
