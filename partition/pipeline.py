@@ -25,6 +25,7 @@ from graphshard.partition.graph.node_times import inherit_times
 from graphshard.partition.graph.nodes import NodeSet, inductive_nodes, training_nodes
 from graphshard.partition.graph.readers.inputs import Inputs
 from graphshard.partition.store.manifest import Clock, Manifest
+from graphshard.partition.tables.storage.copies import opened_by_all
 from graphshard.partition.work import Watcher, Work
 from graphshard.partition.workers.site import Site
 from graphshard.partition.write.output import open_work
@@ -50,7 +51,8 @@ def partition(
         work.watcher.stage("Opening the input", 1)
         if options.text_model:
             text_model(options.text_model)  # a mistake in it should stop the job before the graph is read
-        description = describe(source, options, work)
+        with opened_by_all(work.group):
+            description = describe(source, options, work)
         options = options.with_split_times_of(description.spec)
         is_in_memory = bool(description.originals) and not isinstance(source, str | os.PathLike | None)
         with description.naming_originals():
@@ -136,7 +138,8 @@ class _Partitioner:
         adjacency = build_adjacency(self._tables, numbering, inductive_nodes(self._nodes), edge_times, work)
         work.remarks += _remarks_on_repeats(adjacency, self._tables)
         self._encode_edges(fitter, adjacency)
-        require_embedded_text(self._options.text_model, [rows.features for rows in (*self._nodes, *self._tables)])
+        row_sets: list[NodeSet | EdgeRows] = [*self._nodes, *self._tables]
+        require_embedded_text(self._options.text_model, [rows.features for rows in row_sets])
         self._require_disk_for_encoded()
 
         timeline = None

@@ -1,6 +1,5 @@
 """A table, wherever it is kept, read in chunks that know which file and row they came from."""
 
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from graphshard.partition.tables.decimals import NUMBER, NumberNotes, WrittenNum
 from graphshard.partition.tables.delimited import DelimitedFile
 from graphshard.partition.tables.dialect import header_of, matching_columns
 from graphshard.partition.tables.storage import delta
+from graphshard.partition.tables.storage.copies import opened_by_all, require_same_files
 from graphshard.partition.tables.storage.listing import find_files, locate, partition_values
 from graphshard.partition.tables.storage.location import Location, open_binary, reading, size_of
 from graphshard.partition.tables.table_file import Origin, PartitionFile, TableFile, Tally
@@ -236,23 +236,27 @@ class Table:
     def _open_files(
         self, base: Path, patterns: list[str], keys: list[str], header: list[str] | None
     ) -> list[TableFile]:
-        places = [locate(base, pattern) for pattern in patterns]
         roots: list[Location] = []
         paths: list[Location] = []
         remarks: list[str] = []
-        for pattern, place in zip(patterns, places, strict=True):
-            with reading(place):
-                if len(places) == 1 and delta.is_delta(place):
-                    return _open_delta(place, self.group)
-                root, found = find_files(base, pattern, remarks)
-                roots.append(root)
-                paths += [path for path in found if size_of(path) != 0]
+        places = [locate(base, pattern) for pattern in patterns]
+        if len(places) == 1:
+            with reading(places[0]):
+                is_delta = delta.is_delta(places[0])
+            if self.group.any(is_delta):
+                return _open_delta(places[0], self.group)
+        with opened_by_all(self.group):
+            for pattern, place in zip(patterns, places, strict=True):
+                with reading(place):
+                    root, found = find_files(base, pattern, remarks)
+                    roots.append(root)
+                    paths += [path for path in found if size_of(path) != 0]
         repeated = [path for path, count in Counter(paths).items() if count > 1]
         if repeated:
             remarks.append(f"{repeated[0]} is listed more than once, so its rows are read more than once.")
         for remark in remarks:
             self.remark(remark)
-        _require_same_files(self.name, paths, self.group)
+        require_same_files(self.name, paths, self.group)
         partitions = partition_values(roots, paths)
         files = _open_together(paths, partitions, keys, header, self.options, self.group)
         return list(map(_with_partition, files, partitions))
@@ -309,18 +313,6 @@ def _identity(origin: Origin) -> Origin:
     return origin.resolve() if isinstance(origin, Path) else origin
 
 
-def _require_same_files(name: str, paths: list[Location], group: Group) -> None:
-    """Each worker reads a part of the table for all, so none may have another copy."""
-    if group.size == 1:
-        return
-    listing = zlib.crc32(repr([(path.name, size_of(path)) for path in paths]).encode())
-    if len(set(group.all_gather(listing))) > 1:
-        raise InputError(
-            f"{name} does not hold the same files on every host. Put the input in a shared folder or a bucket, or "
-            "copy all of it to each host."
-        )
-
-
 def _shared_out(group: Group, function: Callable[..., Answer], arguments: Sequence[tuple]) -> list[Answer]:
     """The result of `function` for each of `arguments`, on every worker. Each call is made by one of them."""
     own = [function(*arguments[index]) for index in group.share(len(arguments))]
@@ -373,9 +365,10 @@ def _with_partition(file: TableFile, partition: Partition) -> TableFile:
 
 def _open_delta(folder: Location, group: Group) -> list[TableFile]:
     """The files of a Delta table's latest version, each with all of the table's columns."""
-    version = delta.latest_version(folder)
+    with opened_by_all(group), reading(folder):
+        version = delta.latest_version(folder)
     paths = [entry.path for entry in version.files]
-    _require_same_files(str(folder), paths, group)
+    require_same_files(str(folder), paths, group)
     if not version.files:
         return [FrameFile(Frame(version.schema.empty_table(), str(folder)))]
 

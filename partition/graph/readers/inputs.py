@@ -23,6 +23,7 @@ from graphshard.partition.graph.readers.node_reader import NodeReader
 from graphshard.partition.graph.readers.time_columns import flag_columns, refuse_unused_time_column
 from graphshard.partition.graph.readers.versions import versions_of
 from graphshard.partition.store.manifest import Clock, index_dtype
+from graphshard.partition.tables.storage.copies import require_same_files
 from graphshard.partition.work import Work
 
 
@@ -57,6 +58,9 @@ class Inputs:
             for column, target in reader.spec.links.items()
         ]
         self._check_columns()
+        for reader in self.table_readers:
+            for path in reader.array_files:
+                require_same_files(str(path), [path] if path.is_file() else [], work.group)
 
     @property
     def edge_sets(self) -> list[EdgeReader | LinkReader]:

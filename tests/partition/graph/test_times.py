@@ -1,6 +1,5 @@
-"""Stored times, their order, views, splits by time and edge labels equal a plain Python account of them."""
+"""Stored times, their order, views and splits by time equal a plain Python account of them."""
 
-import json
 import shutil
 from decimal import ROUND_CEILING, Decimal
 
@@ -12,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.partition.graph.readers import edge_reader
-from graphshard.partition.store.manifest import ALWAYS, NEVER, SPLIT_SHIFT, Clock, Manifest, read_manifest
+from graphshard.partition.store.manifest import ALWAYS, NEVER, Clock, read_manifest
 from graphshard.partition.store.part import Part
 from graphshard.partition.store.window import parse_window
 from graphshard.partition.tables.table import Table
@@ -22,45 +20,11 @@ from graphshard.partition.values.times import read_ticks
 from graphshard.partition.workers.group import Group
 from graphshard.trainer.config.alignment import align
 from graphshard.trainer.config.settings import TrainConfig
+from tests.partition.graph.stored import edge_table, forward_edges, stored
 from tests.support import DATA, ROOT, cut, cut_files, needs_data, table
 
 SPLITS = ["", "train", "val", "test"]
 TIME = st.one_of(st.none(), st.integers(-2, 4), st.integers(-2, 4))
-
-
-def stored(folder):
-    """By the user's IDs: each node's time and split, and its in-edges in stored order."""
-    manifest = read_manifest(folder)
-    parts = [Part(folder, manifest, index) for index in range(len(manifest.parts))]
-    names = [own for part in parts for t in range(len(manifest.node_types)) for own in part.user_ids(t).to_pylist()]
-    nodes = {}
-    for part in parts:
-        for row in range(part.stop - part.start):
-            edges = []
-            for at in range(*part["indptr"][row : row + 2]):
-                kind, flags = manifest.edge_types[part["edge_type"][at]], int(part["edge_flags"][at])
-                edge = {"type": kind.name, "src": names[part["src"][at]], "key": int(part["edge_key"][at])}
-                edge |= {"split": flags >> SPLIT_SHIFT, "in_training": bool(flags & 1)}
-                edge |= {name: int(part[name][at]) for name in ("edge_time", "edge_own_time") if part.has(name)}
-                for name in ("edge_labels", "edge_features"):
-                    if part.has(f"{name}-{kind.edge_set}"):
-                        edge[name] = part[f"{name}-{kind.edge_set}"][part["edge_row"][at]].tolist()
-                edges.append(edge)
-            time = int(part["node_time"][row]) if manifest.clock else None
-            nodes[names[part.start + row]] = {"time": time, "split": int(part["split"][row]), "edges": edges}
-    return nodes
-
-
-def forward_edges(folder):
-    edges = (edge for node in stored(folder).values() for edge in node["edges"] if not edge["type"].startswith("rev_"))
-    return sorted(edges, key=lambda edge: edge["key"])
-
-
-def edge_table(tmp_path, settings="", remarks=None, options=None, **columns):
-    rows = np.arange(len(next(iter(columns.values()))))
-    files = {"e.csv": table(",".join(["src,dst", *columns]), rows, rows + 1, *columns.values())}
-    files["graph.yaml"] = f"edges: {{e: {{file: e.csv, {settings}}}}}"
-    return cut_files(tmp_path, files, 2, remarks=remarks, **(options or {}))
 
 
 def cell(time):
@@ -242,69 +206,6 @@ def test_nodes_and_edges_are_split_by_time(tmp_path):
     assert any("1 row(s) have no time in column 't'" in remark for remark in remarks)
 
 
-@pytest.mark.parametrize(
-    ("cells", "label", "kind", "names", "expected"),
-    [
-        (["ok", "fraud", "", "ok"], "y", "class", ["fraud", "ok"], [1, 0, -1, 1]),
-        ([0, 1, -1, 2], "y, missing_label: -1", "class", [0, 1, 2], [0, 1, -1, 2]),
-        ([0.5, 2, "NaN", 4], "y", "regression", [0], [[0.5], [2], [np.nan], [4]]),
-        ([1, 2, "", 4], "y, label_kind: regression", "regression", [0], [[1], [2], [np.nan], [4]]),
-        ([-3, 0, "\\N", 2], "{column: y, below: 0}", "class", [0, 1], [1, 0, -1, 0]),
-        ([4, 5, "", 3.5], "{column: y, above: 3}", "class", [0, 1], [1, 1, -1, 1]),
-    ],
-)
-def test_edge_labels(tmp_path, cells, label, kind, names, expected):
-    options = {"edge_split": "1,0,0", "encode": "auto"}
-    parts = edge_table(tmp_path, f"reverse: true, label: {label}", options=options, y=cells, x=[1, 1, 3, 3])
-    manifest, edges = read_manifest(parts), forward_edges(parts)
-    assert (manifest.edge_sets[0].labels.kind, manifest.edge_sets[0].labels.names) == (kind, names)
-    np.testing.assert_array_equal([edge["edge_labels"] for edge in edges], expected)
-    assert [(edge["split"], edge["edge_features"]) for edge in edges] == [(1, [-1]), (1, [-1]), (0, [1]), (1, [1])]
-
-
-def test_edge_labels_keep_their_numbers_with_like(tmp_path):
-    old = edge_table(tmp_path, options={"edge_label": "y"}, y=["a", "b", "c"])
-    new = edge_table(tmp_path, options={"edge_label": "y", "like": old}, y=["c", "b"])
-    assert [edge["edge_labels"] for edge in forward_edges(new)] == [2, 1]
-
-
-@given(st.permutations([(1, 2, ""), (2, 1, "a"), (1, 2, "b"), (2, 1, "b"), (3, 4, "b")]))
-@settings(max_examples=8)
-def test_an_undirected_pair_keeps_each_of_its_labels(tmp_path, rows):
-    files = {"edges.csv": table("src,dst,y", *zip(*rows, strict=True))}
-    edges = forward_edges(cut_files(tmp_path, files, undirected=True, edge_label="y"))
-    assert sorted(edge["edge_labels"] for edge in edges if edge["split"]) == [0, 1, 1]
-
-
-def test_a_new_minus_one_is_not_guessed_at_with_like(tmp_path):
-    options = {"edge_label": "y", "like": edge_table(tmp_path, options={"edge_label": "y"}, y=[0, 1])}
-    with pytest.raises(gs.InputError, match=r"--missing-label -1.* --label-kind class"):
-        edge_table(tmp_path, options=options, y=[0, -1, 1])
-    for remedy, number in (({"missing_label": -1}, -1), ({"label_kind": "class"}, 2)):
-        edges = forward_edges(edge_table(tmp_path, options=options | remedy, y=[0, -1, 1]))
-        assert [edge["edge_labels"] for edge in edges] == [0, number, 1]
-
-
-def test_large_targets_are_stored_without_loss(tmp_path):
-    targets = [1_700_000_000.5, 1_700_000_101.25, 1_700_000_200]
-    edges = forward_edges(edge_table(tmp_path, "label: y", y=targets))
-    assert [edge["edge_labels"] for edge in edges] == [[target] for target in targets]
-
-
-def test_earlier_labels_are_features_fitted_on_the_training_rows(tmp_path):
-    settings = "time: t, label: {column: y, below: 0}, encode: {y: number}"
-    options = {"edge_split": "0.5,0.25,0.25", "split_by": "time"}
-    edges = forward_edges(edge_table(tmp_path, settings, options=options, t=range(4), y=[-1, 3, 101, -9]))
-    assert [edge["edge_features"] for edge in edges] == [[-1], [1], [50], [-5]]
-
-
-def test_two_classes_of_nodes_from_numbers(tmp_path):
-    spec = "nodes: {n: {file: n.csv, label: {column: y, above: 0}, encode: auto}}\nedges: {e: {file: e.csv}}"
-    parts = cut_files(tmp_path, {"n.csv": "id,y\n1,0\n2,0.5\n3,\n", "e.csv": "src,dst\n1,2\n", "graph.yaml": spec})
-    manifest = read_manifest(parts)
-    assert Part(parts, manifest, 0)["labels-0"].tolist() == [0, 1, -1] and not manifest.node_types[0].features
-
-
 BY_TIME = {"split_by": "time", "edge_split": "0.5,0,0.5"}
 
 
@@ -320,26 +221,15 @@ BY_TIME = {"split_by": "time", "edge_split": "0.5,0,0.5"}
         ("time: c", {}, ["1e17", "0.123456789012"], "12 decimals, which together do not fit"),
         ("time: c", {"time_unit": "s"}, ["2024-01-01", "2024-01-02"], "--time-unit is for times that are numbers"),
         ("", {"val_from": 1}, [1, 2], "--val-from or --test-from needs times"),
-        ("", {"missing_label": -1}, [1, 2], "--missing-label is given, but the graph has no labels"),
         ("time: c", BY_TIME, [5, 5], "leaves no edges for train"),
         ("", BY_TIME, [1, 2], "needs an edge table that has times"),
         ("", {"split_by": "time"}, [1, 2], "needs the shares"),
         ("", {"time": "when"}, [1, 2], "--time is 'when', but no table has"),
-        ("", {"edge_label": "y"}, [1, 2], "--edge-label is 'y', but no edge table has"),
-        ("label: c, features: [C]", {}, [1, 2], "'c' is the label of e, so as an input"),
-        ("label: c, encode: {c: number}", {}, [1, 2], "'c' is the label of e, so as an input"),
-        ("label: c, weight: c", {}, [1, 2], "'c' is the label of e, so as an input"),
-        ("label: c", {}, ["a|b", "a"], "several labels a row"),
-        ("label: {column: c}", {}, [1, 2], "edges.e.label: give a column, or two classes like"),
-        ("label: {column: c, below: low}", {}, [1, 2], "below: Input should be a valid number"),
-        ("label: {column: c, below: 0}", {}, [1, "x"], "line 3: the label is 'x'"),
-        ("label: {column: c, below: 0}", {"label_kind": "regression"}, [1, 2], "make two classes"),
-        ("label: c, split: fold", {}, [1, ""], "line 3: the edge is in the val split, but its label is empty"),
     ],
 )
 def test_mistakes_are_named(tmp_path, settings, options, cells, message):
     with pytest.raises(gs.InputError, match=message):
-        edge_table(tmp_path, settings, options=options, c=cells, fold=["train", "val"])
+        edge_table(tmp_path, settings, options=options, c=cells)
 
 
 def test_labelled_nodes_need_times_to_be_split_by_them(tmp_path):
@@ -348,48 +238,12 @@ def test_labelled_nodes_need_times_to_be_split_by_them(tmp_path):
         cut_files(tmp_path, files, time="t", split="0.5,0,0.5", split_by="time")
 
 
-def test_edge_labels_past_the_memory_budget_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(edge_reader, "_LABEL_BYTES", 1 << 30)
-    with pytest.raises(gs.InputError, match=r"labels of about \d edges needs --memory \d{4}M"):
-        edge_table(tmp_path, "label: y", options={"memory": "1G"}, y=[1, 2])
-
-
 def test_a_new_graph_needs_the_same_kind_of_times(tmp_path):
     dated, counted = (edge_table(tmp_path, "time: t", t=[time]) for time in ("2024-01-01", 5))
     with pytest.raises(gs.InputError, match="the times of the --like graph are dates"):
         edge_table(tmp_path, "time: t", options={"like": dated}, t=[5])
     with pytest.raises(gs.InputError, match="trained on times that are dates, and this graph has numbers"):
         align(read_manifest(dated), read_manifest(counted), TrainConfig())
-
-
-def test_released_parts_of_format_3_open_and_encode_a_new_graph_alike(tmp_path):
-    """The fixture must never be made again."""
-    folder = ROOT / "tests/fixtures/format-3/timed"
-    expected = json.loads((folder / "expected.json").read_text())
-    assert stored(folder / "parts") == expected
-    again = cut(folder / "graph.yaml", tmp_path / "again", like=folder / "parts")
-
-    def edges(nodes):
-        fields = ("type", "src", "key", "edge_labels", "edge_features")
-        return {name: sorted(str([e.get(field) for field in fields]) for e in nodes[name]["edges"]) for name in nodes}
-
-    assert edges(stored(again)) == edges(expected)
-    before, after = (Part(parts, read_manifest(parts), 0) for parts in (folder / "parts", again))
-    np.testing.assert_allclose(after["features-0"], before["features-0"], atol=1e-6)
-
-
-@pytest.mark.parametrize("name", ["format-1/typed", "format-1/small-graphs", "format-2/missing-cells"])
-def test_earlier_manifests_are_read_whole(name):
-    folder = ROOT / "tests/fixtures" / name / "parts"
-    written = json.loads((folder / "manifest.json").read_text())
-    assert json.loads(read_manifest(folder).model_dump_json(exclude_unset=True)) == written
-
-
-def test_numbers_of_earlier_formats_are_seconds():
-    written = json.loads((ROOT / "tests/fixtures/format-3/timed/parts/manifest.json").read_text())
-    written["clock"]["kind"] = "number"
-    assert Manifest.model_validate(written).clock.unit == "s"
-    assert Manifest.model_validate(written | {"format_version": 4}).clock.unit is None
 
 
 @needs_data
