@@ -16,9 +16,10 @@ from graphshard.partition.tables.table import Table
 from graphshard.partition.workers.group import Group
 from graphshard.partition.workers.stages import Stages
 
-# Measured on the benchmark's graphs: see docs/scaling.md.
+# See docs/guides/papers100m.md.
 BASE_BYTES = 512 << 20  # Python, the libraries, and one chunk of each input
-BYTES_PER_NODE = 150
+BYTES_PER_NODE = 13  # of the whole graph, on every worker: a cluster, its weight and a flag
+BYTES_PER_OWN_NODE = 45  # its ID, label and split, and their copies while they are sorted
 METIS_BYTES_PER_ENTRY = 150
 _LEAST_SPARE = 128 << 20
 _REMARKS_PER_TABLE = 20
@@ -139,12 +140,16 @@ class Work:
                 found.append(f"Not stored from {table.name}: {listed}. To use a column, name it in graph.yaml.")
         return list(dict.fromkeys([*found, *self.remarks]))
 
-    def require_memory(self, nodes: int, other_bytes: int = 0) -> None:
-        """Set aside memory for this worker's nodes and `other_bytes`, or refuse a budget that is too small for them."""
-        self.held = BASE_BYTES + nodes * BYTES_PER_NODE + other_bytes
+    def require_memory(self, nodes: int, other_bytes: int = 0, total: int | None = None) -> None:
+        """Set aside memory for this worker's `nodes` and `other_bytes`, or refuse a budget that is too small for them.
+
+        `total` is the number of all workers' nodes, once that is known.
+        """
+        total = total or nodes
+        self.held = BASE_BYTES + total * BYTES_PER_NODE + nodes * BYTES_PER_OWN_NODE + other_bytes
         if self.spare < _LEAST_SPARE:
-            share = "A graph" if self.group.size == 1 else "A share"
-            raise self.memory_shortage(f"{share} of about {nodes:,} nodes", self.held + _LEAST_SPARE)
+            share = "" if self.group.size == 1 else f", with {nodes:,} on this host,"
+            raise self.memory_shortage(f"A graph of about {total:,} nodes{share}", self.held + _LEAST_SPARE)
 
     def require_spare(self, size: int, purpose: str) -> None:
         """Refuse a budget that has no `size` bytes to spare for reading `purpose`."""
