@@ -18,6 +18,13 @@ SAME = {"shuffle": "global", "dropout": 0, "hidden": 8, "fanout": [3, 2], "lr": 
 EXACT = {**SAME, "precision": "float64"}
 
 
+DEFAULTS = {"defaults": True, "precision": "float64", "dropout": 0, "hidden": 8, "predict": True}
+RIVALS = [
+    {"model": "gcn", "fanout": [3], "global_batch_size": 21, "dropout": 0.5},
+    {"model": "sage", "fanout": [3, 2], "global_batch_size": 21, "dropout": 0.3, "weight_averaging": 0.9},
+]
+
+
 def launch(parts, out, runs, hosts=2, trainers=2):
     cluster = f"--local-hosts {hosts} --trainers-per-host {trainers} --cache 30% --device cpu"
     cli("launch", parts, cluster, "--", SCRIPTS / "trainings.py", out, [json.dumps(runs)])
@@ -27,9 +34,9 @@ def both_ways(graph, folder, runs, ranks=4, **options):
     """Each run on 2 hosts and 4 parts, and then alone on 1 part with the same global batch."""
     launch(graph.parts(4, **options), folder / "many", runs, trainers=ranks // 2)
     alone = {
-        name: {**run, "batch_size": run["batch_size"] * ranks}
+        name: {**run, "batch_size": run["batch_size"] * ranks} if "batch_size" in run else run
         for name, run in runs.items()
-        if run.get("shuffle") == "global"
+        if run.get("shuffle") == "global" or "batch_size" not in run
     }
     with gs.connect(graph.parts(1, **options)) as job:
         trainings.run(job, folder / "one", alone)
@@ -62,6 +69,14 @@ def assert_alike(runs, name):
         assert row["embedding"] == pytest.approx(expected["embedding"], abs=1e-5)
 
 
+def assert_same_trial(runs, name):
+    many, one = (json.loads((folder / name / "choices.json").read_text()) for folder in (runs.many, runs.one))
+    assert len(one["candidates"]) > 1 and many["kept"] == one["kept"]
+    for ours, alone in zip(many["candidates"], one["candidates"], strict=True):
+        assert alone["val"] and ours.pop("val") == pytest.approx(alone.pop("val"), abs=1e-7)
+        assert ours == alone
+
+
 @pytest.fixture(scope="module")
 def nodes(plain, tmp_path_factory):
     dropout = {"hidden": 8, "fanout": [3, 2], "batch_size": 7, "epochs": 2}
@@ -71,6 +86,10 @@ def nodes(plain, tmp_path_factory):
         **{model: {**EXACT, "model": model, "batch_size": 8, "epochs": 1} for model in ("gcn", "gat", "gin", "cheb")},
         "labor": {**EXACT, "sampling": "labor", "batch_size": 8, "epochs": 1},
         "inductive": {**EXACT, "inductive": True, "batch_size": 8, "epochs": 1},
+        "averaged": {**EXACT, "global_batch_size": 27, "epochs": 2, "weight_averaging": 0.9, "optimizer": "adamw"},
+        "residual": {**EXACT, "model": "residual", "batch_size": 8, "epochs": 1},
+        "trial": {"precision": "float64", "hidden": 8, "epochs": 8, "eval_every": 2, "rivals": RIVALS},
+        "defaults": {**DEFAULTS, "epochs": 3, "input_dropout": 0},
         "cached": dropout,
         "uncached": {**dropout, "cache": False},
         "broken": {**dropout, "checkpoint_every": 3, "die_at": 7},
@@ -98,9 +117,19 @@ class TestNodes:
         assert len(losses(nodes.many / "long")) >= 200
         assert_alike(nodes, "long")
 
-    @pytest.mark.parametrize("name", ["gcn", "gat", "gin", "cheb", "labor", "inductive"])
+    @pytest.mark.parametrize(
+        "name", ["gcn", "gat", "gin", "cheb", "residual", "labor", "inductive", "averaged", "defaults"]
+    )
     def test_every_model_agrees(self, nodes, name):
         assert_alike(nodes, name)
+
+    def test_a_global_batch_is_shared_out_whole(self, plain, nodes):
+        sizes = [[len(batch["seeds"]) for batch in step] for step in steps_of(nodes.many / "averaged")]
+        assert sizes[0] == [7, 7, 7, 6]
+        assert sum(map(sum, sizes)) == 2 * (plain.split == "train").sum()
+
+    def test_the_trial_agrees_even_with_dropout(self, nodes):
+        assert_same_trial(nodes, "trial")
 
     def test_the_cache_changes_no_result(self, nodes):
         cached, uncached = nodes.many / "cached", nodes.many / "uncached"
@@ -131,11 +160,19 @@ class TestNodes:
 def links(typed, tmp_path_factory):
     link = {"task": "link", "batch_size": 30, "epochs": 2}
     dropout = {**link, "hidden": 8, "fanout": [2, 2]}
+    vectors = {"model": "embedding", "hidden": 8, "fanout": [], "decoder": "complex", "optimizer": "adagrad"}
+    vectors |= {"shared_negatives": True, "negatives": 16, "cubic_penalty": 0.05, "weight_averaging": 0.9}
     runs = {
         "link": {**EXACT, **link, "bases": 2},
         "bipartite": {**EXACT, **link, "model": "sage", "target": ["writes"], "weighted": True},
         "rgcn": {**EXACT, "batch_size": 1, "epochs": 2, "blocks": 2},  # `shown` has one edge, so one rank sees it
         "hidden edges": {**EXACT, **link, "model": "gcn", "fanout": [{"cites": 0, "*": 2}, 2], "epochs": 1},
+        "trial": {"task": "link", "precision": "float64", "hidden": 8, "epochs": 2, "rivals": RIVALS},
+        "complex": {**EXACT, **link, **vectors},
+        "recommender": {**DEFAULTS, "task": "link", "target": ["writes"], "epochs": 2},
+        "unbroken vectors": {**link, **vectors},
+        "broken vectors": {**link, **vectors, "checkpoint_every": 3, "die_at": 7},
+        "resumed vectors": {**link, **vectors, "folder": "broken vectors"},
         "unbroken": dropout,
         "broken": {**dropout, "checkpoint_every": 3, "die_at": 7},
         "resumed": {**dropout, "folder": "broken"},
@@ -146,13 +183,18 @@ def links(typed, tmp_path_factory):
 
 @pytest.mark.xdist_group("links")
 class TestTypedGraphsWithEmbeddings:
-    @pytest.mark.parametrize("name", ["link", "bipartite", "rgcn", "hidden edges"])
+    @pytest.mark.parametrize("name", ["link", "bipartite", "rgcn", "hidden edges", "complex", "recommender"])
     def test_losses_metrics_and_embeddings_agree(self, links, name):
         assert_alike(links, name)
 
     def test_a_resumed_run_equals_an_unbroken_one(self, links):
         assert losses(links.many / "broken") == losses(links.many / "unbroken")
         assert_same_weights(links.many / "broken", links.many / "unbroken")
+        assert losses(links.many / "broken vectors") == losses(links.many / "unbroken vectors")
+        assert result_of(links.many / "broken vectors") == result_of(links.many / "unbroken vectors")
+
+    def test_the_trial_agrees_even_with_dropout(self, links):
+        assert_same_trial(links, "trial")
 
     def test_sharded_rows_resume_on_another_shape(self, typed, links, tmp_path):
         shutil.copytree(links.many / "half", tmp_path / "half", ignore=shutil.ignore_patterns("batches-*"))
@@ -207,7 +249,8 @@ def test_four_ranks_with_three_seeds_and_with_4097(tmp_path):
 
 def test_timed_tasks_agree_on_any_shape_and_resume(tmp_path):
     timed = {**EXACT, "predict": False, "epochs": 2, "batch_size": 40}
-    noisy = {"task": "edge", "hidden": 8, "fanout": [2], "batch_size": 20, "epochs": 2}
+    past = {"model": "residual", "history": True}
+    noisy = {**past, "task": "edge", "hidden": 8, "fanout": [2], "batch_size": 20, "epochs": 2, "weight_averaging": 0.9}
     (labels := tmp_path / "labels.csv").write_text(
         table(
             "id,time,label,split", np.arange(90) % 25, np.arange(90), np.arange(90) % 2, ["train", "val", "test"] * 30
@@ -220,6 +263,9 @@ def test_timed_tasks_agree_on_any_shape_and_resume(tmp_path):
         "batch": {**timed, "task": "link", "negatives_from": "batch", "epochs": 1},
         "degree": {**timed, "task": "link", "negatives_from": "degree", "epochs": 1},
         "edge": {**timed, "task": "edge", "class_weights": "balanced"},
+        "earlier labels": {**timed, **past, "batch_size": 4, "labels": str(labels), "label_window": "5"},
+        "edge history": {**timed, **past, "task": "edge", "epochs": 1},
+        "link defaults": {**DEFAULTS, "task": "link", "epochs": 1, "predict": False},
         "unbroken": noisy,
         "broken": {**noisy, "checkpoint_every": 3, "die_at": 7},
         "resumed": {**noisy, "folder": "broken"},
@@ -228,7 +274,7 @@ def test_timed_tasks_agree_on_any_shape_and_resume(tmp_path):
     assert_alike(shapes, "node")
     assert_alike(shapes, "link")
     assert_alike(shapes, "listed")
-    for name in ("edge", "batch", "degree"):
+    for name in ("edge", "batch", "degree", "earlier labels", "edge history", "link defaults"):
         assert losses(shapes.many / name) == pytest.approx(losses(shapes.one / name), abs=1e-9, rel=0)
         assert result_of(shapes.many / name)["test"] == pytest.approx(result_of(shapes.one / name)["test"], abs=1e-7)
     assert_same_weights(shapes.many / "broken", shapes.many / "unbroken")
