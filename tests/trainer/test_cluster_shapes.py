@@ -63,10 +63,13 @@ def assert_alike(runs, name):
     ours, alone = (json.loads((run / "metrics.json").read_text()) for run in (many, one))
     for split in ("val", "test"):
         assert ours[split] == pytest.approx(alone[split], abs=1e-7)
+        if "baseline" in alone:
+            assert ours["baseline"][split] == pytest.approx(alone["baseline"][split], abs=1e-4)
     assert rows_of(one)
     for row, expected in zip(rows_of(many), rows_of(one), strict=True):
         assert (row["id"], row.get("prediction")) == (expected["id"], expected.get("prediction"))
-        assert row["embedding"] == pytest.approx(expected["embedding"], abs=1e-5)
+        for column in row.keys() & {"embedding", "probability", "probabilities"}:
+            assert row[column] == pytest.approx(expected[column], abs=1e-5)
 
 
 def assert_same_trial(runs, name):
