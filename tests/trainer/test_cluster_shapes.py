@@ -268,7 +268,7 @@ def test_timed_tasks_agree_on_any_shape_and_resume(tmp_path):
         "edge": {**timed, "task": "edge", "class_weights": "balanced"},
         "earlier labels": {**timed, **past, "batch_size": 4, "labels": str(labels), "label_window": "5"},
         "edge history": {**timed, **past, "task": "edge", "epochs": 1},
-        "link defaults": {**DEFAULTS, "task": "link", "epochs": 1, "predict": False},
+        "link defaults": {**DEFAULTS, "task": "link", "epochs": 1, "input_dropout": 0, "predict": False},
         "unbroken": noisy,
         "broken": {**noisy, "checkpoint_every": 3, "die_at": 7},
         "resumed": {**noisy, "folder": "broken"},

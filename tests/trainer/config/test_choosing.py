@@ -49,7 +49,8 @@ def test_a_flag_overrides_its_setting_in_every_candidate(plain):
 
 
 def test_a_batch_size_and_a_number_of_epochs_are_taken_as_given(plain):
-    plan, _ = planned(plain.parts(1), batch_size=7, epochs=3)
+    plan, _ = planned(plain.parts(1), shared={**SHARED, "eval_every": 5}, batch_size=7, epochs=3)
+    assert plan.config.eval_every == 1
     assert (plan.config.global_batch_size, plan.config.patience, plan.config.shuffle) == (None, None, "local")
 
 

@@ -18,8 +18,12 @@ Rule = Callable[[Facts, TrainConfig], Proposal]
 
 _MODELS_WITH_RULES = (None, "residual", "embedding")
 _SETTINGS_OF_TASK = ("task", "target", "labels", "label_kind", "missing_label", "ignore_time")
-# Giving the key also sets aside the rules' value for the other setting, which answers the same question.
-_ALSO_OVERRIDES = {"batch_size": "global_batch_size", "epochs": "patience"}
+# Giving the key also sets aside the rules' values for the other settings, which were chosen to go with it.
+_ALSO_OVERRIDES = {
+    "batch_size": ["global_batch_size"],
+    "epochs": ["patience", "eval_every"],
+    "patience": ["eval_every"],
+}
 _SMALL_GRAPH_NODES = 250_000  # up to here, little is gained by keeping each seed on its own host
 
 
@@ -83,7 +87,9 @@ def _candidates_for(proposal: Proposal, model: str | None) -> Sequence[Candidate
 def _standing(choices: list[Choice], given: TrainConfig, facts: Facts) -> list[Choice]:
     """`choices` without the settings that the user gives, that cannot apply, or that a later choice sets again."""
     values = _given_values(given)
-    taken = {*values, *(other for name, other in _ALSO_OVERRIDES.items() if name in values)}
+    taken = set(values)
+    for name in values:
+        taken.update(_ALSO_OVERRIDES.get(name, []))
     if given.model:
         taken.update(options_of_other_models(MODELS[given.model]))
     if not facts.validation_seeds:
