@@ -132,7 +132,7 @@ class _Search:
         """Train as `train` would, which settles the metric and all that is not searched."""
         record = self._record
         trial = self._begin(0, {}, total)
-        metrics = self._train(0, record.flags, runner, _require_validation)
+        metrics = self._train(0, record.flags, runner, self._require_validation)
         config = self._first_config()
         if config.metric not in metrics["val"]:
             raise InputError(
@@ -145,6 +145,11 @@ class _Search:
         record.metric = config.metric
         trial.score = metrics["val"][record.metric]
         trial.state = "finished"
+
+    def _require_validation(self, epoch: EpochDone) -> None:
+        is_due = epoch.epoch == epoch.total_epochs or epoch.epoch % self._first_config().eval_every == 0
+        if is_due and not epoch.val:
+            raise InputError("`tune` compares trials on the validation split, and there is none. Partition with one.")
 
     def _run_searched(self, number: int, runner: Runner, total: int) -> None:
         record = self._record
@@ -233,11 +238,6 @@ class _Search:
                 best = [self._better([*best, line["val"][self._record.metric]])]
                 curve[line["epoch"]] = best[0]
         return curve
-
-
-def _require_validation(epoch: EpochDone) -> None:
-    if epoch.epoch == epoch.total_epochs and not epoch.val:
-        raise InputError("`tune` compares trials on the validation split, and there is none. Partition with one.")
 
 
 def _copy_run(run: Path, target: Path) -> None:
