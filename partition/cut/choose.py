@@ -1,122 +1,122 @@
-"""Chooses each node's part: METIS on the graph or on a coarsened one, then a rebalancing."""
+"""Chooses each node's part: coarsens the graph, has METIS cut the coarsest level, and refines the cut at each level."""
 
-from functools import partial
+import shutil
+from pathlib import Path
 
 import numpy as np
 
-from graphshard.common.arrays import windows
+from graphshard.common.arrays import ArrayWriter, map_array, save_array
 from graphshard.common.compiled.hashing import Purpose, shuffled_range, stream
-from graphshard.errors import InputError
 from graphshard.partition.config.options import PartitionOptions
-from graphshard.partition.cut.balance import balance
-from graphshard.partition.cut.coarsen import Level, contract, find_clusters, unweighted
-from graphshard.partition.cut.metis import MetisGraph, run_metis
+from graphshard.partition.cut import clusters
+from graphshard.partition.cut.assignment import PART_DTYPE
+from graphshard.partition.cut.coarsest import cut_coarsest
+from graphshard.partition.cut.contract import contract
+from graphshard.partition.cut.level import NO_WEIGHTS, SLICE_NODES, Level
+from graphshard.partition.cut.refine import refine
 from graphshard.partition.graph.adjacency import Adjacency
-from graphshard.partition.work import METIS_BYTES_PER_ENTRY, Work
+from graphshard.partition.work import METIS_BYTES_PER_ENTRY, Shortage, Work
 
-# Past this size METIS takes most of the time and memory, and coarsening first cuts as well.
-_WHOLE_UP_TO = 8 << 20
+# The largest level that METIS gets. It is fixed, so that the cut does not depend on --memory, and fits the least.
+_WHOLE_UP_TO = 1_500_000
 _CLUSTERS_PER_PART = 64  # at the least, so that METIS can still balance
 _STALLED = 0.95  # coarsening ends when a level keeps this share of the nodes
-_LOPSIDED = 1.1  # a part with this much of its fair share of training nodes calls for a second try
-
-
-def deal_out(order: np.ndarray, parts: int) -> np.ndarray:
-    """Assign the items in `order` to parts 0..n, n..0 and so on, which balances what they are sorted by."""
-    turn, place = np.divmod(np.arange(len(order)), parts)
-    owner = np.empty(len(order), np.int32)
-    owner[order] = np.where(turn % 2, parts - 1 - place, place)
-    return owner
 
 
 def cut_graph(graph: Adjacency, is_seed: np.ndarray, options: PartitionOptions, work: Work) -> np.ndarray:
-    """Each node's part. Parts get even shares of the nodes, the edges and the training nodes, `is_seed`."""
-    nodes = len(is_seed)
-    parts = options.parts
-    work.watcher.stage("Cutting", 3)
-    if parts == 1:
-        return np.zeros(nodes, np.int32)
+    """Every node's part, the same on all workers. Parts get even shares of the nodes, edges and training nodes.
+
+    `is_seed` marks the training nodes among those whose entries this worker holds.
+    """
+    node_count = graph.nodes.total
+    if options.parts == 1:
+        return np.zeros(node_count, PART_DTYPE)
     if options.method == "random":
-        order = shuffled_range(stream(Purpose.CUT, options.seed), nodes, 0, nodes)
-        return deal_out(order, parts)
-    loads = _loads(graph, is_seed, parts)
-    owners = _initial_cuts(graph, loads, options, work)
-    for owner in owners:
-        balance(graph.indptr, graph.neighbour, loads, owner, parts)
-        assert np.bincount(owner, minlength=parts).all()
-    if len(owners) == 1:
-        return owners[0]
-    return min(owners, key=partial(_edges_cut, graph))
+        return _random_cut(node_count, options)
+
+    folder = work.scratch / "levels"
+    folder.mkdir()
+    finest = _finest_level(graph, is_seed, folder / "loads.npy", work)
+    room = _room_for_metis(finest, options, work)
+    levels, own_clusters = _coarsen(finest, room, folder, options, work)
+
+    work.watcher.stage("Cutting", 1)
+    owner = cut_coarsest(levels[-1], room, options, work)
+
+    # The coarsest level has been refined already, unless it was thinned out.
+    to_refine = [level for level in levels if level.size > room]
+    work.watcher.stage("Refining the cut", sum(level.entries for level in to_refine))
+    for depth, level in reversed(list(enumerate(to_refine))):
+        if depth < len(own_clusters):
+            owner = _project(owner, level, own_clusters[depth], work)
+        refine(level, owner, options.parts, stream(Purpose.CUT, options.seed, depth, 1), work)
+        work.advance(len(level.neighbour))
+    shutil.rmtree(folder, ignore_errors=True)
+    return owner
 
 
-def _loads(graph: Adjacency, is_seed: np.ndarray, parts: int) -> np.ndarray:
-    """Each node's share of the nodes, the edges and the training nodes, scaled so that a part's fair share is 1."""
-    loads = np.empty((len(is_seed), 3), np.float32)
-    for column, load in enumerate((np.ones(len(is_seed), np.bool_), graph.stored, is_seed)):
-        loads[:, column] = load * (parts / max(load.sum(), 1))
-    return loads
+def _random_cut(node_count: int, options: PartitionOptions) -> np.ndarray:
+    """Deal the nodes out in a random order, to parts 0..n, n..0 and so on."""
+    parts = options.parts
+    owner = np.empty(node_count, PART_DTYPE)
+    for start in range(0, node_count, SLICE_NODES):
+        stop = min(start + SLICE_NODES, node_count)
+        turn, place = np.divmod(np.arange(start, stop), parts)
+        nodes = shuffled_range(stream(Purpose.CUT, options.seed), node_count, start, stop)
+        owner[nodes] = np.where(turn % 2, parts - 1 - place, place)
+    return owner
 
 
-def _initial_cuts(graph: Adjacency, loads: np.ndarray, options: PartitionOptions, work: Work) -> list[np.ndarray]:
-    """One or two cuts by METIS. It balances one weight only, so it gets a sum of the loads."""
-    level, coarse_node = _shrink(unweighted(graph.indptr, graph.neighbour, loads.sum(1, np.float64)), options, work)
-    work.advance(1)
-    owners = [_cut_level(level, level.node_weight, options, work)[coarse_node]]
-    if np.bincount(owners[0], loads[:, 2]).max() > _LOPSIDED:
-        # The training nodes sit together. Moving just them afterwards may cut less than weighting them did.
-        without_seeds = np.bincount(coarse_node, loads[:, :2].sum(1))
-        owners.append(_cut_level(level, without_seeds, options, work)[coarse_node])
-    work.advance(1)
-    return owners
+def _finest_level(graph: Adjacency, is_seed: np.ndarray, path: Path, work: Work) -> Level:
+    """The graph itself, with its loads in the scratch file `path`."""
+    loads = ArrayWriter(path, np.int64, (3,))
+    for start in range(0, len(is_seed), SLICE_NODES):
+        edges = graph.stored[start : start + SLICE_NODES]
+        loads.append(np.stack([np.ones_like(edges), edges, is_seed[start : start + SLICE_NODES]], axis=1))
+    entries = work.group.sum(len(graph.neighbour))
+    return Level(graph.nodes, entries, graph.indptr, graph.neighbour, NO_WEIGHTS, loads.finish())
 
 
-def _cut_level(level: Level, weight: np.ndarray, options: PartitionOptions, work: Work) -> np.ndarray:
-    """The part of each of the level's nodes, with an even `weight` in each part."""
-    if not len(level.neighbour):
-        return deal_out(np.argsort(weight, kind="stable"), options.parts)
-    integer_weight = np.ceil(weight * (10 * len(weight) / options.parts))
-    arrays = MetisGraph(level.indptr, level.neighbour, level.edge_weight, integer_weight)
-    return run_metis(arrays, options.parts, options.seed, work.scratch)
-
-
-def _edges_cut(graph: Adjacency, owner: np.ndarray) -> int:
-    total = 0
-    for start, stop in windows(graph.indptr, 1 << 20):
-        own_part = np.repeat(owner[start:stop], np.diff(graph.indptr[start : stop + 1]))
-        other_part = owner[graph.neighbour[graph.indptr[start] : graph.indptr[stop]]]
-        total += int(np.count_nonzero(own_part != other_part))
-    return total
-
-
-def _largest_for_metis(level: Level, options: PartitionOptions, work: Work) -> int:
+def _room_for_metis(level: Level, options: PartitionOptions, work: Work) -> int:
     """The largest `Level.size` that METIS is given."""
-    room = work.spare // METIS_BYTES_PER_ENTRY
     if options.method != "metis":
-        return min(room, _WHOLE_UP_TO)
-    if level.size > room:
+        return _WHOLE_UP_TO
+    if work.group.rank == 0 and level.size * METIS_BYTES_PER_ENTRY > work.spare:
         needed = (work.held + level.size * METIS_BYTES_PER_ENTRY) // 2**20 + 1
-        raise InputError(f"METIS needs --memory {needed}M to see this whole graph. Raise that, or drop --method metis.")
-    return room
+        raise Shortage(f"METIS needs --memory {needed}M to see this whole graph. Raise that, or drop --method metis.")
+    return level.size
 
 
-def _shrink(level: Level, options: PartitionOptions, work: Work) -> tuple[Level, np.ndarray]:
-    """A graph small enough for METIS, without loops or repeats, and each original node's node in it."""
-    room = _largest_for_metis(level, options, work)
-    coarse_node = np.arange(len(level.node_weight), dtype=level.neighbour.dtype)
-    cap = level.node_weight.sum() / (options.parts * _CLUSTERS_PER_PART)
-    depth = 0
+def _coarsen(
+    level: Level, room: int, folder: Path, options: PartitionOptions, work: Work
+) -> tuple[list[Level], list[np.ndarray]]:
+    """The levels from `level` to one that fits `room` or shrinks no more, with their files in `folder`.
+
+    Also returns, for each level but the last, the node in the next level of each of this worker's nodes.
+    """
+    levels = [level]
+    own_clusters: list[np.ndarray] = []
     while level.size > room:
-        cluster = find_clusters(level, cap, stream(Purpose.CUT, options.seed, depth))
-        if cluster.max() >= _STALLED * len(cluster):
+        depth = len(own_clusters)
+        work.watcher.stage(f"Coarsening, level {depth + 1}", clusters.SWEEPS * level.nodes.total)
+        state = stream(Purpose.CUT, options.seed, depth)
+        cluster, count = clusters.find_clusters(level, options.parts * _CLUSTERS_PER_PART, state, work)
+        if count >= _STALLED * level.nodes.total:
             break
-        level = contract(level, cluster, work.scratch / f"level-{depth}")
-        coarse_node = cluster[coarse_node]
-        depth += 1
-    if depth and level.size <= room:
-        return level, coarse_node
+        own_folder = folder / str(depth)
+        own_folder.mkdir()
+        save_array(own_folder / "cluster.npy", cluster[level.own])
+        own_clusters.append(map_array(own_folder / "cluster.npy"))
+        level = contract(level, cluster, count, own_folder, work)
+        levels.append(level)
+        del cluster
+    return levels, own_clusters
 
-    # Contracting each node to itself removes loops and repeats, and thins out a graph that is still too large.
-    total_weight = level.edge_weight.sum() if depth else len(level.neighbour)
-    keep_rate = 1.0 if level.size <= room else room / 2 / max(total_weight, 1)
-    itself = np.arange(len(level.node_weight), dtype=level.neighbour.dtype)
-    return contract(level, itself, work.scratch / "cleaned", keep_rate), coarse_node
+
+def _project(coarse_owner: np.ndarray, level: Level, own_cluster: np.ndarray, work: Work) -> np.ndarray:
+    """The part of each of the level's nodes: that of its cluster."""
+    owner = np.empty(level.nodes.total, PART_DTYPE)
+    for rows in level.nodes.slices(SLICE_NODES):
+        owner[level.own][rows] = coarse_owner[own_cluster[rows]]
+    work.group.all_gather_into(owner, level.nodes.starts)
+    return owner

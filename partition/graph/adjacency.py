@@ -1,106 +1,148 @@
-"""Sorts all edges by destination into scratch files, a window of nodes at a time.
+"""Sends every edge to the worker that holds its destination, which sorts it into scratch files.
 
 Each input row gives an entry at both of its ends. Where the graph does not store the mirror image,
 that entry is a ghost: the cut needs it for symmetry, and it tells a node of held-out reverses.
 """
 
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from graphshard.common.arrays import ArrayWriter, windows
-from graphshard.common.compiled.hashing import mix
-from graphshard.common.compiled.intrinsics import prefetch_row
-from graphshard.common.compiled.kernel import inlined_kernel, kernel
+from graphshard.common.arrays import ArrayWriter
+from graphshard.partition.graph import buckets
 from graphshard.partition.graph.clock import RowTimes
 from graphshard.partition.graph.edge_types import EdgeTypes
-from graphshard.partition.graph.edges import EdgeRows, contents_by_key, row_starts
+from graphshard.partition.graph.edges import EdgeRows, contents_by_key, own_row_starts, row_starts
+from graphshard.partition.graph.entries import (
+    BACKWARD,
+    GHOST,
+    HIDDEN,
+    KEY,
+    KIND,
+    MERGED,
+    NEIGHBOUR,
+    NODE,
+    TYPE_SHIFT,
+    UNMERGED,
+    WITHHELD,
+    Columns,
+    TypeRules,
+    count_edges,
+    settle,
+)
 from graphshard.partition.store.manifest import SPLIT_SHIFT, Split, View, index_dtype, relations
 from graphshard.partition.work import Work
-
-# Flags of an entry, above those that parts store.
-GHOST = 0x80
-_BACKWARD = 0x40
-_HIDDEN = 0x20
-_TRAIN_VIEW = int(View.TRAIN)
-_INDUCTIVE_VIEW = int(View.INDUCTIVE)
-_VAL = int(Split.VAL)
-
-# While sorting, an entry is two words: flags, type and neighbour in one, and the edge's key.
-_TYPE_SHIFT = 39
-_FLAGS_SHIFT = 55
-_TYPE_MASK = 0xFFFF
-_NEIGHBOUR_MASK = (1 << _TYPE_SHIFT) - 1
-_BELOW_FLAGS = (1 << _FLAGS_SHIFT) - 1
-
-_WINDOW_ENTRIES = 1 << 28
-_MOST_WINDOWS = 8  # each window is a pass over all rows, so windows grow with a larger graph
-_BYTES_PER_ENTRY = 48
-_BLOCK_ROWS = 2048
-_AHEAD = 24
-
-# The places in a tally.
-_MERGED = 0
-_UNMERGED = 1
-_WITHHELD = 2
+from graphshard.partition.workers.ranges import Ranges
+from graphshard.partition.workers.threads import in_threads
 
 
 @dataclass(frozen=True)
 class Adjacency:
-    """Entries by node key. Within a node they are ordered by type, then by input row."""
+    """The entries of this worker's `nodes`, in scratch files. A node's are ordered by type, then by input row.
 
+    The counts are those of all workers.
+    """
+
+    nodes: Ranges  # of node keys, with about as many entries on each worker
     indptr: np.ndarray
     neighbour: np.ndarray
     edge_type: np.ndarray
     key: np.ndarray  # the input row, counted over all tables
     flags: np.ndarray
     stored: np.ndarray  # for each node: its entries that are not ghosts
+    degrees: np.ndarray  # for each node and view: its in- and out-degree, without self loops
+    view_edges: list[int]
+    split_edges: list[list[int]]  # for each edge type and split: the edges that are its targets
     merged: int  # undirected rows that repeated an earlier one
     unmerged: int  # undirected rows that repeated a pair, but with another label, weight or features
     withheld: int  # rows that left training, as reverses or repeats of held-out edges
 
-    def rows_in_training_view(self, row_count: int) -> np.ndarray:
-        """For each edge key, whether training can see that row."""
-        is_seen = np.zeros(row_count, np.bool_)
-        _mark_training_view(self.key, self.flags, is_seen)
+    def rows_in_training_view(self, edge_keys: Ranges) -> np.ndarray:
+        """For each of this worker's `edge_keys`, whether training can see that row. An exchange."""
+        if not isinstance(edge_keys, Ranges):
+            edge_keys = Ranges.even(self.nodes.group, int(edge_keys))
+        group = edge_keys.group
+        is_seen = np.zeros(edge_keys.own_count, np.bool_)
+        for entries in Ranges.of(group, len(self.key)).slices():
+            keys = self.key[entries][self.flags[entries] & int(View.TRAIN) > 0]
+            (own_keys,) = group.shuffle(edge_keys.holders(keys), keys)
+            is_seen[edge_keys.positions(own_keys)] = True
         return is_seen
 
 
 def build_adjacency(
-    tables: list[EdgeRows], numbering: EdgeTypes, is_inductive: np.ndarray, times: RowTimes | None, work: Work
+    tables: list[EdgeRows],
+    numbering: EdgeTypes,
+    is_inductive: np.ndarray,
+    times: RowTimes | None,
+    work: Work,
+    folder: Path | None = None,
 ) -> Adjacency:
     """Sort the rows of `tables` by destination, merge undirected repeats, and work out each edge's views.
 
-    `is_inductive` says for each node key whether inductive training sees it. `times` are by edge key: rows at
-    different times are not repeats of each other.
+    `is_inductive` says for every node key whether inductive training sees it. `times` are by own edge key: rows at
+    different times are not repeats of each other. The result's files go to `folder`.
     """
-    sorter = _WindowSorter(tables, numbering, is_inductive, times, work)
-    entry_count = int(sorter.unmerged_indptr[-1])
-    work.watcher.stage("Sorting edges", entry_count)
-    wanted = max(_WINDOW_ENTRIES, entry_count // _MOST_WINDOWS)
-    at_once = min(wanted, work.spare // _BYTES_PER_ENTRY, entry_count * 11 // 10)
-    ranges = list(windows(sorter.unmerged_indptr, at_once // work.threads + 1))
-    # Each thread keeps one buffer, since fresh pages for every window cost about as much as the sort.
-    largest = max(sorter.unmerged_indptr[stop] - sorter.unmerged_indptr[start] for start, stop in ranges)
-    buffers = [np.empty((largest, 2), np.int64) for _ in range(work.threads)]
-    tasks = [partial(sorter.sort, *nodes, buffers[i % work.threads]) for i, nodes in enumerate(ranges)]
+    folder = folder or work.scratch
+    group = work.group
+    sorter = _Sorter(tables, numbering, is_inductive, times, work)
+    work.watcher.stage("Sorting edges", 4 * int(row_starts(tables)[-1]))  # two entries a row, each sent and sorted
+    spilled = sorter.spill()
 
-    writers = [ArrayWriter(work.scratch / f"{name}.npy", dtype) for name, dtype in sorter.dtypes.items()]
-    tally = np.zeros(3, np.int64)
-    for first in range(0, len(tasks), work.threads):
-        for columns, window_tally in work.side_by_side(tasks[first : first + work.threads]):
-            tally += window_tally
-            for writer in writers:
-                writer.append(columns.pop(0))
-    neighbour, edge_type, key, flags = (writer.finish() for writer in writers)
-    tally[_UNMERGED] *= sorter.compares_contents
-    indptr = np.cumsum(sorter.kept, out=sorter.kept)
-    return Adjacency(indptr, neighbour, edge_type, key, flags, sorter.stored, *tally.tolist())
+    indptr = ArrayWriter(folder / "indptr.npy", np.int64)
+    columns = [ArrayWriter(folder / f"{name}.npy", dtype) for name, dtype in sorter.dtypes.items()]
+    stored = ArrayWriter(folder / "stored.npy", np.int32)
+    degrees = ArrayWriter(folder / "degrees.npy", np.int32, (len(View), 2))
+    counts = _Counts.zeros(len(numbering.types))
+    indptr.append(np.zeros(1))
+    threads = work.threads_for(spilled.sorting_bytes)
+    for piece in in_threads(lambda bucket: sorter.sort(spilled, bucket), range(len(spilled)), threads):
+        indptr.append(piece.indptr[1:] + columns[0].rows)
+        for writer, column in zip(columns, piece.columns, strict=True):
+            writer.append(column[: piece.indptr[-1]])
+        stored.append(piece.stored)
+        degrees.append(piece.degrees)
+        for total, added in zip(counts, piece.counts, strict=True):
+            total += added
+
+    tally, by_view, by_split = map(group.all_reduce, counts)
+    by_split[:, Split.NONE] = 0
+    return Adjacency(
+        Ranges.at(group, spilled.starts),
+        indptr.finish(),
+        *(writer.finish() for writer in columns),
+        stored=stored.finish(),
+        degrees=degrees.finish(),
+        view_edges=by_view.tolist(),
+        split_edges=by_split.tolist(),
+        merged=int(tally[MERGED]),
+        unmerged=int(tally[UNMERGED]) if sorter.compares_contents else 0,
+        withheld=int(tally[WITHHELD]),
+    )
 
 
-class _WindowSorter:
-    """Sorts the entries of any range of nodes. Threads may sort different ranges at once."""
+class _Counts(NamedTuple):
+    tally: np.ndarray
+    by_view: np.ndarray
+    by_split: np.ndarray
+
+    @classmethod
+    def zeros(cls, type_count: int) -> "_Counts":
+        return cls(np.zeros(3, np.int64), np.zeros(len(View), np.int64), np.zeros((type_count, len(Split)), np.int64))
+
+
+class _SortedBucket(NamedTuple):
+    indptr: np.ndarray
+    columns: Columns  # with unused room after the last node's entries
+    stored: np.ndarray
+    degrees: np.ndarray
+    counts: _Counts
+
+
+class _Sorter:
+    """Makes the entries of this worker's rows, and sorts those of its nodes. Threads may do either side by side."""
 
     def __init__(
         self, tables: list[EdgeRows], numbering: EdgeTypes, is_inductive: np.ndarray, times: RowTimes | None, work: Work
@@ -110,245 +152,106 @@ class _WindowSorter:
         self._is_inductive = is_inductive
         self._work = work
         self._row_starts = row_starts(tables)
-        self._undirected = np.array([tables[kind.edge_set].spec.undirected for kind in numbering.types], np.bool_)
-        self._is_fact = np.isin(np.arange(len(numbering.types)), numbering.facts)
-
-        # Entries are alike if they have the same neighbour, the same group of types and the same tag.
-        relation = relations(numbering.types)
-        own_times = _read_only(times.own if times else np.zeros(0, np.int64))
-        contents = contents_by_key(tables, work.scratch / "contents.npy")
-        self.compares_contents = contents is not None
-        self._held_out_alike = (numbering.group, own_times)
-        self._merged_alike = (relation, own_times if contents is None else _read_only(contents))
-        has_wider_groups = not np.array_equal(numbering.group, relation)
-        self._merges_differently = bool(self._undirected.any()) and (self.compares_contents or has_wider_groups)
-
-        node_count = len(is_inductive)
-        self.unmerged_indptr = np.zeros(node_count + 1, np.int64)
-        for table in tables:
-            _count(table.pairs, table.spec.reverse, self.unmerged_indptr[1:])
-        np.cumsum(self.unmerged_indptr, out=self.unmerged_indptr)
-        self.kept = np.zeros(node_count + 1, np.int64)  # 0, and then each node's entries after merging
-        self.stored = np.zeros(node_count, np.int32)
+        self._own_starts = own_row_starts(tables)
         self.dtypes = {
-            "neighbour": index_dtype(node_count),
+            "neighbour": index_dtype(len(is_inductive)),
             "edge_type": np.dtype(np.uint16),
             "key": index_dtype(self._row_starts[-1]),
             "flags": np.dtype(np.uint8),
         }
+        self._dtype = np.promote_types(self.dtypes["neighbour"], self.dtypes["key"])
 
-    def sort(self, start: int, stop: int, buffer: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        """The entries of the nodes `start:stop`, as one array for each of `dtypes`, and their tally.
+        # Each tag is an int64 by own edge key, and travels in the columns after an entry's key.
+        contents = contents_by_key(tables, work.scratch / "contents.npy")
+        self.compares_contents = contents is not None
+        self._has_times = times is not None
+        self._tags = [tag for tag in (times.own if times else None, contents) if tag is not None]
+        self._tag_width = 8 // self._dtype.itemsize
+        self._width = KEY + 1 + len(self._tags) * self._tag_width
 
-        `buffer` is working space, with a row for each of them before merging.
-        """
-        bounds = self.unmerged_indptr[start : stop + 1] - self.unmerged_indptr[start]
-        entries = buffer[: bounds[-1]]
-        cursor = bounds[:-1].copy()
-        for index, table in enumerate(self._tables):
-            stores_mirror = table.spec.reverse or table.spec.undirected
-            mirror_flags = _BACKWARD if stores_mirror else _BACKWARD | GHOST
-            hidden = _read_only(np.zeros(0, np.bool_) if table.hidden is None else table.hidden)
-            rows = (table.pairs, table.relation, table.split, hidden)
-            types = (self._numbering.forward[index], self._numbering.backward[index])
-            _scatter(rows, types, mirror_flags, self._row_starts[index], start, cursor, entries)
+        specs = [tables[kind.edge_set].spec for kind in numbering.types]
+        is_undirected = np.array([spec.undirected for spec in specs], np.bool_)
+        relation = relations(numbering.types)
+        has_wider_groups = not np.array_equal(numbering.group, relation)
+        self._rules = TypeRules(
+            held_out_group=numbering.group,
+            relation=relation,
+            is_undirected=is_undirected,
+            is_two_way=np.array([spec.undirected or spec.reverse for spec in specs], np.bool_),
+            is_fact=np.isin(np.arange(len(specs)), numbering.facts),
+            merges_differently=bool(is_undirected.any()) and (self.compares_contents or has_wider_groups),
+        )
 
-        tally = np.zeros(3, np.int64)
-        rules = (self._held_out_alike, self._merged_alike, self._merges_differently, self._undirected, self._is_fact)
-        counts = (self.kept[start + 1 : stop + 1], self.stored[start:stop], tally)
-        kept = _settle(entries, bounds, rules, self._is_inductive, start, counts)
-        columns = [np.empty(kept, dtype) for dtype in self.dtypes.values()]
-        _unpack(entries, *columns)
+    def spill(self) -> buckets.Buckets:
+        """Send all entries to their nodes' workers. Returns this one's."""
+        spilled = buckets.Buckets(self._work.scratch / "unsorted", self._dtype, self._width, self._work)
+        spilled.plan(len(self._is_inductive), 2 * int(self._own_starts[-1]), self._nodes_at)
+        step = buckets.PIECE_RECORDS // 2
+        pieces = [
+            (index, slice(start, start + step))
+            for index, table in enumerate(self._tables)
+            for start in range(0, len(table), step)
+        ]
+        spilled.fill(lambda piece: self._entries(*piece), pieces)
+        return spilled
+
+    def sort(self, spilled: buckets.Buckets, bucket: int) -> _SortedBucket:
+        """The settled entries of one bucket's nodes."""
+        type_count = len(self._numbering.types)
+        entries = spilled.take(bucket)
+        if type_count > 1:
+            entries, _ = buckets.sort_records(entries, (entries[:, KIND] >> TYPE_SHIFT).astype(np.int32), type_count)
+        entries, indptr = spilled.by_node(bucket, entries)
+
+        no_tags = np.zeros(0, np.int64)
+        tags = [entries[:, self._tag_columns(index)].copy().view(np.int64).ravel() for index in range(len(self._tags))]
+        held_out_tags = tags[0] if self._has_times else no_tags
+        merged_tags = tags[-1] if tags else no_tags
+
+        columns = Columns(*(np.empty(len(entries), dtype) for dtype in self.dtypes.values()))
+        counts = _Counts.zeros(type_count)
+        rules = self._rules
+        indptr = settle(entries, indptr, (held_out_tags, merged_tags), rules, self._is_inductive, columns, counts.tally)
+        first = spilled.nodes(bucket).start
+        stored, degrees = count_edges(columns, indptr, first, rules.is_two_way, counts.by_view, counts.by_split)
         self._work.advance(len(entries))
-        return columns, tally
+        return _SortedBucket(indptr, columns, stored, degrees, counts)
 
+    def _nodes_at(self, ends: np.ndarray) -> np.ndarray:
+        """The nodes at some ends of this worker's rows, which are counted through all tables in rising order."""
+        by_table = np.split(ends, np.searchsorted(ends, 2 * self._own_starts[1:-1]))
+        nodes = [np.zeros(0, np.int64)]
+        for table, start, own_ends in zip(self._tables, self._own_starts, by_table, strict=False):
+            nodes.append(table.pairs[own_ends // 2 - start, own_ends % 2])
+        return np.concatenate(nodes)
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    """A view like a file's map, so that numba compiles one version of a kernel for both."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
+    def _entries(self, index: int, rows: slice) -> tuple[int, np.ndarray]:
+        """The first key of some own `rows` of a table, and two entries for each: the edge, then its mirror image."""
+        table = self._tables[index]
+        pairs = table.pairs[rows]
+        relation = table.relation[rows]
+        first_key = int(self._row_starts[index]) + table.rows.first + rows.start
+        flags = table.split[rows] << SPLIT_SHIFT
+        if table.hidden is not None:
+            flags[table.hidden[rows]] |= HIDDEN
+        mirror_flags = BACKWARD if table.spec.reverse or table.spec.undirected else BACKWARD | GHOST
+        forward_kind = (self._numbering.forward[index] << TYPE_SHIFT).astype(self._dtype)
+        backward_kind = (self._numbering.backward[index] << TYPE_SHIFT | mirror_flags).astype(self._dtype)
 
+        entries = np.empty((len(pairs), 2, self._width), self._dtype)
+        keys = np.arange(first_key, first_key + len(pairs), dtype=self._dtype)
+        for side, kind in enumerate((forward_kind, backward_kind)):
+            entries[:, side, NODE] = pairs[:, 1 - side]
+            entries[:, side, NEIGHBOUR] = pairs[:, side]
+            entries[:, side, KIND] = kind.take(relation) | flags
+            entries[:, side, KEY] = keys
+        position = self._own_starts[index] + rows.start
+        for number, tag in enumerate(self._tags):
+            words = np.ascontiguousarray(tag[position : position + len(pairs)]).view(self._dtype)
+            entries[:, :, self._tag_columns(number)] = words.reshape(len(pairs), 1, -1)
+        self._work.advance(2 * len(pairs))
+        return first_key, entries.reshape(-1, self._width)
 
-@kernel
-def _count(pairs: np.ndarray, mirror_loops: bool, counts: np.ndarray) -> None:
-    for row in range(len(pairs)):
-        counts[pairs[row, 1]] += 1
-        if mirror_loops or pairs[row, 0] != pairs[row, 1]:
-            counts[pairs[row, 0]] += 1
-
-
-@kernel
-def _scatter(
-    rows: tuple, types: tuple, mirror_flags: int, first_key: int, start: int, cursor: np.ndarray, out: np.ndarray
-) -> None:
-    """Write a table's entries for the nodes from `start` on to `out`, at each node's `cursor`."""
-    pairs, relation, split, hidden = rows
-    forward, backward = types
-    stop = start + len(cursor)
-    ends = np.empty(2 * _BLOCK_ROWS + 1, np.int64)  # twice the row, plus 1 for the mirror image
-    slots = np.empty(2 * _BLOCK_ROWS, np.int64)
-    # Three short loops for each block of rows, so that no branch waits on a random read.
-    for block in range(0, len(pairs), _BLOCK_ROWS):
-        count = 0
-        for row in range(block, min(block + _BLOCK_ROWS, len(pairs))):
-            src = pairs[row, 0]
-            dst = pairs[row, 1]
-            is_own_mirror = src == dst and forward[relation[row]] == backward[relation[row]]
-            ends[count] = 2 * row
-            count += (dst >= start) & (dst < stop)
-            ends[count] = 2 * row + 1
-            count += (src >= start) & (src < stop) & (not is_own_mirror)
-        for i in range(count):
-            node = pairs[ends[i] >> 1, ~ends[i] & 1] - start
-            slots[i] = cursor[node]
-            cursor[node] += 1
-        for i in range(count):
-            prefetch_row(out, slots, i + _AHEAD)
-            row = ends[i] >> 1
-            is_mirror = ends[i] & 1
-            edge_type = backward[relation[row]] if is_mirror else forward[relation[row]]
-            flags = np.int64(split[row]) << SPLIT_SHIFT | is_mirror * mirror_flags
-            if len(hidden) and hidden[row]:
-                flags |= _HIDDEN
-            out[slots[i], 0] = flags << _FLAGS_SHIFT | edge_type << _TYPE_SHIFT | np.int64(pairs[row, is_mirror])
-            out[slots[i], 1] = first_key + row
-
-
-@inlined_kernel
-def _type_of(word: int) -> int:
-    return word >> _TYPE_SHIFT & _TYPE_MASK
-
-
-@inlined_kernel
-def _split_of(word: int) -> int:
-    return word >> (_FLAGS_SHIFT + SPLIT_SHIFT) & 3
-
-
-@inlined_kernel
-def _find_alike(entries: np.ndarray, low: int, size: int, rule: tuple, table: tuple, found: np.ndarray) -> None:
-    """Group the `size` entries from `low` on that are alike by `rule`, with a hash `table` as working space.
-
-    `found[0]` gets each entry's first such entry. At that first one, `found[1]` gets their strictest split, and
-    `found[2]` the strictest of those that are no mirror images.
-    """
-    group_of_type, tag_of_key = rule
-    slots, codes, tags = table
-    mask = 3
-    while mask + 1 < 2 * size:
-        mask = 2 * mask + 1
-    slots[: mask + 1] = -1
-    for i in range(size):
-        word = entries[low + i, 0]
-        codes[i] = group_of_type[_type_of(word)] << _TYPE_SHIFT | word & _NEIGHBOUR_MASK
-        hashed = codes[i] ^ codes[i] >> _TYPE_SHIFT
-        if len(tag_of_key):
-            tags[i] = tag_of_key[entries[low + i, 1]]
-            hashed = mix(hashed, tags[i])
-        slot = hashed * 0x2545F4914F6CDD1D >> 24 & mask
-        while slots[slot] >= 0 and (codes[slots[slot]] != codes[i] or tags[slots[slot]] != tags[i]):
-            slot = (slot + 1) & mask
-        if slots[slot] < 0:
-            slots[slot] = i
-            found[1, i] = 0
-            found[2, i] = 0
-        first = slots[slot]
-        found[0, i] = first
-        found[1, first] = max(found[1, first], _split_of(word))
-        if not word >> _FLAGS_SHIFT & _BACKWARD:
-            found[2, first] = max(found[2, first], _split_of(word))
-
-
-@kernel
-def _settle(
-    entries: np.ndarray, bounds: np.ndarray, rules: tuple, is_inductive: np.ndarray, start: int, counts: tuple
-) -> int:
-    """Merge undirected repeats, work out views, and order by type, compacting `entries`. Returns how many are left."""
-    held_out_rule, merge_rule, merges_differently, undirected, is_fact = rules
-    kept_counts, stored_counts, tally = counts
-    longest = np.max(bounds[1:] - bounds[:-1])
-    slots = np.empty(4 * longest + 4, np.int64)
-    codes = np.empty(longest, np.int64)
-    held_out_table = (slots, codes, np.zeros(longest, np.int64))
-    merge_table = (slots, codes, np.zeros(longest, np.int64))
-    same_pair = np.empty((3, longest), np.int64)
-    same_row = np.empty((3, longest), np.int64) if merges_differently else same_pair
-    kept = 0
-    for node in range(len(bounds) - 1):
-        low = bounds[node]
-        size = bounds[node + 1] - low
-        _find_alike(entries, low, size, held_out_rule, held_out_table, same_pair)
-        if merges_differently:
-            _find_alike(entries, low, size, merge_rule, merge_table, same_row)
-
-        begin = kept
-        in_order = True
-        for i in range(size):
-            word = entries[low + i, 0]
-            key = entries[low + i, 1]
-            flags = word >> _FLAGS_SHIFT
-            edge_type = _type_of(word)
-            is_forward = not flags & _BACKWARD
-            split = _split_of(word)
-            if undirected[edge_type]:
-                if same_row[0, i] != i:
-                    tally[_MERGED] += is_forward
-                    continue
-                tally[_UNMERGED] += is_forward and same_pair[0, i] != i
-                split = same_row[1, i]
-
-            is_held_out = same_pair[1, same_pair[0, i]] >= _VAL
-            is_own_fact = is_fact[edge_type] and same_pair[2, same_pair[0, i]] < _VAL
-            is_withheld = is_held_out and split < _VAL and not is_own_fact
-            tally[_WITHHELD] += is_withheld and is_forward
-            if is_withheld or not is_forward:
-                split = 0  # a row is a target once, and never for training if its pair is held out
-            is_seen = not is_held_out and not flags & _HIDDEN
-            flags = flags & GHOST | split << SPLIT_SHIFT
-            if is_seen:
-                among_inductive = is_inductive[start + node] and is_inductive[word & _NEIGHBOUR_MASK]
-                flags |= _TRAIN_VIEW | _INDUCTIVE_VIEW * among_inductive
-
-            if kept > begin and _type_of(entries[kept - 1, 0]) > edge_type:
-                in_order = False
-            entries[kept, 0] = flags << _FLAGS_SHIFT | word & _BELOW_FLAGS
-            entries[kept, 1] = key
-            kept += 1
-            stored_counts[node] += not flags & GHOST
-        kept_counts[node] = kept - begin
-        if not in_order:
-            _sort_by_type(entries, begin, kept)
-    return kept
-
-
-@kernel
-def _sort_by_type(entries: np.ndarray, start: int, stop: int) -> None:
-    """Sort `entries[start:stop]` by type, keeping the order within each."""
-    copy = entries[start:stop].copy()
-    order = np.empty(len(copy), np.int64)
-    for i in range(len(copy)):
-        order[i] = _type_of(copy[i, 0]) << 40 | i
-    order.sort()
-    for i in range(len(copy)):
-        source = order[i] & ((1 << 40) - 1)
-        entries[start + i, 0] = copy[source, 0]
-        entries[start + i, 1] = copy[source, 1]
-
-
-@kernel
-def _unpack(
-    entries: np.ndarray, neighbour: np.ndarray, edge_type: np.ndarray, key: np.ndarray, flags: np.ndarray
-) -> None:
-    for i in range(len(neighbour)):
-        word = entries[i, 0]
-        neighbour[i] = word & _NEIGHBOUR_MASK
-        edge_type[i] = _type_of(word)
-        flags[i] = word >> _FLAGS_SHIFT
-        key[i] = entries[i, 1]
-
-
-@kernel
-def _mark_training_view(key: np.ndarray, flags: np.ndarray, is_seen: np.ndarray) -> None:
-    for i in range(len(key)):
-        if flags[i] & _TRAIN_VIEW:
-            is_seen[key[i]] = True
+    def _tag_columns(self, number: int) -> slice:
+        start = KEY + 1 + number * self._tag_width
+        return slice(start, start + self._tag_width)

@@ -1,6 +1,5 @@
 """Finds nodes by their users' IDs."""
 
-import hashlib
 import unicodedata
 from contextlib import suppress
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphshard.common.columns import exact_integers, first_true, is_text
+from graphshard.common.columns import exact_integers, is_text
 from graphshard.errors import InputError
 
 MAX_NODES_PER_TYPE = 2**31 - 1  # Arrow's hash lookups return int32
@@ -33,11 +32,6 @@ class IdIndex:
                 self._row_at[values[::-1] - self._low] = np.arange(len(ids), dtype=np.int32)[::-1]
                 self._counts_up = np.array_equal(self._row_at, np.arange(len(ids)))
 
-    @property
-    def cheap_lookup_size(self) -> int:
-        """The best number of IDs for one lookup. Arrow rebuilds its hash table each time, so small lookups are slow."""
-        return 0 if self._row_at is not None else len(self.ids)
-
     def rows_of(self, column: pa.Array) -> np.ndarray:
         """The first row that has each ID, or -1. Among integer IDs, `2.0` is found as 2."""
         if is_text(column) and not is_text(self.ids):
@@ -60,12 +54,6 @@ class IdIndex:
             return np.append(rows, -1).astype(np.int32)[among_rows]
         return np.asarray(pc.index_in(column, value_set=ids).fill_null(-1))
 
-    def first_repeat(self) -> tuple[int, int] | None:
-        """Two rows with the same ID, if there are any."""
-        first = self.rows_of(self.ids)
-        repeats = np.flatnonzero(first != np.arange(len(first), dtype=np.int32))
-        return (int(first[repeats[0]]), int(repeats[0])) if len(repeats) else None
-
     def near_miss(self, value: int | str) -> int | str | None:
         """A known ID that differs from `value` only in Unicode form, spaces, case or number format."""
         text = str(value).strip()
@@ -76,32 +64,3 @@ class IdIndex:
                 spellings += [str(int(number)), f"{int(number)}.0"]
         rows = self.rows_of(pa.array(spellings, pa.large_string()))
         return self.ids[rows[rows >= 0][0]].as_py() if rows.max() >= 0 else None
-
-    def stray(self) -> int | None:
-        """The row of an ID that is probably not a node: a final "total", or rare text among integers."""
-        if not len(self.ids) or not is_text(self.ids):
-            return None
-        if self.ids[-1].as_py().casefold().rstrip(":") in ("total", "totals", "grand total", "sum"):
-            return len(self.ids) - 1
-        is_other = pc.invert(pc.match_substring_regex(self.ids, r"^-?\d+$"))
-        return first_true(is_other) if pc.mean(is_other).as_py() <= 0.2 else None
-
-    def twin(self) -> str | None:
-        """A text ID like `2.0`, if `2` is an ID too."""
-        if not is_text(self.ids):
-            return None
-        dotted = self.ids.filter(pc.ends_with(self.ids, ".0"))
-        if not len(dotted):
-            return None
-        has_twin = self.rows_of(pc.utf8_slice_codeunits(dotted, 0, -2)) >= 0
-        return dotted[int(has_twin.argmax())].as_py() if has_twin.any() else None
-
-    def digest(self) -> str:
-        """The SHA-256 of the IDs as text, in their order."""
-        digest = hashlib.sha256()
-        for start in range(0, len(self.ids), 1 << 20):
-            text = self.ids[start : start + (1 << 20)].cast(pa.large_string())
-            offsets = np.frombuffer(text.buffers()[1], np.int64)[text.offset : text.offset + len(text) + 1]
-            digest.update(np.diff(offsets).data)
-            digest.update(text.buffers()[2][offsets[0] : offsets[-1]])
-        return digest.hexdigest()

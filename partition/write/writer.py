@@ -1,29 +1,20 @@
-"""Writes the parts and their manifest."""
+"""Writes the parts, each on the worker that will own it, and puts their manifest together."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from graphshard.common.arrays import ArrayWriter, map_array, save_array
-from graphshard.common.compiled.intrinsics import prefetch_row
-from graphshard.common.compiled.kernel import kernel
-from graphshard.common.files import checksum, sync, write_atomically
+from graphshard.common.arrays import map_array
+from graphshard.common.files import checksum, sync
 from graphshard.partition.config.options import PartitionOptions
-from graphshard.partition.graph.adjacency import GHOST, Adjacency
+from graphshard.partition.graph.adjacency import Adjacency
+from graphshard.partition.graph.buckets import RangeFinder
 from graphshard.partition.graph.edges import EdgeRows
 from graphshard.partition.graph.holdout.draw_keys import DrawKeys
 from graphshard.partition.graph.nodes import NodeSet, key_starts
 from graphshard.partition.store.manifest import (
     FORMAT_VERSION,
-    MANIFEST_NAME,
-    SPLIT_SHIFT,
-    EdgeSet,
     EdgeType,
     Labels,
     Manifest,
@@ -31,27 +22,28 @@ from graphshard.partition.store.manifest import (
     PartInfo,
     Split,
     StoredFile,
-    View,
-    index_dtype,
 )
 from graphshard.partition.work import Work
-from graphshard.partition.write.edge_arrays import write_edge_values, write_edges
+from graphshard.partition.workers.threads import in_threads
+from graphshard.partition.write.edge_arrays import EdgeWriter
 from graphshard.partition.write.layout import Layout, describe_features, slices
+from graphshard.partition.write.node_arrays import NodeWriter
+from graphshard.partition.write.part_files import PartFiles
 from graphshard.partition.write.timeline import Timeline
 
-_SORTED_AT_ONCE = 2 << 20
-_AHEAD = 32
+_COUNTED_AT_ONCE = 1 << 18
+_THREAD_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class FinishedGraph:
-    """All that goes into the parts."""
+    """One worker's share of all that goes into the parts."""
 
     nodes: list[NodeSet]
     tables: list[EdgeRows]
     edge_types: list[EdgeType]
     adjacency: Adjacency
-    graph_of: np.ndarray | None  # with many small graphs: each node's
+    graph_of: np.ndarray | None  # with many small graphs: that of every node, on all workers
     timeline: Timeline | None
     draw_keys: DrawKeys | None
     fitted_before: int | None
@@ -61,80 +53,68 @@ class PartWriter:
     def __init__(
         self, graph: FinishedGraph, owner: np.ndarray, root: Path, options: PartitionOptions, work: Work
     ) -> None:
-        """`owner` has each node key's part."""
+        """`owner` has every node key's part. This worker's parts go to `root`."""
         self._graph = graph
-        self._layout = Layout(root, owner, options.parts)
+        self._layout = Layout(root, owner, options.parts, key_starts(graph.nodes), work.group)
+        self._files = PartFiles(self._layout)
         self._feature_dtype = options.feature_dtype
         self._work = work
-        self._key_starts = key_starts(graph.nodes)
 
     def write(self) -> Manifest:
-        """Write all parts, and last their manifest."""
+        """Write this worker's parts, and flush them to disk. Returns the manifest of all parts, on every worker."""
         graph = self._graph
         work = self._work
-        adjacency = graph.adjacency
-        rows = sum(len(nodes) * (1 + bool(nodes.features) + bool(nodes.labels)) for nodes in graph.nodes)
+        rows = sum(nodes.rows.total * (1 + bool(nodes.features) + bool(nodes.labels)) for nodes in graph.nodes)
         work.watcher.stage("Writing parts", rows)
-        count_degrees = partial(_degrees, adjacency.indptr, adjacency.neighbour, adjacency.flags)
-        # Features take the longest, so all else goes to the other threads.
-        tasks: list[Callable[[], Any]] = [self._write_node_values, self._write_edges, self._write_ids, count_degrees]
-        labels, edge_sets, id_digests, counts = work.side_by_side(tasks)
-        degrees, view_edges = counts
-        node_types = list(map(self._describe_node_type, range(len(graph.nodes)), labels, id_digests))
+        node_types = self._write_nodes()
+        edges = EdgeWriter(graph.tables, self._layout, self._files, work)
+        edges.write_edges(graph.adjacency, len(graph.edge_types), graph.timeline, graph.draw_keys)
+        edge_sets = edges.write_values(self._feature_dtype)
 
-        part_count = len(self._layout.folders)
-        work.watcher.stage("Finishing parts", part_count)
-        by_key = self._arrays_by_key(degrees)
-        parts = work.side_by_side([partial(self._finish_part, part, by_key) for part in range(part_count)])
-        manifest = Manifest(
+        work.watcher.stage("Finishing parts", self._layout.parts)
+        own_parts = list(in_threads(self._finish_part, self._layout.folders, work.threads_for(_THREAD_BYTES)))
+        return Manifest(
             format_version=FORMAT_VERSION,
             node_types=node_types,
             edge_sets=edge_sets,
             edge_types=graph.edge_types,
             graph_type=None if graph.graph_of is None else len(graph.nodes) - 1,
-            view_edges=view_edges.tolist(),
-            split_edges=_split_edges(adjacency, len(graph.edge_types)).tolist(),
+            view_edges=graph.adjacency.view_edges,
+            split_edges=graph.adjacency.split_edges,
             clock=graph.timeline.clock if graph.timeline else None,
             fitted_before=graph.fitted_before,
-            parts=parts,
+            parts=[part for parts in work.group.all_gather(own_parts) for part in parts],
         ).with_fingerprint()
-        write_atomically(self._layout.root / MANIFEST_NAME, manifest.model_dump_json(indent=1))
-        return manifest
 
-    def _write_ids(self) -> list[str]:
-        """Write the user's IDs to all parts. Returns the digest of each node type's."""
-        layout = self._layout
-        for index, nodes in enumerate(self._graph.nodes):
-            rows_by_part = layout.by_part(self._key_starts[index], self._key_starts[index + 1])
-            for folder, rows in zip(layout.folders, rows_by_part, strict=True):
-                pq.write_table(pa.table({"id": nodes.index.ids.take(rows)}), folder / f"ids-{index}.parquet")
-        return [nodes.index.digest() for nodes in self._graph.nodes]
+    def _write_nodes(self) -> list[NodeType]:
+        """Write all that has a row for each node, but `indptr`. Returns the manifest's node types."""
+        graph = self._graph
+        writer = NodeWriter(graph.nodes, self._layout, self._files, self._work)
+        writer.write_keys_and_degrees(graph.adjacency)
+        writer.write_columns({"split": np.concatenate([nodes.split for nodes in graph.nodes])})
+        if graph.timeline:
+            writer.write_columns(graph.timeline.of_nodes())
+        if graph.draw_keys:
+            writer.write_columns({"node_draw_key": graph.draw_keys.of_node.astype(self._layout.id_dtype, copy=False)})
+            writer.write_draw_order(graph.draw_keys.of_node)
+        if graph.graph_of is not None:
+            writer.write_members(graph.graph_of)
 
-    def _write_node_values(self) -> list[Labels | None]:
-        return [self._write_values_of(index, nodes) for index, nodes in enumerate(self._graph.nodes)]
+        node_types = []
+        for index in range(len(graph.nodes)):
+            labels = writer.write_labels(index)
+            writer.write_features(index, self._feature_dtype)
+            writer.write_ids(index)
+            node_types.append(self._describe_node_type(index, labels))
+        return node_types
 
-    def _write_values_of(self, index: int, nodes: NodeSet) -> Labels | None:
-        """Write one type's labels and features to all parts. Returns the manifest's entry for its labels."""
-        layout = self._layout
-        first_key = self._key_starts[index]
-        described_labels = None
-        if nodes.labels:
-            is_training = nodes.split == Split.TRAIN
-            labels = nodes.labels.for_storage(is_training)
-            self._deal_rows(layout.writers(f"labels-{index}", *labels.layout), labels.chunks(), first_key)
-            described_labels = labels.describe(is_training)
-        if nodes.features:
-            writers = layout.writers(f"features-{index}", self._feature_dtype, (nodes.features.width,))
-            self._deal_rows(writers, nodes.features.chunks(self._feature_dtype), first_key)
-        return described_labels
-
-    def _describe_node_type(self, index: int, labels: Labels | None, id_digest: str) -> NodeType:
+    def _describe_node_type(self, index: int, labels: Labels | None) -> NodeType:
         nodes = self._graph.nodes[index]
         draw_keys = self._graph.draw_keys
         return NodeType(
             name=nodes.name,
-            count=len(nodes),
-            ids_sha256=id_digest,
+            count=nodes.rows.total,
+            ids_sha256=nodes.ids.digest(),
             features=describe_features(nodes.features, self._feature_dtype),
             labels=labels,
             timed=nodes.times is not None,
@@ -143,115 +123,28 @@ class PartWriter:
             count_before_test=draw_keys.early_counts[index] if draw_keys else None,
         )
 
-    def _deal_rows(self, writers: list[ArrayWriter], chunks: Iterator[tuple[int, np.ndarray]], first_key: int) -> None:
-        """Append each node's row to its part's file."""
-        for start, values in chunks:
-            key = first_key + start
-            for writer, rows in zip(writers, self._layout.by_part(key, key + len(values)), strict=True):
-                writer.append(values.take(rows, axis=0))
-            self._work.advance(len(values))
-        for writer in writers:
-            writer.finish()
-
-    def _write_edges(self) -> list[EdgeSet]:
-        graph = self._graph
-        type_count = len(graph.edge_types)
-        write_edges(
-            self._layout, graph.adjacency, graph.tables, type_count, graph.timeline, graph.draw_keys, self._work
-        )
-        return write_edge_values(self._layout, graph.tables, self._feature_dtype, self._work)
-
-    def _arrays_by_key(self, degrees: np.ndarray) -> dict[str, np.ndarray]:
-        """The stored arrays that have a row for each node, by name, in key order."""
-        arrays = {f"degree-{view.value}": degrees[:, view] for view in View}
-        arrays["split"] = np.concatenate([nodes.split for nodes in self._graph.nodes])
-        draw_keys = self._graph.draw_keys
-        if draw_keys:
-            draw_key = np.empty(len(degrees), self._layout.id_dtype)
-            draw_key[draw_keys.node_order] = np.arange(len(degrees))
-            arrays["node_draw_key"] = draw_key
-        return arrays
-
-    def _finish_part(self, part: int, by_key: dict[str, np.ndarray]) -> PartInfo:
-        """Write the part's remaining arrays, and describe all its files."""
-        graph = self._graph
+    def _finish_part(self, part: int) -> PartInfo:
+        """The manifest's entry for one of this worker's parts, whose files are flushed to disk meanwhile."""
         layout = self._layout
-        keys = layout.keys[part]
-        own_numbers = slice(layout.starts[part], layout.starts[part + 1])
-        indptr = np.concatenate([[0], np.cumsum(graph.adjacency.stored[keys])])
-
-        arrays = {name: array[keys] for name, array in by_key.items()}
-        arrays["indptr"] = indptr.astype(index_dtype(indptr[-1]))
-        arrays["node_key"] = keys
-        arrays["id_of_key"] = layout.id_of_key[own_numbers]
-        if graph.timeline:
-            arrays |= graph.timeline.of_nodes(keys)
-        if graph.draw_keys:
-            arrays["id_of_draw_key"] = layout.id_of_key[graph.draw_keys.node_order[own_numbers]]
-        if graph.graph_of is not None:
-            arrays |= self._members(part, graph.graph_of)
-        for name, array in arrays.items():
-            save_array(layout.folders[part] / f"{name}.npy", array)
-
-        split_by_type = np.split(arrays["split"], np.searchsorted(keys, self._key_starts[1:-1]))
-        info = self._describe_part(layout.folders[part], split_by_type)
-        self._work.advance(1)
-        return info
-
-    def _members(self, part: int, graph_of: np.ndarray) -> dict[str, np.ndarray]:
-        """A second CSC, from each small graph of the part to its nodes."""
-        layout = self._layout
-        keys = layout.keys[part]
-        first_graph_key = len(graph_of)
-        graph_keys = first_graph_key + graph_of[keys[keys < first_graph_key]]
-        graph_rows = layout.id_of_key[graph_keys] - layout.starts[part]
-        indptr = np.concatenate([[0], np.cumsum(np.bincount(graph_rows, minlength=len(keys)))])
-        members = np.argsort(graph_rows, kind="stable") + layout.starts[part]
-        return {"member_indptr": indptr.astype(layout.id_dtype), "members": members.astype(layout.id_dtype)}
-
-    def _describe_part(self, folder: Path, split_by_type: list[np.ndarray]) -> PartInfo:
-        """The manifest's entry for a finished part, whose files are flushed to disk meanwhile."""
+        folder = layout.folders[part]
         src = map_array(folder / "src.npy")
-        edges_from = np.zeros(len(self._layout.folders), np.int64)
-        for chunk in slices(src, _SORTED_AT_ONCE):
-            edges_from += np.diff(np.searchsorted(np.sort(chunk), self._layout.starts.astype(chunk.dtype)))
+        part_finder = RangeFinder(layout.starts)
+        edges_from = np.zeros(layout.parts, np.int64)
+        for ids in slices(src, _COUNTED_AT_ONCE):
+            edges_from += np.bincount(part_finder.find(ids), minlength=layout.parts)
+        split_by_type = np.split(map_array(folder / "split.npy"), np.cumsum(layout.type_counts[part])[:-1])
+
         files = {}
         for path in sorted(folder.iterdir()):
             files[path.name] = StoredFile(size=path.stat().st_size, sha256=checksum(path))
             sync(path)
         sync(folder)
+        self._work.advance(1)
         return PartInfo(
             folder=folder.name,
-            nodes=[len(split) for split in split_by_type],
-            split_nodes=[np.bincount(split, minlength=len(Split)).tolist() for split in split_by_type],
+            nodes=layout.type_counts[part].tolist(),
+            split_nodes=[[np.count_nonzero(splits == split) for split in Split] for splits in split_by_type],
             edges=len(src),
             edges_from=edges_from.tolist(),
             files=files,
         )
-
-
-def _split_edges(adjacency: Adjacency, type_count: int) -> np.ndarray:
-    """For each edge type and split, the edges that are its targets. The column of `Split.NONE` stays 0."""
-    counts = np.zeros(type_count * len(Split), np.int64)
-    for types, flags in zip(slices(adjacency.edge_type, 1 << 20), slices(adjacency.flags, 1 << 20), strict=True):
-        split = flags >> SPLIT_SHIFT & 3
-        is_target = split > 0
-        counts += np.bincount(types[is_target].astype(np.int64) * len(Split) + split[is_target], minlength=len(counts))
-    return counts.reshape(type_count, len(Split))
-
-
-@kernel
-def _degrees(indptr: np.ndarray, neighbour: np.ndarray, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In- and out-degrees without self loops, as (node, view, 2), and each view's edge count."""
-    degrees = np.zeros((len(indptr) - 1, 3, 2), np.int32)
-    edges = np.zeros(3, np.int64)
-    for node in range(len(degrees)):
-        for entry in range(indptr[node], indptr[node + 1]):
-            prefetch_row(degrees, neighbour, entry + _AHEAD)
-            for view in range(3):
-                if flags[entry] & (GHOST | view) == view:
-                    edges[view] += 1
-                    if neighbour[entry] != node:
-                        degrees[node, view, 0] += 1
-                        degrees[neighbour[entry], view, 1] += 1
-    return degrees, edges

@@ -2,14 +2,12 @@ import json
 
 import numpy as np
 import pytest
-import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
 import graphshard as gs
 from graphshard.common.compiled.hashing import mix, shuffled_range
 from graphshard.partition.cut import choose as cut_module
-from graphshard.partition.cut.coarsen import contract, find_clusters, unweighted
 from graphshard.partition.store.manifest import read_manifest
 from graphshard.partition.store.summary import summarize
 from graphshard.partition.synthetic import write_graph
@@ -75,23 +73,6 @@ def test_coarsening_cuts_as_well_as_metis_alone(tmp_path, monkeypatch):
     with pytest.raises(gs.InputError, match=r"METIS needs --memory \d+M"):
         monkeypatch.setattr(cut_module, "METIS_BYTES_PER_ENTRY", 10**6)
         cut(source, tmp_path / "refused", 4, method="metis", memory="1G")
-
-
-@given(st.integers(0, 2**31), st.sampled_from([1.0, 0.3]))
-def test_contraction_gives_the_simple_symmetric_graph_that_metis_needs(tmp_path, seed, keep_rate):
-    random = np.random.default_rng(seed)
-    half = scipy.sparse.coo_array((np.ones(150, int), random.integers(60, size=(2, 150))), (60, 60))
-    dense = (half + half.T).toarray()
-    dst, src = np.repeat(np.nonzero(dense), dense[dense > 0], axis=1)
-    level = unweighted(np.searchsorted(dst, np.arange(61)), src.astype(np.int32), np.ones(60))
-    cluster = find_clusters(level, 5, seed)
-    coarse = contract(level, cluster, tmp_path / f"{seed}-{int(10 * keep_rate)}", keep_rate)
-    member = np.eye(cluster.max() + 1, dtype=int)[cluster]
-    expected = member.T @ dense @ member * (1 - np.eye(member.shape[1], dtype=int))
-    found = scipy.sparse.csr_array((coarse.edge_weight, coarse.neighbour, coarse.indptr), expected.shape).toarray()
-    assert coarse.node_weight.max() <= 5 and len(coarse.neighbour) == np.count_nonzero(found)
-    assert np.array_equal(found, found.T)
-    assert np.array_equal(found, expected if keep_rate == 1 else expected * (found > 0))
 
 
 @needs_data

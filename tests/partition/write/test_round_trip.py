@@ -12,13 +12,17 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphshard.partition.graph import adjacency
+from graphshard.partition.config.options import AllOptions
+from graphshard.partition.graph import buckets
+from graphshard.partition.pipeline import partition
 from graphshard.partition.store.manifest import View, read_manifest
 from graphshard.partition.store.part import Part
 from graphshard.partition.tables import matrices
-from graphshard.partition.write import edge_arrays
+from graphshard.partition.workers.site import Site
+from graphshard.partition.write import edge_arrays, layout, node_arrays
 from tests.graphs import write_table
 from tests.support import cut, cut_files, read_back
+from tests.workers import on_workers
 
 AWKWARD = ["007", "7", "NA", "a,b", "Zoë", "null", " padded ", 'say "hi"', "-0", "1e3", "9" * 25, "#tag"]
 id_lists = st.one_of(
@@ -100,12 +104,16 @@ def test_views_and_their_degrees(tmp_path, graph, settings):
     folder = cut_drawn(tmp_path, ids, edges, parts, settings)
     stored = read_back(folder)
     held_out = {(rel, frozenset([src, dst])) for src, dst, rel, split in edges if split in ("val", "test")}
+    held_out_facts = {(rel, src, dst) for src, dst, rel, split in edges if split in ("val", "test")}
+    has_facts = len({rel for _, _, rel, _ in edges}) > 1 and "undirected" not in settings
     training = {n for i, n in enumerate(ids) if i % 3}
     for edge in stored.edges:
         is_held_out = (edge.type.removeprefix("rev_"), frozenset([edge.src, edge.dst])) in held_out
         assert bool(edge.views & View.TRAIN) == (not is_held_out)
         assert bool(edge.views & View.INDUCTIVE) == (not is_held_out and {edge.src, edge.dst} <= training)
-        assert not (is_held_out and edge.split == 1)
+        if edge.split == 1:  # among several directed relations, the opposite of a held-out fact is another fact
+            assert (edge.type, edge.src, edge.dst) not in held_out_facts
+            assert has_facts or not is_held_out
     for view in View:
         seen = [e for e in stored.edges if e.views & view == view and e.src != e.dst]
         for part in (Part(folder, stored.manifest, index) for index in range(parts)):
@@ -115,13 +123,25 @@ def test_views_and_their_degrees(tmp_path, graph, settings):
             assert part[f"degree-{view.value}"].tolist() == expected
 
 
-def test_small_windows_write_the_same_bytes(typed, tmp_path, monkeypatch):
-    whole = read_manifest(typed.parts(3))
-    monkeypatch.setattr(adjacency, "_WINDOW_ENTRIES", 17)
-    monkeypatch.setattr(edge_arrays, "_WINDOW_ENTRIES", 11)
-    monkeypatch.setattr(edge_arrays, "CHUNK_BYTES", 100)
-    monkeypatch.setattr(matrices, "CHUNK_BYTES", 100)
-    assert read_manifest(cut(typed.folder / "graph.yaml", tmp_path / "parts", 3)).fingerprint == whole.fingerprint
+@pytest.mark.parametrize(("workers", "cores"), [(1, 3), (2, 1), (5, 2)])
+@pytest.mark.parametrize("fixture", ["typed", "timed", "molecules"])
+def test_small_windows_on_any_workers_write_the_same_bytes(request, tmp_path, monkeypatch, fixture, workers, cores):
+    graph = request.getfixturevalue(fixture)
+    whole = read_manifest(graph.parts(3))
+    monkeypatch.setattr(buckets, "PIECE_RECORDS", 150)
+    monkeypatch.setattr(buckets, "_LEAST_RECORDS", 60)
+    monkeypatch.setattr(edge_arrays, "_WINDOW_ENTRIES", 110)
+    monkeypatch.setattr(edge_arrays, "_WINDOW_NODES", 9)
+    monkeypatch.setattr(edge_arrays, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(matrices, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(node_arrays, "_ROWS_AT_ONCE", 13)
+    monkeypatch.setattr(layout, "_NODES_AT_ONCE", 17)
+
+    def work(group):
+        site = Site(group, cores=cores)
+        return partition(graph.folder / "graph.yaml", tmp_path / "parts", AllOptions(parts=3), site=site).manifest
+
+    assert on_workers(workers, work) == [whole] * workers
 
 
 def test_edges_of_a_node_are_ordered_by_type_then_row(typed):
