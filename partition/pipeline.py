@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,18 @@ from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
 from graphshard.partition.graph.adjacency import Adjacency, build_adjacency
 from graphshard.partition.graph.edge_types import number_edge_types
-from graphshard.partition.graph.edges import EdgeRows, edge_times_by_key, own_row_starts, row_starts
+from graphshard.partition.graph.edges import EdgeRows, edge_keys, edge_times_by_key, own_row_starts
 from graphshard.partition.graph.holdout.draw_keys import DrawKeys, find_draw_keys, with_test_classes_last
 from graphshard.partition.graph.holdout.fitting import Fitter, Horizon, fitting_horizon
 from graphshard.partition.graph.holdout.mirrors import with_mirrors
 from graphshard.partition.graph.holdout.splitting import split_graph
 from graphshard.partition.graph.node_times import inherit_times
-from graphshard.partition.graph.nodes import NodeSet, inductive_nodes, training_nodes
+from graphshard.partition.graph.nodes import NodeSet, inductive_nodes, node_keys, training_nodes
 from graphshard.partition.graph.readers.inputs import Inputs
 from graphshard.partition.store.manifest import Clock, Manifest
 from graphshard.partition.tables.storage.copies import opened_by_all
 from graphshard.partition.work import Watcher, Work
+from graphshard.partition.workers.ranges import first_of_each
 from graphshard.partition.workers.site import Site
 from graphshard.partition.write.output import open_work
 from graphshard.partition.write.timeline import Timeline
@@ -53,6 +55,8 @@ def partition(
             text_model(options.text_model)  # a mistake in it should stop the job before the graph is read
         with opened_by_all(work.group):
             description = describe(source, options, work)
+        # A message may name the converted files of any worker.
+        description = replace(description, originals=first_of_each(work.group, description.originals))
         options = options.with_split_times_of(description.spec)
         is_in_memory = bool(description.originals) and not isinstance(source, str | os.PathLike | None)
         with description.naming_originals():
@@ -89,7 +93,7 @@ class _Partitioner:
     def _read(self) -> np.ndarray | None:
         """Read the times, the nodes and the edges. Cheap checks come before the edges, which take longest.
 
-        With many small graphs, returns the graph of each of this worker's nodes.
+        With many small graphs, returns every node's graph.
         """
         inputs = self._inputs
         time_reader = inputs.read_clock()
@@ -105,7 +109,7 @@ class _Partitioner:
         graph_of = inputs.read_graphs(self._nodes, self._tables)
         inputs.drop_finders()
         inherit_times(self._nodes, self._tables, self._work)
-        return graph_of
+        return None if graph_of is None else node_keys(self._nodes[:-1]).whole(graph_of)
 
     def _split(self) -> DrawKeys | None:
         """Divide the rows into train, val and test. With --test-from, also number the test period's rows last."""
@@ -135,7 +139,8 @@ class _Partitioner:
         numbering = with_mirrors(number_edge_types(self._tables), self._tables, self._given_test_from, work)
         edge_times = edge_times_by_key(self._tables, work.scratch)
         pa.default_memory_pool().release_unused()
-        adjacency = build_adjacency(self._tables, numbering, inductive_nodes(self._nodes), edge_times, work)
+        sort = partial(build_adjacency, self._tables, numbering, inductive_nodes(self._nodes), edge_times, work)
+        adjacency = work.stages.run("sort", sort)
         work.remarks += _remarks_on_repeats(adjacency, self._tables)
         self._encode_edges(fitter, adjacency)
         row_sets: list[NodeSet | EdgeRows] = [*self._nodes, *self._tables]
@@ -173,7 +178,7 @@ class _Partitioner:
             if encoding is None or reader.spec.undirected != (adjacency is None):
                 continue
             if adjacency and in_view is None:
-                in_view = adjacency.rows_in_training_view(row_starts(self._tables)[-1])
+                in_view = adjacency.rows_in_training_view(edge_keys(self._tables))
             is_seen = None if in_view is None else in_view[starts[index] : starts[index + 1]]
             self._tables[index] = fitter.encode_edges(self._tables[index], encoding, is_seen)
 
@@ -204,7 +209,9 @@ class _Partitioner:
             return self._given_owner
         if graph.graph_of is not None:
             return assign_graphs(graph.graph_of, self._nodes[-1], self._options.parts)
-        return cut_graph(graph.adjacency, training_nodes(self._nodes), self._options, self._work)
+        is_training = node_keys(self._nodes).moved(training_nodes(self._nodes), graph.adjacency.nodes)
+        work = self._work
+        return work.stages.run("cut", lambda _: cut_graph(graph.adjacency, is_training, self._options, work))
 
 
 def _encoded_values(rows: NodeSet | EdgeRows) -> int:

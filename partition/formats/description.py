@@ -22,7 +22,10 @@ class Description:
         try:
             yield
         except InputError as error:
-            raise InputError(self.with_original_names(str(error))) from None
+            message = self.with_original_names(str(error))
+            if message == str(error):
+                raise  # it may be the one that all workers have agreed on
+            raise InputError(message) from None
 
     def with_original_names(self, message: str) -> str:
         for copy, original in self.originals.items():

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from graphshard.partition.graph.clock import RowTimes
 from graphshard.partition.graph.ids.node_ids import NodeIds
-from graphshard.partition.store.id_index import IdIndex
 from graphshard.partition.store.manifest import ALWAYS, Split
 from graphshard.partition.tables.matrices import Matrix
 from graphshard.partition.targets.labels import LabelRows
@@ -37,10 +36,6 @@ class NodeSet:
     @property
     def rows(self) -> Ranges:
         return self.ids.rows
-
-    @property
-    def index(self) -> IdIndex:
-        return IdIndex(self.ids.own)
 
     def has_split(self) -> bool:
         """Whether a node of any worker is in a split. An exchange."""

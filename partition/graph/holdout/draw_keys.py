@@ -33,10 +33,6 @@ class DrawKeys:
     is_unnamed: np.ndarray  # the node has no table, and no edge before the test period names it
     of_edge: np.ndarray
 
-    @property
-    def node_order(self) -> np.ndarray:
-        return np.argsort(self.of_node)
-
 
 def find_draw_keys(nodes: list[NodeSet], tables: list[EdgeRows], test_from: int, folder: Path) -> DrawKeys:
     """Number the nodes and edges before `test_from` first, in scratch files in the new `folder`. An exchange."""

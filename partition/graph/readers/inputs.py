@@ -99,8 +99,10 @@ class Inputs:
     def read_nodes(self, time_reader: TimeReader | None) -> list[NodeSet]:
         """Each type's nodes. Types with a table go first, since their keys may name the nodes of the others."""
         work = self._work
-        work.require_memory(sum(table.about_own_rows for reader in self.node_readers for table in reader.tables))
-        work.watcher.stage("Reading nodes", sum(reader.about_rows for reader in self.node_readers))
+        listed = sum(reader.about_rows for reader in self.node_readers)
+        own = sum(table.about_own_rows for reader in self.node_readers for table in reader.tables)
+        work.require_memory(own, total=listed)
+        work.watcher.stage("Reading nodes", listed)
         by_type = {
             index: reader.read_table(time_reader, work, f"nodes-{index}")
             for index, reader in enumerate(self.node_readers)
@@ -110,7 +112,8 @@ class Inputs:
             if index not in by_type:
                 by_type[index] = self._read_mentioned(index, list(by_type.values()))
         nodes = [by_type[index] for index in sorted(by_type)]
-        work.require_memory(sum(map(len, nodes)), sum(node_set.extra_bytes for node_set in nodes))
+        extra_bytes = sum(node_set.extra_bytes for node_set in nodes)
+        work.require_memory(sum(map(len, nodes)), extra_bytes, node_keys(nodes).total)
         self._check_nodes(nodes)
         return nodes
 
@@ -157,11 +160,14 @@ class Inputs:
         value = np.dtype(dtype).itemsize
         time = 8 if any(reader.time for reader in self.table_readers) else 0
         out = sum(node_set.rows.total * (48 + time + node_set.row_bytes(dtype)) for node_set in nodes)
-        scratch = 0
+        node_count = node_keys(nodes).total
+        key = index_dtype(node_count).itemsize
+        scratch = node_count * (64 + 2 * time)
         for reader in self.edge_sets:
             index = index_dtype(reader.about_rows).itemsize
-            stored_row = 6 + index + time
-            scratch_row = 31 + 2 * index + 3 * time
+            stored_row = 2 + key + index + time
+            scratch_row = 3 + 2 * key + 3 * time  # as it is read
+            scratch_row += 8 * max(key, index) + 2 * time  # its two entries, before they are sorted
             if isinstance(reader, EdgeReader):
                 stored_row += reader.least_width * value + (8 if reader.label else 0)
                 scratch_row += reader.least_width * (4 + value)
