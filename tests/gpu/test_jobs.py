@@ -79,7 +79,7 @@ class TestTwoHostsOfTwoGpus:
 @pytest.mark.gpu
 def test_the_commands_train_and_predict_on_gpus(plain, tmp_path):
     env = simulated_gpu.environment(2) if torch.cuda.get_device_name() == "Simulated GPU" else os.environ
-    flags = "--hidden 16 --batch-size 16 --lr 0.03 --epochs 5 --precision bf16"
+    flags = "--model sage --hidden 16 --batch-size 16 --lr 0.03 --epochs 5 --precision bf16"
     printed = cli("train", plain.parts(2), "--out", tmp_path / "run", flags, env=env).stdout
     assert printed.startswith("1 host(s) with") and "on CPUs" not in printed
     cli("predict", tmp_path / "run", "--out", tmp_path / "p.parquet", "--device cuda --trainers-per-host 1", env=env)
