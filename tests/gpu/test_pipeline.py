@@ -1,6 +1,7 @@
 """The host runs ahead of the GPU, on a fixed set of streams, and the epoch's advice sees the device's time."""
 
 from dataclasses import replace
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +15,8 @@ from graphshard.trainer.features.mover import Mover
 from graphshard.trainer.loop import Training
 from tests.support import read_lines
 
+ANY_DEPTH = [name for name, spec in MODELS.items() if not spec.embeds_every_node]
+
 
 def training_of(job, **settings):
     return Training(job._components, plan_run(TrainConfig(hidden=8, **settings), job._components.manifest).config)
@@ -22,7 +25,7 @@ def training_of(job, **settings):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("graph", "model"),
-    [*((graph, model) for graph in ("plain", "typed") for model in MODELS), ("molecules", "gin")],
+    [*product(("plain", "typed"), ANY_DEPTH), ("molecules", "gin"), ("molecules", "residual")],
 )
 def test_no_thread_waits_for_the_gpu_in_a_step(request, tmp_path, graph, model):
     """`typed` has learned embeddings. From the second step to the last, a wait is an error."""

@@ -17,6 +17,12 @@ SMALL = {"hidden": 8, "fanout": [4, 3], "batch_size": 64, "epochs": 2, "lr": 0.0
 LINK = {"task": "link", "batch_size": 300}
 CASES = {
     **{model: ("plain", {"model": model}) for model in ("sage", "gcn", "gat", "gin", "cheb")},
+    "residual": ("plain", {"model": "residual", "edge_features": True}),
+    "appnp": ("plain", {"model": "appnp"}),
+    "no hops": ("typed", {"model": "residual", "fanout": [], "batch_size": 32}),
+    "residual link": ("typed", {**LINK, "model": "residual"}),
+    "residual graph": ("molecules", {"model": "residual", "batch_size": 16}),
+    "residual timed": ("timed", {"task": "node", "model": "residual", "batch_size": 16}),
     "rgcn": ("typed", {"bases": 2, "batch_size": 32}),
     "link": ("typed", {**LINK, "blocks": 2}),
     "vgae": ("plain", {**LINK, "model": "vgae", "batch_size": 800}),
@@ -71,7 +77,7 @@ def test_a_run_trains_resumes_and_predicts(case, tmp_path, precision, tolerance)
     assert np.allclose(embeddings(parts, run), expected, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["sage", "gat", "link"])
+@pytest.mark.parametrize("name", ["sage", "gat", "link", "residual", "residual link"])
 def test_bf16_is_close_to_float32_but_not_the_same(request, tmp_path, name):
     graph, settings = CASES[name]
     parts = request.getfixturevalue(graph).parts(2, edge_split="0.8,0.1,0.1")
@@ -108,7 +114,7 @@ def test_held_batches_are_right_while_the_gpu_is_busy(plain, resident):
         assert x.is_cuda and np.array_equal(x.cpu(), plain.x[keys])
 
 
-@pytest.mark.parametrize("name", ["gcn", "link", "graph", "PyG model"])
+@pytest.mark.parametrize("name", ["gcn", "link", "graph", "PyG model", "residual link"])
 def test_sampling_on_the_device_changes_no_loss(request, tmp_path, name):
     graph, settings = CASES[name]
     parts = request.getfixturevalue(graph).parts(2, edge_split="0.8,0.1,0.1")

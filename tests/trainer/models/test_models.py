@@ -158,7 +158,7 @@ def test_dropout_keeps_the_mean_and_its_gradient_is_its_mask(rate):
     torch.testing.assert_close(h.grad, (out > 0) / (1 - rate), rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin", "cheb", "rgcn"])
+@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin", "cheb", "rgcn", "residual", "appnp"])
 def test_gradients_equal_finite_differences(plain, model):
     with gs.connect(plain.parts(2)) as job:
         task = task_of(job, model=model, fanout=[2] * 4, batch_size=8, dropout=0.3)
