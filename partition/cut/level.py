@@ -6,7 +6,10 @@ so neither workers nor threads change the result.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,7 +18,6 @@ from graphshard.common.compiled.intrinsics import LINE_BYTES, prefetch
 from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.work import Work
 from graphshard.partition.workers.ranges import Ranges
-from graphshard.partition.workers.threads import in_threads
 
 NO_WEIGHTS = np.frombuffer(b"", np.int32)
 SLICE_NODES = 1 << 19  # that are handled at once, outside a sweep
@@ -25,7 +27,7 @@ _CHUNKS = 16
 _STRIPE_NODES = 4096
 _STRIPE_CLASSES = 4
 _THREAD_BYTES = 8 << 20
-_ENTRIES_PER_THREAD = 1 << 16  # at the least, in a chunk
+_ENTRIES_PER_THREAD = 1 << 15  # at the least, in a chunk
 _MOST_PREFETCHED = 256
 _CACHED_LABELS = 1 << 17  # so few stay in the CPU's cache
 
@@ -69,25 +71,33 @@ def sweep(level: Level, propose: Callable[[np.ndarray], np.ndarray], state: int,
     own = level.own
     classes = _STRIPE_CLASSES if level.nodes.total >= _CHUNKS * _STRIPE_NODES else 1
     threads = min(work.threads_for(_THREAD_BYTES), len(level.neighbour) // (_CHUNKS * _ENTRIES_PER_THREAD) + 1)
-    for chunk in range(_CHUNKS):
-        rows = _rows_of_chunk(own.start, own.stop, chunk, classes, state)
-        pieces = list(in_threads(propose, np.array_split(rows, threads), threads))
-        yield np.concatenate([piece for theirs in work.group.all_gather(pieces) for piece in theirs])
+    # Each thread takes the nodes with an equal share of the entries.
+    inner = np.searchsorted(level.indptr, np.arange(1, threads) * len(level.neighbour) // threads)
+    first_share, *other_shares = pairwise([own.start, *(own.start + inner).tolist(), own.stop])
+
+    def moves_of(chunk: int, nodes: tuple[int, int]) -> np.ndarray:
+        return propose(_nodes_of_chunk(*nodes, chunk, classes, state) - own.start)
+
+    with ThreadPoolExecutor(threads) as pool:
+        for chunk in range(_CHUNKS):
+            others = pool.map(partial(moves_of, chunk), other_shares)
+            pieces = [moves_of(chunk, first_share), *others]
+            yield np.concatenate([piece for theirs in work.group.all_gather(pieces) for piece in theirs])
 
 
 @kernel
-def _rows_of_chunk(first: int, stop: int, chunk: int, classes: int, state: int) -> np.ndarray:
-    """The nodes among `first:stop` that are in `chunk`, counted from `first`."""
+def _nodes_of_chunk(first: int, stop: int, chunk: int, classes: int, state: int) -> np.ndarray:
+    """The nodes among `first:stop` that are in `chunk`."""
     mask = _CHUNKS // classes - 1
     wanted = chunk & mask
-    rows = np.empty(stop - first + 1, np.int64)  # only the pages that are written take memory
+    nodes = np.empty(stop - first + 1, np.int64)  # only the pages that are written take memory
     count = 0
     for stripe in range(first // _STRIPE_NODES, stop // _STRIPE_NODES + 1):
         if stripe % classes == chunk // (mask + 1):
             for node in range(max(first, stripe * _STRIPE_NODES), min(stop, (stripe + 1) * _STRIPE_NODES)):
-                rows[count] = node - first
+                nodes[count] = node
                 count += mix(state, node) & mask == wanted
-    return rows[:count]
+    return nodes[:count]
 
 
 @kernel

@@ -19,8 +19,8 @@ from graphshard.partition.workers.threads import in_threads
 
 Item = TypeVar("Item")
 
-PIECE_RECORDS = 1 << 20  # that a worker sends at once
-_LEAST_RECORDS = 1 << 20  # in a bucket
+PIECE_RECORDS = 1 << 19  # that a worker sends at once
+_LEAST_RECORDS = 1 << 18  # in a bucket
 _MOST_BUCKETS = 256  # on a worker, if its memory allows
 _SAMPLES_PER_BUCKET = 128
 _COPIES = 4  # of a bucket or a piece, that a thread holds at once

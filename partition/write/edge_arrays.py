@@ -24,9 +24,9 @@ from graphshard.partition.write.layout import Layout, describe_features, first_r
 from graphshard.partition.write.part_files import NamedArrays, PartFiles, Runs
 from graphshard.partition.write.timeline import Timeline, order_by_time
 
-_WINDOW_ENTRIES = 1 << 20
+_WINDOW_ENTRIES = 1 << 19
 _WINDOW_NODES = 1 << 19
-_THREAD_BYTES = 48 << 20
+_THREAD_BYTES = 32 << 20
 _AHEAD = 4  # how many nodes ahead memory is prefetched
 
 
@@ -59,23 +59,27 @@ class EdgeWriter:
         group = layout.group
         by_worker = np.array(group.all_gather(layout.sum_by_part(adjacency.nodes.first, adjacency.stored)))
         self._create_files(by_worker.sum(axis=0), type_count, timeline, draw_keys is not None)
-        places = by_worker[: group.rank].sum(axis=0)
+        first_places = by_worker[: group.rank].sum(axis=0)
+        self._files.send_in_step(self._edge_runs(adjacency, first_places, timeline, draw_keys))
 
-        gather = partial(_gather_window, adjacency, layout)
-        gathered = in_threads(gather, _node_windows(adjacency.indptr), self._work.threads_for(_THREAD_BYTES))
-        for window in group.in_step(gathered, gather((0, 0))):
+    def _edge_runs(
+        self, adjacency: Adjacency, places: np.ndarray, timeline: Timeline | None, draw_keys: DrawKeys | None
+    ) -> Iterator[Runs]:
+        """The rows for `write_edges`, in step with the other workers. `places` has this one's first in each part."""
+        gather = partial(_gather_window, adjacency, self._layout)
+        threads = self._work.threads_for(_THREAD_BYTES)
+        gathered = in_threads(gather, _node_windows(adjacency.indptr), threads)
+        for window in self._layout.group.in_step(gathered, gather((0, 0))):
             arrays = self._with_times(window, timeline)
             if draw_keys and self._tables:
                 arrays["edge_draw_key"] = edge_keys(self._tables).take(draw_keys.of_edge, arrays["edge_key"])
-            if type_count <= 256:
-                arrays["edge_type"] = arrays["edge_type"].astype(np.uint8)
 
             ends = np.concatenate([[0], np.cumsum(window.sizes)])
             earlier = ends[first_rows(window.node_counts)]  # for each part: the window's edges in the parts before it
             counts = np.diff(earlier, append=ends[-1])
             indptr = ends[1:] + np.repeat(places - earlier, window.node_counts)
-            self._files.send(Runs({"indptr": indptr}, window.node_counts, window.node_places + 1))
-            self._files.send(Runs(arrays, counts, places))
+            yield Runs({"indptr": indptr}, window.node_counts, window.node_places + 1)
+            yield Runs(arrays, counts, places)
             places = places + counts
             self._work.advance(len(window.sizes))
 

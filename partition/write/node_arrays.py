@@ -23,7 +23,7 @@ from graphshard.partition.write.part_files import NamedArrays, PartFiles, Runs
 _ROWS_AT_ONCE = 1 << 18
 _IDS_AT_ONCE = 1 << 20  # a row group of a Parquet file
 _THREAD_BYTES = 48 << 20
-_MOST_THREADS = 2  # one thread reads and writes for them, and keeps no more busy
+_MOST_THREADS = 2  # one thread reads for them, and keeps no more busy
 
 _Piece = tuple[int, NamedArrays]  # the key of a node, and rows for the nodes from there on
 
@@ -161,7 +161,7 @@ class NodeWriter:
     def _send(self, pieces: Iterator[_Piece], skipped_rows: np.ndarray | int = 0) -> None:
         """Send each node's rows to its part. The files have no rows for the first `skipped_rows` nodes of each."""
         threads = min(self._work.threads_for(_THREAD_BYTES), _MOST_THREADS)
-        self._files.send_all(in_threads(partial(self._by_part, skipped_rows), pieces, threads))
+        self._files.send(in_threads(partial(self._by_part, skipped_rows), pieces, threads))
 
     def _by_part(self, skipped_rows: np.ndarray | int, piece: _Piece) -> Runs:
         first, arrays = piece

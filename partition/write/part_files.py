@@ -7,7 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from graphshard.partition.work import Work
+from graphshard.partition.workers.threads import in_threads
 from graphshard.partition.write.layout import Layout, first_rows
+
+_THREAD_BYTES = 64 << 20  # with the threads that prepare its rows
+_MOST_THREADS = 4
 
 NamedArrays = dict[str, np.ndarray]
 
@@ -28,8 +33,9 @@ class _File(NamedTuple):
 class PartFiles:
     """The .npy files of this worker's parts."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, work: Work) -> None:
         self._layout = layout
+        self._threads = min(work.threads_for(_THREAD_BYTES), _MOST_THREADS)
         self._files: dict[tuple[int, str], _File] = {}
 
     def create(self, name: str, rows: np.ndarray, dtype: npt.DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
@@ -43,21 +49,25 @@ class PartFiles:
             np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
             self._files[part, name] = _File(dtype, file.tell())
 
-    def send(self, runs: Runs) -> None:
-        """Have every worker's `runs` written. An exchange."""
+    def send(self, own_runs: Iterable[Runs]) -> None:
+        """Have every worker's runs written, however many each has. An exchange."""
+        zeros = np.zeros(self._layout.parts, np.int64)
+        self.send_in_step(self._layout.group.in_step(own_runs, Runs({}, zeros, zeros)))
+
+    def send_in_step(self, own_runs: Iterable[Runs]) -> None:
+        """As `send`, where all workers have as many runs. Making them may then involve exchanges."""
+        received = (runs for own in own_runs for runs in self._exchange(own))
+        for _ in in_threads(self._write, received, self._threads):
+            pass
+
+    def _exchange(self, runs: Runs) -> list[Runs]:
+        """Give each worker the rows of its parts. Returns those of this one's, from each worker."""
         ends = np.concatenate([[0], np.cumsum(runs.counts)])
         outgoing = []
         for first, stop in pairwise(self._layout.first_parts):
             arrays = {name: array[ends[first] : ends[stop]] for name, array in runs.arrays.items()}
             outgoing.append(Runs(arrays, runs.counts[first:stop], runs.places[first:stop]))
-        for received in self._layout.group.all_to_all(outgoing):
-            self._write(received)
-
-    def send_all(self, own_runs: Iterable[Runs]) -> None:
-        """As `send`, for any number of runs on each worker."""
-        zeros = np.zeros(self._layout.parts, np.int64)
-        for runs in self._layout.group.in_step(own_runs, Runs({}, zeros, zeros)):
-            self.send(runs)
+        return self._layout.group.all_to_all(outgoing)
 
     def _write(self, runs: Runs) -> None:
         """Write runs of this worker's parts."""

@@ -56,7 +56,7 @@ class PartWriter:
         """`owner` has every node key's part. This worker's parts go to `root`."""
         self._graph = graph
         self._layout = Layout(root, owner, options.parts, key_starts(graph.nodes), work.group)
-        self._files = PartFiles(self._layout)
+        self._files = PartFiles(self._layout, work)
         self._feature_dtype = options.feature_dtype
         self._work = work
 
