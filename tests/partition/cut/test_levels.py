@@ -181,18 +181,18 @@ def test_metis_gets_a_small_symmetric_graph_however_badly_it_coarsens(tmp_path, 
     assert balance(matrix, owner) <= 1.03
 
 
-@pytest.mark.parametrize(("shape", "most"), [(communities, 1.02), (power_law, 1.0), (grid, 1.3)])
-def test_the_cut_is_near_that_of_metis_which_balances_only_nodes(tmp_path, monkeypatch, shape, most):
+@pytest.mark.parametrize("shape", [communities, power_law, grid])
+def test_the_cut_is_near_that_of_metis_alone_which_balances_only_edges(tmp_path, monkeypatch, shape):
     import pymetis
 
     monkeypatch.setattr(choose, "_WHOLE_UP_TO", 15_000)
     matrix = symmetric(shape, 5000)
     simple = matrix - scipy.sparse.diags_array(matrix.diagonal(), dtype=int)
     simple.eliminate_zeros()
-    theirs = pymetis.part_graph(4, pymetis.CSRAdjacency(simple.indptr, simple.indices), eweights=simple.data)
+    adjacency = pymetis.CSRAdjacency(simple.indptr, simple.indices)
+    theirs = pymetis.part_graph(4, adjacency, vweights=matrix.sum(axis=1), eweights=simple.data)
     (owner,) = cut_on(tmp_path, matrix, 4)
-    print(shape, edges_cut(matrix, owner) / edges_cut(matrix, np.array(theirs.vertex_part)))
-    assert edges_cut(matrix, owner) <= most * edges_cut(matrix, np.array(theirs.vertex_part))
+    assert edges_cut(matrix, owner) <= 1.05 * edges_cut(matrix, np.array(theirs.vertex_part))
     assert balance(matrix, owner) <= 1.03
 
 
