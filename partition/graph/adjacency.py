@@ -61,8 +61,6 @@ class Adjacency:
 
     def rows_in_training_view(self, edge_keys: Ranges) -> np.ndarray:
         """For each of this worker's `edge_keys`, whether training can see that row. An exchange."""
-        if not isinstance(edge_keys, Ranges):
-            edge_keys = Ranges.even(self.nodes.group, int(edge_keys))
         group = edge_keys.group
         is_seen = np.zeros(edge_keys.own_count, np.bool_)
         for entries in Ranges.of(group, len(self.key)).slices():
@@ -78,14 +76,13 @@ def build_adjacency(
     is_inductive: np.ndarray,
     times: RowTimes | None,
     work: Work,
-    folder: Path | None = None,
+    folder: Path,
 ) -> Adjacency:
     """Sort the rows of `tables` by destination, merge undirected repeats, and work out each edge's views.
 
     `is_inductive` says for every node key whether inductive training sees it. `times` are by own edge key: rows at
     different times are not repeats of each other. The result's files go to `folder`.
     """
-    folder = folder or work.scratch
     group = work.group
     sorter = _Sorter(tables, numbering, is_inductive, times, work)
     work.watcher.stage("Sorting edges", 4 * int(row_starts(tables)[-1]))  # two entries a row, each sent and sorted
