@@ -242,3 +242,43 @@ def test_ages_beyond_those_of_training_are_scaled_alike():
     ages = np.array([10, 59, 60, 10**12, np.nan])
     recency = scaled(np.stack([ages, ages, ages], 1)[:, None], [4, 30])[:, 0, 2]
     assert recency[0] > recency[1] > 0 and np.allclose(recency[2:], 0, atol=1e-6)
+
+
+def history_of(parts, split="train", **arguments):
+    """The named figures of a split's nodes, by their IDs."""
+    with gs.connect(parts) as job:
+        loader = gs.NodeLoader(job, split, fanout=[], history="exact", history_windows=WINDOWS, **arguments)
+        (batch,) = loader
+        ((name, names),) = loader.history_names.items()
+        return pd.DataFrame(batch.history[name].numpy(), job.ids(batch).to_pylist(), names)
+
+
+def one_target(folder, header, *columns, entry=""):
+    """Node 0, at time 99, and edges to it at times 1, 2 and so on. Of their sources, node 1 is trained on and 2 not."""
+    edges = table(f"dst,time,{header}", [0] * len(columns[0]), range(1, len(columns[0]) + 1), *columns)
+    nodes = "id,time,label,split\n0,99,a,train\n1,0,b,train\n2,0,b,val\n"
+    yaml = f"nodes: {{n: {{file: n.csv, time: time}}}}\nedges: {{e: {{file: e.csv, time: time{entry}}}}}"
+    return cut_files(folder, {"n.csv": nodes, "e.csv": edges, "graph.yaml": yaml})
+
+
+@pytest.mark.parametrize(("arguments", "count"), [({}, 4), ({"inductive": True}, 3), ({"weighted": True}, 2)])
+def test_only_edges_that_could_be_sampled_count(tmp_path, arguments, count):
+    parts = one_target(tmp_path, "src,w", [1, 1, 1, 2], [0, 0, 1, 1], entry=", weight: w")
+    assert history_of(parts, **arguments).loc[0, "e: count, ever"] == count
+
+
+def test_encoded_columns_give_means_and_shares(tmp_path):
+    stars = [1, 3, 3, 3, 3, 3, 5, 5]
+    kinds = ["view"] * 6 + ["buy"] * 2
+    entry = ", encode: {stars: number, kind: category}"
+    figures = history_of(one_target(tmp_path, "src,stars,kind", [1] * 8, stars, kinds, entry=entry)).loc[0]
+    assert figures["e: mean of kind = buy, latest 5"] == pytest.approx(0.4)
+    assert figures[["e: mean of stars is low, ever", "e: mean of stars is high, ever"]].tolist() == [1 / 8, 2 / 8]
+    assert figures["e: mean of stars, latest 1"] == pytest.approx((5 - np.mean(stars)) / np.std(stars), rel=1e-5)
+
+
+def test_many_relations_of_one_table_count_as_one(tmp_path):
+    kinds = [f"r{19 - i}" for i in range(20)]
+    figures = history_of(one_target(tmp_path, "src,r", [1] * 20, kinds, entry=", relation: r")).loc[0]
+    assert len(figures) == 3 * len(PERIODS)
+    assert figures[["e: count, ever", "e: age of first, latest 5"]].tolist() == [20, 99 - 16]
