@@ -22,7 +22,7 @@ from graphshard.trainer.history.layout import layout_of
 from graphshard.trainer.history.reader import History, HistoryReader, scaled
 from graphshard.trainer.runtime.placement import Placement
 from graphshard.trainer.runtime.ranks import Ranks
-from tests.support import cut_files, served
+from tests.support import cut_files, served, table
 
 CUSTOMERS = 12
 WINDOWS = ["4", "30"]  # so an active day is 4 long

@@ -138,7 +138,7 @@ def test_two_hosts_give_the_losses_of_one(timed, tmp_path):
 @pytest.mark.parametrize("settings", [{**SMALL, "task": "edge"}, {**LINK, "metric": "recall@5"}])
 def test_the_gpu_gives_the_cpus_results(timed, tmp_path, settings):
     parts = timed.parts(3, **SPLIT)
-    exact = {**settings, "dropout": 0, "precision": "float64"}
+    exact = {**settings, "dropout": 0, "input_dropout": 0, "precision": "float64"}
     assert train_here(parts, tmp_path / "gpu", **exact)._device.type == "cuda"
     with patch.object(torch.cuda, "is_available", lambda: False):
         train_here(parts, tmp_path / "cpu", **exact)
