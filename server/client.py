@@ -111,6 +111,9 @@ class GraphClient:
     ) -> np.ndarray:
         """A row of figures for each node at its time or, with `partners`, for the edges from each to its node."""
 
+        if not query.timelines:
+            return np.empty((len(nodes), 0))
+
         def partners_at(positions: np.ndarray) -> np.ndarray:
             return partners[positions] if len(partners) else NO_PARTNERS
 

@@ -1,4 +1,7 @@
-"""`HistoryLayout`: which figures a model gets, and their names. It follows from the settings and the manifest alone."""
+"""`HistoryLayout`: which figures a model gets, and their names. It follows from the settings and the manifest alone.
+
+A stored run's weights fit only the layout that it was trained with, so a change here or in columns.py needs a setting.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -114,7 +114,9 @@ def test_a_list_of_best_partners_has_the_scores_of_its_pairs(timed, tmp_path):
     train_here(parts, run, **LINK, lr=0.05, metric="recall@5")
     (tmp_path / "nodes.csv").write_text("id\n1\n2\n")
     listed = predict_here(parts, run, tmp_path / "nodes.csv", top_k=60, known="train")
-    (tmp_path / "pairs.csv").write_text(table("src,dst", *zip(*[(row["src"], row["dst"]) for row in listed], strict=True)))
+    (tmp_path / "pairs.csv").write_text(
+        table("src,dst", *zip(*[(row["src"], row["dst"]) for row in listed], strict=True))
+    )
     assert np.allclose(scores(listed), scores(predict_here(parts, run, tmp_path / "pairs.csv")), rtol=1e-4, atol=1e-5)
 
 

@@ -66,18 +66,22 @@ def _decoder() -> Choice:
 
 
 def _for_nodes(facts: Facts, has_history: bool) -> list[Candidate]:
-    """The first is the one to take without evidence: with few labels the smallest model, and with many the widest."""
+    """The first is the one to take without evidence. With few labels, that is the smallest model."""
     inputs = Choice({"featureless": "degree"}, "a vector learned for a node would not hold for its future")
     fanout = _fanout(facts)
     own = _candidate("own history", [], _dropout(facts, is_strong=True), inputs)
     near = _candidate("one hop", [fanout], _dropout(facts, is_strong=False), inputs)
     far = _candidate("two hops", [fanout, 2], _dropout(facts, is_strong=False), inputs)
     found = [near] if _most_relations(facts) > _MOST_RELATIONS_FOR_TWO_HOPS else [near, far]
-    if facts.train_seeds >= _FEW_SEEDS:
-        return found[::-1]
-    # The past of an event, such as an order, is in its neighbours' history.
-    is_event = facts.node_types[facts.target_types[0]].timed
-    return [own, *found] if has_history and _has_own_past(facts) and not is_event else found
+    target = facts.target_types[0]
+    into_target = [kind for kind in facts.edge_types if kind.dst == target]
+    has_event_rows = any(facts.node_types[kind.src].timed for kind in into_target)
+    has_own_past = has_event_rows or any(kind.timed for kind in into_target)
+    is_event = facts.node_types[target].timed  # such as an order, whose past is in its neighbours' history
+    if facts.train_seeds < _FEW_SEEDS:
+        return [own, *found] if has_history and has_own_past and not is_event else found
+    # One hop ends at an order. What was ordered is one further.
+    return found[::-1] if has_event_rows or is_event else found
 
 
 def _for_pairs(facts: Facts, has_history: bool) -> list[Candidate]:
@@ -129,12 +133,6 @@ def _most_relations(facts: Facts) -> int:
     """The most edge types that end at one type of the seeds' nodes."""
     into = [sum(kind.dst == node_type for kind in facts.edge_types) for node_type in _seed_types(facts)]
     return max(*into, 1)
-
-
-def _has_own_past(facts: Facts) -> bool:
-    """Whether edges with times end at the seeds' nodes."""
-    into = [kind for kind in facts.edge_types if kind.dst in _seed_types(facts)]
-    return any(kind.timed or facts.node_types[kind.src].timed for kind in into)
 
 
 def _seed_types(facts: Facts) -> set[int]:
