@@ -113,9 +113,18 @@ def history_layout(plan: RunPlan) -> HistoryLayout | None:
 
 
 def history_widths(plan: RunPlan) -> dict[str, int]:
-    """How many figures each node type has, for those that have any."""
+    """For each node type that has a history: how much wider that makes its inputs.
+
+    With `--featureless degree`, the figures of a type without features take the place of its degree.
+    """
     layout = history_layout(plan)
-    return {name: len(figures) for name, figures in layout.node_figures().items()} if layout else {}
+    if layout is None:
+        return {}
+    widths = {name: len(figures) for name, figures in layout.node_figures().items()}
+    for kind in plan.graph.vertex_types:
+        if kind.name in widths and not kind.features and plan.config.featureless == "degree":
+            widths[kind.name] -= plan.config.hidden
+    return widths
 
 
 def pair_history_width(plan: RunPlan) -> int:

@@ -37,6 +37,7 @@ class Needs:
     node_codes: bool = False  # whether it embeds the codes of nodes' categories itself. If not, they become vectors
     edge_codes: bool = False  # the same for edges
     degree_inputs: int = 0  # if not 0: nodes without features get their in-degree, in a code of this width
+    history_types: tuple[str, ...] = ()  # the node types whose history, which has their counts, stands in for that code
     least_seeds: int = 1  # a smaller batch is padded with seeds of zero weight
     alignment: Alignment | None = None  # None: the model was trained on this graph
     takes_sums: bool = False  # whether the first layer needs only a sum of its neighbours' features
@@ -138,6 +139,9 @@ class Assembler:
             if nodes.stored_type in tables:
                 ids = sample.nodes[nodes.rows]
                 subgraph.features[nodes.name] = self.rows(tables[nodes.stored_type], ids, cost, step)
+            elif self.needs.degree_inputs and nodes.name in self.needs.history_types:
+                shape = (len(sample.nodes[nodes.rows]), 0)
+                subgraph.features[nodes.name] = torch.empty(shape, dtype=self.needs.dtype, device=self.mover.device)
             elif self.needs.degree_inputs:
                 subgraph.features[nodes.name] = self._degree_code(sample, nodes.rows)
         return subgraph

@@ -22,7 +22,7 @@ from graphshard.trainer.sampling.seed_order import SeedOrder
 from graphshard.trainer.targets.base import Target
 from graphshard.trainer.targets.graph import GraphTarget
 from graphshard.trainer.targets.link import LinkTarget, SamplerInOrder
-from graphshard.trainer.targets.times import history_reader
+from graphshard.trainer.targets.times import history_reader, history_types
 
 _BYTES_PER_PAIR = 128  # of its index arrays alone
 _BYTES_PER_SCORE = 8  # of an edge against a shared negative, at both ends
@@ -108,6 +108,7 @@ def make_assembler(
     seen = target.seen
     queries = queries or [seen.degree_query(seen.evaluation_view if for_evaluation else seen.training_view)]
     if target.timed:
+        needs = replace(needs, history_types=history_types(seen))
         return Assembler(features, needs, [time_stages.DegreesInTime(target.client, query) for query in queries])
     tables = Degrees(scratch).in_and_out(queries)
     return Assembler(features, needs, [StoredDegrees(target.client, table) for table in tables])

@@ -198,6 +198,13 @@ def in_time(
     return _SeenGraphInTime(seen.fanouts, seen.training_view, View.ALL, seen.weighted, ticks, latest, history)
 
 
+def history_types(seen: SeenGraph) -> tuple[str, ...]:
+    """The names of the node types that have a history in `seen`."""
+    if not isinstance(seen, _SeenGraphInTime) or seen.history is None:
+        return ()
+    return tuple(seen.history.layout.node_figures())
+
+
 def history_reader(seen: SeenGraph, view: View, ranks: Ranks) -> HistoryReader | None:
     """A collective: the reader of the history that `seen` has in one of its views, or None if it has none."""
     if not isinstance(seen, _SeenGraphInTime) or seen.history is None:

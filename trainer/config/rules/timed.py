@@ -1,14 +1,14 @@
 """The defaults for seeds that have times, and for labelled edges. See docs/defaults.md."""
 
 import math
-from typing import Any
 
-from graphshard.trainer.config.rules.facts import Facts
+from graphshard.trainer.config.rules.facts import EdgeFacts, Facts
 from graphshard.trainer.config.rules.proposal import Candidate, Choice, Proposal
 from graphshard.trainer.config.settings import TrainConfig
 
 _FEW_SEEDS = 20_000
 _MANY_SEEDS = 1_000_000
+_FEW_COLUMNS = 10
 _LEAST_STEPS = 600
 _STEPS_BETWEEN_VALIDATIONS = 60
 _VALIDATIONS_OF_PATIENCE = 4
@@ -67,26 +67,28 @@ def _decoder() -> Choice:
 
 def _for_nodes(facts: Facts, has_history: bool) -> list[Candidate]:
     """The first is the one to take without evidence. With few labels, that is the smallest model."""
-    inputs = Choice({"featureless": "degree"}, "a vector learned for a node would not hold for its future")
+    degree = Choice({"featureless": "degree"}, "a vector learned for a node would not hold for its future")
     fanout = _fanout(facts)
-    own = _candidate("own history", [], _dropout(facts, is_strong=True), inputs)
-    near = _candidate("one hop", [fanout], _dropout(facts, is_strong=False), inputs)
-    far = _candidate("two hops", [fanout, 2], _dropout(facts, is_strong=False), inputs)
-    found = [near] if _most_relations(facts) > _MOST_RELATIONS_FOR_TWO_HOPS else [near, far]
+    found = [_candidate("one hop", [fanout], _dropout(facts), degree)]
+    if _most_relations(facts) <= _MOST_RELATIONS_FOR_TWO_HOPS:
+        found.append(_candidate("two hops", [fanout, 2], _dropout(facts), degree))
+
     target = facts.target_types[0]
     into_target = [kind for kind in facts.edge_types if kind.dst == target]
-    has_event_rows = any(facts.node_types[kind.src].timed for kind in into_target)
-    has_own_past = has_event_rows or any(kind.timed for kind in into_target)
     is_event = facts.node_types[target].timed  # such as an order, whose past is in its neighbours' history
-    if facts.train_seeds < _FEW_SEEDS:
-        return [own, *found] if has_history and has_own_past and not is_event else found
-    # One hop ends at an order. What was ordered is one further.
-    return found[::-1] if has_event_rows or is_event else found
+    if facts.train_seeds >= _FEW_SEEDS:
+        # One hop from a customer ends at an order. What was ordered is one further.
+        has_event_rows = any(facts.node_types[kind.src].timed for kind in into_target)
+        return found[::-1] if has_event_rows or is_event else found
+    timed_edges = [kind for kind in into_target if kind.timed or facts.node_types[kind.src].timed]
+    if has_history and timed_edges and not is_event:
+        return [_candidate("own history", [], _for_few_labels(facts, timed_edges), degree), *found]
+    return found
 
 
 def _for_pairs(facts: Facts, has_history: bool) -> list[Candidate]:
     """Each pair has two ends or more to sample from, so these stay within one hop if they have a history."""
-    dropout = _dropout(facts, is_strong=False)
+    dropout = _dropout(facts)
     degree = Choice({"featureless": "degree"}, "this also describes a node that training never saw")
     learned = Choice({"featureless": "learned"}, "a learned vector can hold which partners a node prefers")
     fanout = _fanout(facts)
@@ -112,16 +114,23 @@ def _candidate(name: str, fanout: list[int], *choices: Choice) -> Candidate:
     return Candidate(name, [Choice({"fanout": fanout}, reach), *choices])
 
 
-def _dropout(facts: Facts, is_strong: bool) -> Choice:
+def _dropout(facts: Facts) -> Choice:
+    inputs = hidden = 0.1
+    if facts.timed and facts.train_seeds < _FEW_SEEDS:
+        inputs = 0.2
+    if facts.train_seeds >= _MANY_SEEDS:
+        inputs = hidden = 0
+    return Choice({"input_dropout": inputs, "dropout": hidden}, f"{facts.train_seeds:,} training seeds")
+
+
+def _for_few_labels(facts: Facts, timed_edges: list[EdgeFacts]) -> Choice:
     """Dropping inputs spreads the weight over a history's many similar figures, which holds up when they drift."""
-    settings: dict[str, Any] = {"input_dropout": 0.1, "dropout": 0.1}
-    if is_strong:
-        settings = {"input_dropout": 0.5, "dropout": 0.3}
-    elif facts.train_seeds < _FEW_SEEDS and facts.timed:
-        settings = {"input_dropout": 0.3, "dropout": 0.1}
-    elif facts.train_seeds >= _MANY_SEEDS:
-        settings = {"input_dropout": 0, "dropout": 0}
-    return Choice(settings, "few labels for many figures" if is_strong else f"{facts.train_seeds:,} training seeds")
+    columns = 0
+    for kind in timed_edges:
+        source = facts.node_types[kind.src]
+        columns += 1 + kind.feature_width + (source.feature_width if source.timed else 0)
+    settings = {"input_dropout": 0.5 if columns > _FEW_COLUMNS else 0.2, "dropout": 0.3, "weight_decay": 0.003}
+    return Choice(settings, f"only {facts.train_seeds:,} labels, for the history of {columns:,} column(s)")
 
 
 def _fanout(facts: Facts) -> int:
