@@ -2,11 +2,9 @@
 
 import math
 import shutil
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from graphshard.common.machine import usable_cores
 from graphshard.common.settings import format_size
@@ -23,7 +21,6 @@ BYTES_PER_OWN_NODE = 45  # its ID, label and split, and their copies while they 
 METIS_BYTES_PER_ENTRY = 150
 _LEAST_SPARE = 128 << 20
 _REMARKS_PER_TABLE = 20
-_MOST_THREADS = 3  # each holds a chunk, within BASE_BYTES
 
 
 class Shortage(InputError):
@@ -76,14 +73,11 @@ class Work:
     remarks: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)  # those that have been read
     cores: int = field(default_factory=usable_cores)
-    threads: int = 0  # for tasks that each hold a chunk of the input. By default, what `cores` and BASE_BYTES allow.
     group: Group = field(default_factory=Group)
     output: Output | None = None
     kept_stages: Stages | None = None
-    _is_abandoned: bool = False
 
     def __post_init__(self) -> None:
-        self.threads = self.threads or min(self.cores, _MOST_THREADS)
         self.stages = self.kept_stages or Stages(self.scratch / "stages", self.scratch, self.group, self.remarks)
 
     @property
@@ -106,23 +100,7 @@ class Work:
         """A thread for each core, or as many of that size as the memory budget has room for."""
         return max(1, min(self.cores, self.spare // bytes_each))
 
-    def side_by_side(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-        """Run the tasks in threads and return their results. After an error or Ctrl-C, the rest stop at `advance`."""
-        with ThreadPoolExecutor(self.threads) as pool:
-            futures = [pool.submit(task) for task in tasks]
-            try:
-                for finished in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    finished.result()
-            except BaseException:
-                self._is_abandoned = True
-                pool.shutdown(cancel_futures=True)
-                raise
-        return [future.result() for future in futures]
-
     def advance(self, amount: int) -> None:
-        """Report progress. Raises CancelledError if a task beside this one has failed."""
-        if self._is_abandoned:
-            raise CancelledError
         self.watcher.advance(amount)
 
     def all_remarks(self) -> list[str]:

@@ -77,13 +77,15 @@ class _Run:
         group = self.group
         folders = self._folders
         self._mark = group.broadcast(f"mark-{secrets.token_hex(8)}-")
-        self._check_target()
         folders.claim(self._mark)
         self._has_claimed = True
         own_machine = (machine_id(), socket.gethostname())  # a pod has a name and limits of its own
         machines = group.all_gather(own_machine)
-        folders.remove_strays(self._mark)
         self._sharers = folders.sharers(self._mark, group.size)
+        if group.rank == self._sharers[0]:  # alone, since the check takes a lock
+            self._check_target()
+        group.barrier()
+        folders.remove_strays(self._mark)
         scratch_sharers = folders.sharers(self._mark, group.size, of_scratch=True)
         neighbours = machines.count(own_machine)
         return Work(
