@@ -26,7 +26,8 @@ def to_json(value: Any, put: Callable[[np.ndarray | Path | Live], Any]) -> Any:
     """Describe a value in JSON. Each array, path and `Live` in it goes to `put`, whose answer stands in its place.
 
     The value may hold None, numbers, text, bytes, lists, tuples, sets and dicts; NumPy's arrays, scalars and dtypes;
-    Arrow's tables, arrays and types; and the partitioner's own dataclasses, named tuples, enums and pydantic models.
+    Arrow's tables, arrays and types; and the partitioner's own dataclasses, named tuples, enums, pydantic
+    models, and classes with `__slots__`.
     """
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -122,11 +123,19 @@ def _fields_of(value: Any) -> Any:
         return value.value
     if isinstance(value, BaseModel):
         return [dict(value), value.model_fields_set]
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple):
         return list(value)
-    raise TypeError(f"A {type(value).__name__} cannot be packed. Make it a dataclass.")
+    names = _field_names(type(value))
+    if names is None:
+        raise TypeError(f"A {type(value).__name__} cannot be packed. Make it a dataclass.")
+    return {name: getattr(value, name) for name in names}
+
+
+def _field_names(cls: type) -> list[str] | None:
+    """Those of a dataclass, or of a class with `__slots__`."""
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return list(vars(cls).get("__slots__", ())) or None
 
 
 def _instance_of(name: str, fields: Any) -> Any:
@@ -141,10 +150,11 @@ def _instance_of(name: str, fields: Any) -> Any:
             return cls.model_construct(given, **values)
         if issubclass(cls, tuple):
             return cls(*fields)
-        if dataclasses.is_dataclass(cls):
+        names = _field_names(cls)
+        if names is not None:
             instance: Any = object.__new__(cls)
-            for field in dataclasses.fields(cls):
-                object.__setattr__(instance, field.name, fields[field.name])
+            for field in names:
+                object.__setattr__(instance, field, fields[field])
             return instance
     raise ValueError(f"{name} is not one of the partitioner's records.")
 
