@@ -1,19 +1,16 @@
 """What a `file` setting may hold: paths, URLs, or a table that is already in memory."""
 
 import os
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import pyarrow as pa
 from pydantic import BeforeValidator, InstanceOf
 
 
-@dataclass(init=False, eq=False, repr=False)
 class Frame:
     """A table in memory: a pandas or Polars DataFrame, an Arrow table, or anything else that exports Arrow."""
 
-    table: pa.Table
-    name: str
+    __slots__ = ("name", "table")  # so that it can be packed. pydantic would dump a dataclass as a dict.
 
     def __init__(self, data: Any, name: str | None = None) -> None:
         """`name` stands for the table in messages. Raises ValueError if Arrow cannot hold a column."""
