@@ -37,6 +37,8 @@ def plan_with_rules(
     if given.model not in _MODELS_WITH_RULES:
         return plan_run(given, graph), None
     facts = facts_of(_plan_of_task(given, graph), listed_sizes)
+    if not facts.train_seeds:  # the trainers say what is missing
+        return plan_run(_with_implied_model(given), graph), None
     proposal = _rule_for(facts)(facts, given)
     candidates = [
         Candidate(candidate.name, _standing([*proposal.choices, *candidate.choices], given, facts))
