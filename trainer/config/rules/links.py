@@ -58,8 +58,10 @@ def _may_need_gnn(facts: Facts) -> bool:
 
 
 def _factorisation(facts: Facts, given: TrainConfig) -> list[Choice]:
-    edges_per_node = _edges_per_node(facts)
-    penalty = float(f"{0.12 / max(edges_per_node, 1) ** 0.7:.2g}")
+    # The sparser the graph, the less its edges pin the vectors down.
+    pairs = sum(facts.node_types[index].count for index in _end_types(facts)) ** 2
+    pairs_per_edge = max(pairs / max(facts.train_seeds, 1), 2)
+    penalty = round(min(0.0075 * math.log(pairs_per_edge), 0.075), 3)
     if _is_directed(facts) or len(facts.target_types) > 1:
         decoder = Choice({"decoder": "complex"}, "it learns both symmetric and directed relations")
     else:
@@ -70,8 +72,8 @@ def _factorisation(facts: Facts, given: TrainConfig) -> list[Choice]:
         _width(facts, 128),
         _negatives(given, 1000),
         _optimizer(given, 0.2),
-        Choice({"cubic_penalty": penalty}, f"each node has {edges_per_node:.1f} training edges to learn from"),
-        _schedule(facts, 1024, least_steps=1500, epochs=12),
+        Choice({"cubic_penalty": penalty}, f"there is one edge for {pairs_per_edge:,.0f} pairs of nodes"),
+        _schedule(facts, 1024, least_steps=1500, epochs=15),
     ]
 
 
@@ -122,7 +124,7 @@ def _gnn(facts: Facts, given: TrainConfig) -> list[Choice]:
         decoder,
         _width(facts, 128),
         _negatives(given, 256),
-        Choice({"lr": 0.005, "dropout": 0.3}, "the usual ones for a small GNN"),
+        Choice({"lr": 0.005, "dropout": 0.3, "weight_decay": 0.001}, "the usual ones for a small GNN"),
         _schedule(facts, 1024, least_steps=500, epochs=6),
     ]
 
