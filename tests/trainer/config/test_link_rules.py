@@ -31,7 +31,7 @@ def facts(tmp_path_factory):
         ({"fanout": "none", "decoder": "distmult"}, ("embedding", [], "distmult", True, "adagrad")),
         ({"negatives": 5, "lr": 0.001}, ("embedding", [], "complex", False, "adam")),
         ({"fanout": [3]}, ("rgcn", [3], "complex", True, "adam")),
-        ({"bases": 2}, ("rgcn", [5, 5], "complex", True, "adam")),
+        ({"model": "residual"}, ("residual", [5, 5], "complex", True, "adam")),
     ],
 )
 def test_a_knowledge_graph_gets_complex_unless_a_flag_needs_another(facts, flags, expected):

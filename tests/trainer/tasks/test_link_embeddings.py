@@ -35,7 +35,7 @@ def embeddings_of(parts, run):
     return np.array([row["embedding"] for row in rows], np.float64)
 
 
-def shop(folder, parts=2, late_seed=1):
+def shop(folder, parts=2, late_seed=1, split=True, timed=True):
     """Each user has 20 purchases, two at a time, in no order in the file. `late_seed` draws the last four's items."""
     random = np.random.default_rng(0)
     user, place = np.divmod(random.permutation(EDGES), 20)
@@ -49,10 +49,10 @@ def shop(folder, parts=2, late_seed=1):
         "x.npy": x,
         "e.csv": table("src,dst,time", user, item, time),
         "graph.yaml": "nodes: {user: {file: users.csv}, item: {file: items.csv, features: x.npy}}\n"
-        "edges: {e: {file: e.csv, from: user, to: item, time: time, reverse: true}}",
+        f"edges: {{e: {{file: e.csv, from: user, to: item, reverse: true, {'time: time' * timed}}}}}",
     }
-    cut = cut_files(folder, files, parts, edge_split="0.8,0.1,0.1", split_by="source-time")
-    return SimpleNamespace(parts=cut, user=user, item=item, time=time, x=x, is_training=place < 16)
+    cut = cut_files(folder, files, parts, **{"edge_split": "0.8,0.1,0.1", "split_by": "source-time"} if split else {})
+    return SimpleNamespace(parts=cut, user=user, item=item, time=time, x=x, is_training=place < (16 if split else 20))
 
 
 def latest_items(graph, user, before, count=3):
@@ -229,9 +229,14 @@ def test_a_source_sees_its_latest_edges_from_strictly_before_the_seed(purchases)
     assert seen == {row: latest_items(purchases, purchases.user[row], purchases.time[row]) for row in rows}
 
 
-@pytest.mark.parametrize("sampling", ["latest", "uniform"])
-def test_a_users_embedding_is_pooled_from_their_items(purchases, tmp_path, sampling):
+@pytest.mark.parametrize("case", ["latest", "uniform", "on a later graph"])
+def test_a_users_embedding_is_pooled_from_their_items(purchases, tmp_path, case):
+    sampling = "uniform" if case == "uniform" else "latest"
     task = train_here(purchases.parts, tmp_path / "run", **{**IN_ORDER, "sampling": sampling})._task
+    if case == "on a later graph":
+        with pytest.raises(gs.InputError, match="this graph's edges have no times"):
+            embeddings_of(shop(tmp_path, split=False, timed=False).parts, tmp_path / "run")
+        purchases = shop(tmp_path, split=False)
     learned = task.embeddings.own_rows(np.argsort(task.embeddings._keys)).astype(np.float64)
     weight = task.encoder.entries[0].weight.detach().cpu().numpy()
     learned[USERS:] += purchases.x / purchases.x.sum(1, keepdims=True) @ weight.T

@@ -21,6 +21,8 @@ _MOST_VALIDATIONS = 10
 
 
 def propose(facts: Facts, given: TrainConfig) -> Proposal:
+    if not given.model and _names_a_gnn(given):
+        return Proposal()
     candidates = []
     if _allows_vectors(facts, given):
         make = _recommender if _is_bipartite(facts) else _factorisation
@@ -38,7 +40,7 @@ def _allows_vectors(facts: Facts, given: TrainConfig) -> bool:
     """Whether the user's flags leave room for --model embedding."""
     if given.model or not given.fanout:
         return given.model in (None, "embedding")
-    if given.featureless == "degree" or given.edge_features or _names_a_gnn(given):
+    if given.featureless == "degree" or given.edge_features:
         return False
     has_hop = _is_bipartite(facts)
     if "fanout" in given.model_fields_set:
