@@ -22,7 +22,7 @@ CASES = {
     "no hops": ("typed", {"model": "residual", "fanout": [], "batch_size": 32}),
     "residual link": ("typed", {**LINK, "model": "residual"}),
     "residual graph": ("molecules", {"model": "residual", "batch_size": 16}),
-    "residual timed": ("timed", {"task": "node", "model": "residual", "batch_size": 16}),
+    "residual timed": ("timed", {"task": "node", "model": "residual", "batch_size": 16, "input_dropout": 0}),
     "rgcn": ("typed", {"bases": 2, "batch_size": 32}),
     "link": ("typed", {**LINK, "blocks": 2}),
     "vgae": ("plain", {**LINK, "model": "vgae", "batch_size": 800}),
