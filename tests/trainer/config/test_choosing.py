@@ -69,6 +69,11 @@ def test_only_the_candidates_that_fit_the_flags_are_left(plain, given):
     assert [(each.name, each.config.hidden, each.trial_steps) for each in choices.candidates] == [("b", 32, 0)]
 
 
+def test_a_dropout_of_0_drops_no_input_either(plain):
+    rates = [planned(plain.parts(1), model="residual", dropout=rate)[0].config.input_dropout for rate in (0, 0.1)]
+    assert rates == [0, 0.2]
+
+
 def test_a_model_of_one_task_gets_that_tasks_rules(plain):
     plan, choices = plan_with_rules(
         TrainConfig(model="embedding"), read_manifest(plain.parts(1, edge_split="0.8,0.1,0.1"))

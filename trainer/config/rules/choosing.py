@@ -92,6 +92,8 @@ def _standing(choices: list[Choice], given: TrainConfig, facts: Facts) -> list[C
     taken = set(values)
     for name in values:
         taken.update(_ALSO_OVERRIDES.get(name, []))
+    if values.get("dropout") == 0:
+        taken.add("input_dropout")
     if given.model:
         taken.update(options_of_other_models(MODELS[given.model]))
     if not facts.validation_seeds:
