@@ -25,7 +25,7 @@ def propose(facts: Facts, given: TrainConfig) -> Proposal:
     if facts.timed and not given.weighted:
         choices.append(Choice({"sampling": "latest"}, "the newest events say the most about the next"))
     if facts.task == "link":
-        choices.append(_decoder())
+        choices.append(_decoder(facts))
     if facts.task == "node":
         return Proposal(choices, _for_nodes(facts, has_history))
     return Proposal(choices, _for_pairs(facts, has_history))
@@ -60,9 +60,10 @@ def _schedule(facts: Facts) -> Choice:
     return Choice(settings, f"an epoch has {steps:,} step(s), and a run gets at least {_LEAST_STEPS}")
 
 
-def _decoder() -> Choice:
-    settings = {"decoder": "directed", "negatives": 4}
-    return Choice(settings, "a link at a time has a source that picks its destination")
+def _decoder(facts: Facts) -> Choice:
+    if _is_bipartite(facts):
+        return Choice({"decoder": "directed", "negatives": 16}, "more negatives sharpen the top of a list of items")
+    return Choice({"decoder": "directed", "negatives": 4}, "a link at a time has a source that picks its destination")
 
 
 def _for_nodes(facts: Facts, has_history: bool) -> list[Candidate]:
@@ -89,24 +90,29 @@ def _for_nodes(facts: Facts, has_history: bool) -> list[Candidate]:
 def _for_pairs(facts: Facts, has_history: bool) -> list[Candidate]:
     """Each pair has two ends or more to sample from, so these stay within one hop if they have a history."""
     dropout = _dropout(facts)
-    degree = Choice({"featureless": "degree"}, "this also describes a node that training never saw")
-    learned = Choice({"featureless": "learned"}, "a learned vector can hold which partners a node prefers")
     fanout = _fanout(facts)
     if facts.task == "link":
-        fanout = max(fanout // 2, 2)  # each negative has a sample too
-    near = _candidate("one hop", [fanout], dropout, degree)
+        fanout = max(fanout // (4 if _is_bipartite(facts) else 2), 2)  # each negative has a sample too
+    reaches = {"one hop": [fanout], "two hops": [fanout, 2]}
     if has_history:
-        found = [_candidate("own history", [], dropout, degree), near]
-        with_vectors = _candidate("learned vectors", [], dropout, learned)
-    else:
-        found = [near, _candidate("two hops", [fanout, 2], dropout, degree)]
-        with_vectors = _candidate("learned vectors", [fanout], dropout, learned)
+        reaches = {"own history": [], "one hop": [fanout]}
+    degree = Choice({"featureless": "degree"}, "this also describes a node that training never saw")
+    learned = Choice({"featureless": "learned"}, "a learned vector can hold which partners a node prefers")
+    has_features = all(facts.node_types[end].features for end in _seed_types(facts))
+    recommends = facts.task == "link" and _is_bipartite(facts)
 
-    ends = [(facts.edge_types[index].src, facts.edge_types[index].dst) for index in facts.target_types]
-    if all(facts.node_types[end].features for pair in ends for end in pair):
+    # Vectors are slow to start, so a short trial would underrate them. Where they are the favourite, all have them.
+    if not has_features and (recommends or not facts.timed):
+        return [_candidate(name, hops, dropout, learned) for name, hops in reaches.items()]
+    found = [_candidate(name, hops, dropout, degree) for name, hops in reaches.items()]
+    if has_features:
         return found[::-1] if has_history else found
-    is_bipartite = all(src != dst for src, dst in ends)  # as users and items are
-    return [with_vectors, *found] if is_bipartite or not facts.timed else [*found, with_vectors]
+    return [*found, _candidate("learned vectors", next(iter(reaches.values())), dropout, learned)]
+
+
+def _is_bipartite(facts: Facts) -> bool:
+    """Whether each seed edge joins two types of node, such as a user and an item."""
+    return all(facts.edge_types[index].src != facts.edge_types[index].dst for index in facts.target_types)
 
 
 def _candidate(name: str, fanout: list[int], *choices: Choice) -> Candidate:
