@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,6 +15,11 @@ from graphshard.partition.workers.group import Group
 
 FLOAT_IDS = "Read the IDs of {} that are written like 2.0 as integers."
 _TEXT = pa.large_string()
+# While text IDs are made distinct: the copies of each, and its bytes in Arrow's hash table.
+_TEXT_COPIES = 5
+_HASHING_BYTES = 100
+
+Reserve = Callable[[int, int], object]  # takes a number of IDs, and the bytes that they need beyond those of any node
 
 
 def id_column(chunk: Chunk, name: str) -> pa.Array:
@@ -77,18 +83,36 @@ def concatenate(columns: list[pa.Array], group: Group | None = None) -> pa.Array
     return pa.chunked_array([column.cast(common) for column in columns], common).combine_chunks()
 
 
-def sorted_distinct(columns: Iterable[pa.Array], on_count: Callable[[int], object] = int) -> pa.Array:
-    """The distinct IDs, sorted. `on_count` is called with their number so far, which is what memory grows with."""
+def sorted_distinct(columns: Iterable[pa.Array], reserve: Reserve | None = None) -> pa.Array:
+    """The distinct IDs, sorted. `reserve` is told now and then how many there are so far."""
     pending: list[pa.Array] = []
     merged = 0  # how many IDs the last merge left
     added = 0  # and how many have come since
     for column in columns:
-        pending.append(pc.unique(column))
+        pending.append(distinct([column]))
         added += len(pending[-1])
         if added > max(merged, 1 << 20):
-            pending = [pc.unique(concatenate(pending))]
+            pending = [distinct(pending)]
             merged = len(pending[0])
             added = 0
-            on_count(merged)
-    distinct = pc.unique(concatenate(pending))
-    return distinct.take(pc.sort_indices(distinct))
+            if reserve:
+                text_bytes = _TEXT_COPIES * pending[0].nbytes + _HASHING_BYTES * merged
+                reserve(merged, text_bytes if is_text(pending[0]) else 0)
+    found = distinct(pending)
+    return found.take(pc.sort_indices(found)) if is_text(found) else found
+
+
+def distinct(columns: list[pa.Array]) -> pa.Array:
+    """Each ID of `columns` once, and integers in order. The list is emptied meanwhile, to save memory."""
+    kind = common_type(columns, Group())
+    if kind == _TEXT:
+        text = pa.chunked_array([column.cast(kind) for column in columns], kind)
+        columns.clear()
+        return pc.unique(text)
+    # Sorting takes a fifth of the memory of Arrow's hash table.
+    values = np.concatenate([np.empty(0, str(kind)), *(np.asarray(column.cast(kind)) for column in columns)])
+    columns.clear()
+    values.sort()
+    is_new = np.ones(len(values), np.bool_)
+    np.not_equal(values[1:], values[:-1], out=is_new[1:])
+    return pa.array(values[is_new])

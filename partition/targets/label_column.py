@@ -54,6 +54,7 @@ class LabelColumn:
             return None
         column = _joined(self._cells, origin, self._group)
         self._cells = []
+        pa.default_memory_pool().release_unused()
         if self._threshold:
             if kind not in (None, "class"):
                 raise InputError(f"`below` and `above` make two classes in {origin}, not {kind}. Drop the label kind.")

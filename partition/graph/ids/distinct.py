@@ -1,6 +1,6 @@
 """The nodes of a type that has no table: the distinct IDs that edges name, in sorted order across the workers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -14,14 +14,14 @@ from graphshard.partition.workers.group import Group
 _SAMPLES_PER_WORKER = 256
 
 
-def sorted_ids(mentions: Iterable[pa.Array], group: Group, on_count: Callable[[int], object] = int) -> pa.Array:
+def sorted_ids(mentions: Iterable[pa.Array], group: Group, reserve: ids.Reserve | None = None) -> pa.Array:
     """This worker's run of the distinct IDs in all workers' `mentions`. An exchange.
 
-    `on_count` is called with how many it holds so far, which is what its memory grows with.
+    `reserve` is told now and then how many this worker holds so far.
     """
     if group.size == 1:
-        return ids.sorted_distinct(mentions, on_count)
-    distinct = ids.sorted_distinct(_dealt_by_hash(mentions, group), on_count)
+        return ids.sorted_distinct(mentions, reserve)
+    distinct = ids.sorted_distinct(_dealt_by_hash(mentions, group), reserve)
     kind = ids.common_type([distinct] if len(distinct) else [], group)
     if distinct.type != kind:
         distinct = ids.sorted_distinct([distinct.cast(kind)])
@@ -32,7 +32,7 @@ def sorted_ids(mentions: Iterable[pa.Array], group: Group, on_count: Callable[[i
 
 def _dealt_by_hash(mentions: Iterable[pa.Array], group: Group) -> Iterator[pa.Array]:
     """The pieces of all workers' `mentions` whose hash names this one."""
-    for column in group.in_step(map(pc.unique, mentions), pa.array([], pa.int64())):
+    for column in group.in_step((ids.distinct([each]) for each in mentions), pa.array([], pa.int64())):
         received = group.all_to_all([column.take(indices) for indices in indices_by_hash(column, group.size)])
         yield from filter(len, received)
 

@@ -10,7 +10,7 @@ from graphshard.common.columns import exact_integers, is_text
 from graphshard.partition.graph.ids.hash_table import HashTable, indices_by_hash
 from graphshard.partition.store.id_index import ZERO_FRACTION, IdIndex
 from graphshard.partition.workers.ranges import ROWS_AT_ONCE, Ranges
-from graphshard.partition.workers.requests import Requests
+from graphshard.partition.workers.requests import Requests, Service
 
 _TEXT = pa.large_string()
 _ANY_INTEGER = pa.decimal128(38, 0)
@@ -26,7 +26,6 @@ class IdFinder:
 
     def __init__(self, own: pa.Array, rows: Ranges) -> None:
         self.group = rows.group
-        self.services = [self._own_rows_of, self._own_near_miss]
         self.distinct = rows.total
         self.first_repeat: tuple[int, int] | None = None
         self._own = own
@@ -47,6 +46,11 @@ class IdFinder:
         if firsts:
             repeat, original = min(firsts)
             self.first_repeat = (original, repeat)
+
+    @property
+    def services(self) -> list[Service]:
+        """The questions that this worker answers for the others."""
+        return [self._own_rows_of, self._own_near_miss]
 
     def rows_of(self, column: pa.Array, requests: Requests) -> np.ndarray:
         """The first row that has each ID, or -1. Among integer IDs, `2.0` is found as 2."""

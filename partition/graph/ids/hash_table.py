@@ -11,8 +11,7 @@ from graphshard.partition.graph.ids.node_ids import text_buffers
 from graphshard.partition.workers.ranges import indices_by_rank
 
 _SLOTS_PER_ID = 1.5
-_BLOCK = 4096
-_AHEAD = 16  # how many IDs ahead memory is prefetched
+_BLOCK = 64
 _FNV_PRIME = 0x100000001B3
 _HOLDER_STATE = 1
 _SLOT_STATE = 2
@@ -61,37 +60,48 @@ def _hash_text(offsets: np.ndarray, letters: np.ndarray) -> np.ndarray:
 
 
 @inlined_kernel
-def _is_same_text(first: tuple, i: int, second: tuple, j: int) -> bool:
-    offsets, letters = first
-    other_offsets, other_letters = second
-    if len(offsets) == 1:
-        return True
-    length = offsets[i + 1] - offsets[i]
-    if length != other_offsets[j + 1] - other_offsets[j]:
-        return False
-    same = 0
-    while same < length and letters[offsets[i] + same] == other_letters[other_offsets[j] + same]:
-        same += 1
-    return bool(same == length)
+def _next_with_code(slots: np.ndarray, slot: int, code: int) -> int:
+    """The first slot from `slot` on that has this code, or is empty."""
+    while slots[slot, 1] >= 0 and slots[slot, 0] != code:
+        slot = slot + 1 if slot + 1 < len(slots) else 0
+    return slot
 
 
 @kernel
 def _search(slots: np.ndarray, codes: np.ndarray, text: tuple, known_text: tuple, adds: bool) -> np.ndarray:
     """The index in the table of each ID with these `codes` and `text`. One that it lacks gets -1, or is added."""
+    offsets, letters = text
+    known_offsets, known_letters = known_text
+    has_text = len(offsets) > 1
     found = np.empty(len(codes), np.int32)
     homes = np.zeros(_BLOCK, np.int64)
+    starts = np.zeros(_BLOCK, np.int64)
+    # Short loops over each block, so that their random reads overlap.
     for block in range(0, len(codes), _BLOCK):
         count = min(_BLOCK, len(codes) - block)
-        for offset in range(count):
-            homes[offset] = unit(mix(_SLOT_STATE, codes[block + offset])) * (len(slots) - 1)
-        for offset in range(count):
-            prefetch_row(slots, homes, offset + _AHEAD)
-            i = block + offset
-            slot = homes[offset]
-            while slots[slot, 1] >= 0:
-                if slots[slot, 0] == codes[i] and _is_same_text(text, i, known_text, slots[slot, 1]):
-                    break
-                slot = slot + 1 if slot + 1 < len(slots) else 0
+        for at in range(count):
+            homes[at] = unit(mix(_SLOT_STATE, codes[block + at])) * (len(slots) - 1)
+            prefetch_row(slots, homes, at)
+        if has_text:
+            for at in range(count):
+                starts[at] = max(slots[_next_with_code(slots, homes[at], codes[block + at]), 1], 0)
+                prefetch_row(known_offsets, starts, at)
+            for at in range(count):
+                starts[at] = known_offsets[starts[at]]
+                prefetch_row(known_letters, starts, at)
+
+        for i in range(block, block + count):
+            slot = _next_with_code(slots, homes[i - block], codes[i])
+            while has_text and slots[slot, 1] >= 0:
+                start = known_offsets[slots[slot, 1]]
+                length = known_offsets[slots[slot, 1] + 1] - start
+                same = 0
+                if length == offsets[i + 1] - offsets[i]:
+                    while same < length and letters[offsets[i] + same] == known_letters[start + same]:
+                        same += 1
+                    if same == length:
+                        break
+                slot = _next_with_code(slots, (slot + 1) % len(slots), codes[i])
             if adds and slots[slot, 1] < 0:
                 slots[slot, 0] = codes[i]
                 slots[slot, 1] = i

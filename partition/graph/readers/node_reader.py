@@ -95,6 +95,7 @@ class NodeReader:
         """This worker's nodes of the type's table, from this run or from the finished `stage` of an earlier one."""
         assert self.table is not None
         nodes, self.keys, notes = work.stages.run(stage, partial(self._read_table, time_reader, work))
+        pa.default_memory_pool().release_unused()
         self.table.add_notes(notes)
         work.tables.append(self.table)
         nodes.features = self._file_features(nodes) or nodes.features
@@ -103,6 +104,7 @@ class NodeReader:
     def read_mentions(self, mentions: Iterable[pa.Array], is_text: bool, work: Work, stage: str) -> NodeSet:
         """The nodes of a type with no table: the distinct IDs in `mentions`. `is_text` if any are from text files."""
         nodes = work.stages.run(stage, partial(self._read_mentions, mentions, is_text, work))
+        pa.default_memory_pool().release_unused()
         nodes.features = self._file_features(nodes)
         return nodes
 
@@ -188,6 +190,7 @@ class NodeReader:
     def _checked_ids(self, columns: list[pa.Array], work: Work, folder: Path) -> NodeIds:
         """The table's IDs, in scratch files. Raises if one is listed twice."""
         node_ids = NodeIds.spilled(columns, work.group, folder / "ids")
+        pa.default_memory_pool().release_unused()
         rows = node_ids.rows
         finder = IdFinder(node_ids.own, rows)
         whole = review.as_integers(node_ids.own, work.group) if self.is_text else None
