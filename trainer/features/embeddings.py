@@ -16,7 +16,9 @@ from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import key_table, node_draw_key_table
+from graphshard.trainer.config.choices import choose_fanouts
 from graphshard.trainer.config.models import model_spec
+from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.run.checkpoint import Sharded
 from graphshard.trainer.runtime.device import free_memory_on, to_device
@@ -330,6 +332,45 @@ def make_embeddings(
         uses_adagrad=config.optimizer == "adagrad",
         length=_SHORT if are_scored else 1,
     )
+
+
+def embeddings_for(
+    plan: RunPlan, client: GraphClient, ranks: Ranks, dtype: torch.dtype, device: torch.device
+) -> EmbeddingTable:
+    """A collective: the table of a run. It has no rows if the run learns none."""
+    config = plan.config
+    manifest = client.manifest
+    types = [] if config.featureless == "degree" else manifest.featureless_types
+    if plan.model.embeds_every_node:
+        pooled = {plan.graph.node_types[index].name for index in pooled_types(plan)}
+        types = [index for index, kind in enumerate(manifest.vertex_types) if kind.name not in pooled]
+    are_scored = plan.model.embeds_every_node or (config.task == "link" and not config.fanout)
+    return EmbeddingTable(
+        client,
+        ranks,
+        types,
+        embedding_width(config),
+        config.lr,
+        config.seed,
+        dtype,
+        device,
+        uses_adagrad=config.optimizer == "adagrad",
+        length=_SHORT if are_scored else 1,
+    )
+
+
+def pooled_types(plan: RunPlan) -> list[int]:
+    """The node types that --model embedding describes by their neighbours alone, such as a recommender's users.
+
+    They are no destination of an edge to predict, and they have sampled neighbours without being any.
+    """
+    if not plan.config.fanout:
+        return []
+    ends = plan.graph.end_types
+    (counts,) = choose_fanouts(plan.graph, plan.config.fanout)
+    sampled = ends[np.resize(counts, len(ends)) != 0]
+    needing_vectors = np.concatenate([sampled[:, 0], ends[list(plan.edge_types), 1]])
+    return list(np.setdiff1d(sampled[:, 1], needing_vectors).tolist())
 
 
 def embedding_width(config: TrainConfig) -> int:

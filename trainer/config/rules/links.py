@@ -11,7 +11,7 @@ from graphshard.trainer.config.rules.facts import EdgeFacts, Facts
 from graphshard.trainer.config.rules.proposal import Candidate, Choice, Proposal
 from graphshard.trainer.config.settings import TrainConfig
 
-_POOLED = 20  # of a source's partners
+_POOLED = 30  # of a source's partners
 _MANY_NODES = 5_000_000  # from here, the vectors and the optimizer's state take gigabytes
 _FEW_EDGES_PER_NODE = 5  # below this, a node's own edges may be too few to learn its vector from
 _MANY_RELATIONS = 8
@@ -71,7 +71,7 @@ def _factorisation(facts: Facts, given: TrainConfig) -> list[Choice]:
     return [
         Choice({"model": "embedding", "fanout": []}, "a vector for each node learns from the edges alone"),
         decoder,
-        _width(facts, 128),
+        _width(facts),
         _negatives(given, 1000),
         _optimizer(given, 0.2),
         Choice({"cubic_penalty": penalty}, f"there is one edge for {pairs_per_edge:,.0f} pairs of nodes"),
@@ -84,10 +84,10 @@ def _recommender(facts: Facts, given: TrainConfig) -> list[Choice]:
     choices = [
         Choice({"model": "embedding"}, "who chose an item says more than its features"),
         Choice({"decoder": _symmetric_decoder(facts)}, "the two ends are of different types"),
-        _width(facts, 64),
+        _width(facts),
         negatives,
         _optimizer(given, 0.1),
-        Choice({"cubic_penalty": 0.05}, "most items have few edges"),
+        Choice({"cubic_penalty": 0.1}, "most items have few edges"),
         _schedule(facts, 1024, least_steps=500, epochs=10),
     ]
     is_shared = negatives.settings["shared_negatives"]
@@ -124,17 +124,17 @@ def _gnn(facts: Facts, given: TrainConfig) -> list[Choice]:
     return [
         model,
         decoder,
-        _width(facts, 128),
+        _width(facts),
         _negatives(given, 256),
         Choice({"lr": 0.005, "dropout": 0.3, "weight_decay": 0.001}, "the usual ones for a small GNN"),
         _schedule(facts, 1024, least_steps=500, epochs=6),
     ]
 
 
-def _width(facts: Facts, hidden: int) -> Choice:
+def _width(facts: Facts) -> Choice:
     if facts.nodes >= _MANY_NODES:
-        return Choice({"hidden": min(hidden, 64)}, f"{facts.nodes:,} nodes need much memory")
-    return Choice({"hidden": hidden}, "wider vectors cost more than they gain")
+        return Choice({"hidden": 64}, f"{facts.nodes:,} nodes need much memory")
+    return Choice({"hidden": 128}, "wider vectors cost more than they gain")
 
 
 def _negatives(given: TrainConfig, count: int) -> Choice:

@@ -2,11 +2,12 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import ALL, TrainConfig
-from graphshard.trainer.features.embeddings import embedding_width
+from graphshard.trainer.features.embeddings import embedding_width, pooled_types
 from graphshard.trainer.loaders.subgraph import Block, Subgraph
 from graphshard.trainer.models.encoder import Inputs
 from graphshard.trainer.models.layer import Collected, Layer
@@ -17,7 +18,8 @@ from graphshard.trainer.models.stack import Stack
 class Embedding(Stack):
     """A node's learned vector, plus a linear map of any features. With a hop, plus its neighbours' pooled vectors.
 
-    A node then has two vectors, side by side in its row: its own, and the one that it gives to its neighbours.
+    A node then has two vectors, side by side in its row: its own, and the one that it gives to its neighbours. The
+    nodes of `pooled_types` have one row in common, since a user's own vector would only memorise their training edges.
     """
 
     def __init__(self, plan: RunPlan, widths: dict[str, int], outputs: int) -> None:
@@ -26,13 +28,17 @@ class Embedding(Stack):
         self._featured = {kind.name: index for index, kind in enumerate(plan.graph.vertex_types) if kind.features}
         width = embedding_width(config)
         self.entries.extend(nn.Linear(self.widths[name], width, bias=False) for name in self._featured)
+        self._pooled = [plan.graph.node_types[index].name for index in pooled_types(plan)]
+        self.common_rows = nn.ParameterList(nn.Parameter(torch.zeros(width)) for _ in self._pooled)
         if config.fanout:
             self.set_layers([Pooling(outputs, _largest_count(config))], plan)
 
     def enter(self, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
-        """`h` has the learned rows of every node type."""
+        """`h` has the learned rows of the node types that have some."""
         assert isinstance(h, dict)
         rows = dict(h)
+        for name, row in zip(self._pooled, self.common_rows, strict=True):
+            rows[name] = row.expand(len(subgraph.rows_of_type[name]), -1)
         for (name, index), entry in zip(self._featured.items(), self.entries, strict=True):
             features = self.columns[index](subgraph.features[name])
             # Divided by the L1 norm, this term moves no further in a step than a learned vector does.
