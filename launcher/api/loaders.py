@@ -16,7 +16,7 @@ from graphshard.trainer.config import choices
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, NegativeSource, Sampling, Shuffle, TrainConfig
 from graphshard.trainer.config.times import are_timed, history_windows, require_times
-from graphshard.trainer.history.layout import layout_of
+from graphshard.trainer.history.layout import layout_for
 from graphshard.trainer.history.reader import History
 from graphshard.trainer.loaders.assembler import Assembler, Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
@@ -94,7 +94,7 @@ def _history(
     if not (graph.clock and times.timed):
         raise InputError("History needs seeds that have times. Partition with a `time` column on the target's table.")
     spans = validate(TrainConfig, {"history_windows": windows}, "the loader").history_windows
-    layout = layout_of(graph, spans or history_windows(graph.clock, labels), fanout, pair_types)
+    layout = layout_for(graph, spans or history_windows(graph.clock, labels), fanout, pair_types)
     return History(layout, components.client, Alignment.identity(graph), scaled=history != "exact")
 
 

@@ -76,7 +76,7 @@ class HistoryLayout:
 
     def node_figures(self) -> dict[str, list[Figure]]:
         """By name, for each node type that has any."""
-        found = defaultdict(list)
+        found: dict[str, list[Figure]] = defaultdict(list)
         for relation in self.relations:
             found[self.graph.node_types[relation.dst].name] += self._figures(relation.name, relation.column_names)
         if self.labelled_type is not None:
@@ -108,7 +108,7 @@ def history_layout(plan: RunPlan) -> HistoryLayout | None:
         return None
     assert config.history_windows
     pair_types = plan.edge_types if plan.seeds_are_edges else ()
-    layout = layout_of(plan.graph, config.history_windows, config.fanout, pair_types, plan.reads_edge_features)
+    layout = layout_for(plan.graph, config.history_windows, config.fanout, pair_types, plan.reads_edge_features)
     return replace(layout, labelled_type=plan.node_type) if config.label_window else layout
 
 
@@ -133,7 +133,7 @@ def pair_history_width(plan: RunPlan) -> int:
     return len(layout.pair_figures()) if layout else 0
 
 
-def layout_of(
+def layout_for(
     graph: Manifest, windows: Sequence[str], fanout: Any, pair_types: Sequence[int] = (), edge_features: bool = True
 ) -> HistoryLayout:
     """The figures of every relation that has times, and for seed edges of `pair_types` those of their pairs."""

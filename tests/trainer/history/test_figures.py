@@ -18,7 +18,7 @@ from graphshard.server.kernels import timelines
 from graphshard.server.tables import id_table
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.times import history_windows
-from graphshard.trainer.history.layout import layout_of
+from graphshard.trainer.history.layout import layout_for
 from graphshard.trainer.history.reader import History, HistoryReader, scaled
 from graphshard.trainer.runtime.placement import Placement
 from graphshard.trainer.runtime.ranks import Ranks
@@ -106,7 +106,7 @@ def cluster(shop, tmp_path_factory):
         manifest = hosts.manifest
         ranks = Ranks(Placement(shop.parts, scratch, "job", manifest.fingerprint, tuple(hosts.endpoints[:1])))
         history = History(
-            layout_of(manifest, WINDOWS, [1], [0]), hosts.client, Alignment.identity(manifest), None, False
+            layout_for(manifest, WINDOWS, [1], [0]), hosts.client, Alignment.identity(manifest), None, False
         )
         writer = GraphClient(HostParts(shop.parts, manifest, range(3), scratch), [])
         for view in (View.ALL, View.TRAIN):

@@ -48,7 +48,7 @@ def test_numbers(tmp_path):
 @pytest.mark.parametrize("weights", ["balanced", [1, 7]])
 def test_class_weights_weigh_each_seeds_loss(tmp_path, weights):
     parts, *edges = directed(tmp_path, lambda a, b: (a + b > 1.5).astype(int))
-    train_here(parts, run := tmp_path / "run", **SMALL, epochs=1, class_weights=weights)
+    train_here(parts, run := tmp_path / "run", **SMALL, epochs=1, class_weights=weights, calibrate=False)
     if weights == "balanced":
         counts = np.bincount(edges[2][[edge.key for edge in read_back(parts).edges if edge.split == 1]])
         weights = counts.sum() / 2 / counts
