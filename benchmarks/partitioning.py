@@ -242,13 +242,14 @@ def large_graph(args: argparse.Namespace) -> bool:
 
 def host_row(hosts: int, cut: Figures) -> list[object]:
     usage: Usage = cut["usage"]
-    peaks = list(usage.branch_peak_bytes.values()) if hosts > 1 else [usage.peak_bytes]
+    peaks = list(usage.branch_peaks.values()) if hosts > 1 else [usage.peaks]
     cpu = list(usage.branch_cpu_seconds.values()) if hosts > 1 else [usage.cpu_seconds]
     sent = re.search(r"([\d,.]+) bytes a stored edge", usage.output)
     return [
         hosts,
         f"{usage.seconds:.1f}",
-        ", ".join(f"{peak / 1e9:.2f}" for peak in peaks),
+        ", ".join(f"{unmapped / 1e9:.2f}" for unmapped, _ in peaks),
+        f"{max(with_mapped for _, with_mapped in peaks) / 1e9:.2f}",
         ", ".join(f"{seconds:.0f}" for seconds in cpu),
         f"{usage.cpu_seconds:.1f}",
         sent[1] if sent else "0",
@@ -261,14 +262,16 @@ def several_hosts(args: argparse.Namespace) -> bool:
     cuts = {1: ours_alone([graph, "--memory", "3G"], 8)}
     for hosts in args.hosts:
         cuts[hosts] = ours_alone([graph, "--memory", "3G", "--local-hosts", hosts], 8)
-    header = ["Hosts", "Seconds", "Peak GB of each", "CPU seconds of each", "CPU seconds", "Bytes sent a stored edge"]
+    header = ["Hosts", "Seconds", "Peak GB of each", "Largest with mapped pages"]
+    header += ["CPU seconds of each", "CPU seconds", "Bytes sent a stored edge"]
     print_table(header, [host_row(*item) for item in cuts.items()])
     met = check("one fingerprint on any hosts", len({cut["fingerprint"] for cut in cuts.values()}) == 1)
     if 4 in cuts:
         one = cuts[1]["usage"]
         four = cuts[4]["usage"]
+        largest = max(unmapped for unmapped, _ in four.branch_peaks.values())
         bounds = {
-            "a host's peak memory over one host's": (max(four.branch_peak_bytes.values()) / one.peak_bytes, 0.4),
+            "a host's peak memory over one host's": (largest / one.peak_bytes, 0.4),
             "CPU time over one host's": (four.cpu_seconds / one.cpu_seconds, 1.5),
         }
         met &= check_bounds(f"{name} on 4 hosts", bounds)

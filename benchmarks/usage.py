@@ -1,19 +1,20 @@
 """Runs a command under a cap on its memory and a floor on the free disk, and measures what each of its hosts uses."""
 
+import re
 import resource
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import psutil
 
-from benchmarks.common import LIMIT_SECONDS, unmapped_bytes
+from benchmarks.common import LIMIT_SECONDS
 
 _EVERY = 0.1  # seconds between samples
 _LEAST_FREE_DISK = 5e9
@@ -22,15 +23,22 @@ _LEAST_FREE_MEMORY = 1e9  # of the machine
 
 @dataclass
 class Usage:
-    """Memory is anonymous and shared memory. A branch is a child of the command with all its descendants: a host."""
+    """A branch is a child of the command with all its descendants: a host.
+
+    Peaks are pairs of bytes: anonymous and shared memory, and then that with the resident pages of mapped files.
+    """
 
     output: str = ""
     seconds: float = 0
     cpu_seconds: float = 0  # of all processes
-    peak_bytes: int = 0  # of all processes together
+    peaks: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))  # of all processes together
     disk_bytes: int = 0  # the most by which the free disk fell
-    branch_peak_bytes: dict[int, int] = field(default_factory=dict)
+    branch_peaks: dict[int, np.ndarray] = field(default_factory=dict)
     branch_cpu_seconds: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self.peaks[0])
 
 
 def measure(command: list[object], disk: Path, memory_cap: float = float("inf")) -> Usage:
@@ -67,16 +75,25 @@ def measure(command: list[object], disk: Path, memory_cap: float = float("inf"))
 
 
 def _sample(command: psutil.Process, usage: Usage, cpu_of: dict[tuple[int, int], float]) -> None:
-    held: Counter[int] = Counter()
+    held = {command.pid: _resident_bytes(command)}
     with suppress(psutil.NoSuchProcess):
         for branch in command.children():
-            for process in [branch, *branch.children(recursive=True)]:
+            processes = [branch, *branch.children(recursive=True)]
+            held[branch.pid] = sum(map(_resident_bytes, processes), np.zeros(2, np.int64))
+            usage.branch_peaks[branch.pid] = np.maximum(usage.branch_peaks.get(branch.pid, 0), held[branch.pid])
+            for process in processes:
                 times = process.cpu_times()
                 cpu_of[branch.pid, process.pid] = times.user + times.system
-                held[branch.pid] += unmapped_bytes(process)
-    for pid, size in held.items():
-        usage.branch_peak_bytes[pid] = max(usage.branch_peak_bytes.get(pid, 0), size)
-    usage.peak_bytes = max(usage.peak_bytes, unmapped_bytes(command) + held.total())
+    usage.peaks = np.maximum(usage.peaks, sum(held.values()))
+
+
+def _resident_bytes(process: psutil.Process) -> np.ndarray:
+    """Without mapped files, and with them. The kernel keeps these counts, so reading them does not slow the process."""
+    with suppress(OSError, KeyError):  # it has ended
+        sizes = dict(re.findall(r"Rss(\w+):\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()))
+        unmapped = int(sizes["Anon"]) + int(sizes["Shmem"])
+        return 1024 * np.array([unmapped, unmapped + int(sizes["File"])])
+    return np.zeros(2, np.int64)
 
 
 def _danger(usage: Usage, memory_cap: float, free_disk: int, seconds: float) -> str | None:

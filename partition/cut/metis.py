@@ -19,6 +19,10 @@ from graphshard.errors import GraphshardError
 # A backstop for a hang: METIS takes about a second for each million entries.
 _BASE_SECONDS = 600
 _SECONDS_PER_ENTRY = 1e-4
+# A small graph is cut several times, and METIS keeps the best.
+_MOST_TRIES = 8
+_TRIED_SIZE = 2_000_000  # entries, over all tries
+_SIZE_PER_PART = 10_000  # as many entries as a part adds to METIS's time
 
 
 class MetisGraph(NamedTuple):
@@ -66,13 +70,14 @@ def _main(parent: str, folder: str, parts: str, seed: str) -> None:
 
     arrays = [np.load(_path(Path(folder), name), mmap_mode="c") for name in MetisGraph._fields]
     graph = MetisGraph(*(array.astype(pymetis.zero_copy_dtype(), copy=False) for array in arrays))
+    tries = min(_TRIED_SIZE // (len(graph.neighbour) + _SIZE_PER_PART * int(parts)) + 1, _MOST_TRIES)
     result = pymetis.part_graph(
         int(parts),
         pymetis.CSRAdjacency(graph.indptr, graph.neighbour),
         vweights=graph.node_weight,
         eweights=graph.edge_weight,
         recursive=False,
-        options=pymetis.Options(seed=int(seed)),
+        options=pymetis.Options(seed=int(seed), ncuts=tries),
     )
     owner = np.load(_path(Path(folder), "owner"), mmap_mode="r+")
     owner[:] = result.vertex_part

@@ -18,13 +18,11 @@ from graphshard.partition.work import Work
 LIMIT = 1.03  # the most that a part may have of each load, over the mean
 
 _MARGIN = 0.01  # of the mean: overload counts from this far below the limit
-_ANNEALED_ENTRIES = 100_000_000  # over all annealing sweeps of a level
+_ANNEALED_ENTRIES = 60_000_000  # over all annealing sweeps of a level
 _LEAST_SWEEPS = 4
-_MOST_SWEEPS = 200
-_NODES_PER_SWEEP = 20
-_HEAT = 1.0
-_FIRST_PRICE = 1.0
-_RISE = 1.5
+_MOST_SWEEPS = 100
+_NODES_PER_SWEEP = 100  # a smaller level gets fewer
+_RISE = 1.5  # of the price, after an annealing sweep that ends over the limit
 _FALL = 1.2
 _DEAREST = 1e6  # over the first price
 _MOST_BALANCING_SWEEPS = 100
@@ -110,11 +108,11 @@ class _Refiner:
         level = self._level
         sweeps = min(_ANNEALED_ENTRIES // level.size, level.nodes.total // _NODES_PER_SWEEP, _MOST_SWEEPS)
         sweeps = max(sweeps, _LEAST_SWEEPS)
-        first_price = _FIRST_PRICE * (cut + 1) / len(self._totals)
+        first_price = (cut + 1) / len(self._totals)
         dearest = _DEAREST * first_price
         price = first_price
         for left in reversed(range(sweeps)):
-            self._sweep(price, _HEAT * (left + 1) / sweeps)
+            self._sweep(price, (left + 1) / sweeps)
             price = min(price * _RISE, dearest) if self._excess() else max(price / _FALL, first_price)
 
         for _ in range(_MOST_BALANCING_SWEEPS):

@@ -67,8 +67,9 @@ class EdgeWriter:
     ) -> Iterator[Runs]:
         """The rows for `write_edges`, in step with the other workers. `places` has this one's first in each part."""
         gather = partial(_gather_window, adjacency, self._layout)
-        threads = self._work.threads_for(_THREAD_BYTES)
-        gathered = in_threads(gather, _node_windows(adjacency.indptr), threads)
+        factor = self._layout.piece_factor
+        threads = self._work.threads_for(factor * _THREAD_BYTES)
+        gathered = in_threads(gather, _node_windows(adjacency.indptr, factor * _WINDOW_ENTRIES), threads)
         for window in self._layout.group.in_step(gathered, gather((0, 0))):
             arrays = self._with_times(window, timeline)
             if draw_keys and self._tables:
@@ -221,9 +222,9 @@ def _copy_to_scratch(matrix: Matrix, dtype: str, path: Path) -> np.ndarray:
     return writer.finish()
 
 
-def _node_windows(indptr: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Ranges of rows with a bounded number of entries, and of nodes."""
-    for first, stop in windows(indptr, _WINDOW_ENTRIES):
+def _node_windows(indptr: np.ndarray, entries: int) -> Iterator[tuple[int, int]]:
+    """Ranges of rows with at most `entries` entries, unless one node has more, and a bounded number of nodes."""
+    for first, stop in windows(indptr, entries):
         for start in range(first, stop, _WINDOW_NODES):
             yield start, min(start + _WINDOW_NODES, stop)
 

@@ -11,6 +11,7 @@ from graphshard.partition.tables.matrices import Matrix
 from graphshard.partition.workers.group import Group
 
 _NODES_AT_ONCE = 1 << 19
+_PARTS_PER_PIECE = 128
 
 
 class Layout:
@@ -19,6 +20,7 @@ class Layout:
     Attributes:
         folders: The folder of each part that this worker writes.
         first_parts: The first part of each worker, and then the number of parts.
+        piece_factor: By how much to enlarge pieces of rows, so that each of many parts gets a good share of one.
         type_counts: The nodes of each part and type.
         starts: Each part's first ID, and then the node count.
         id_of_key: Every node's ID.
@@ -32,6 +34,7 @@ class Layout:
         for folder in self.folders.values():
             folder.mkdir()
         self.first_parts = np.cumsum([0, *(len(group.parts_of(parts, rank)) for rank in range(group.size))])
+        self.piece_factor = min(parts // _PARTS_PER_PIECE + 1, 4)
         self._owner = owner
         self.id_dtype = index_dtype(len(owner))
 

@@ -1,5 +1,6 @@
 """Writes each part's files that have a row for each node."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -21,6 +22,7 @@ from graphshard.partition.write.layout import Layout, slices
 from graphshard.partition.write.part_files import NamedArrays, PartFiles, Runs
 
 _ROWS_AT_ONCE = 1 << 18
+_BYTES_AT_ONCE = 4 << 20
 _IDS_AT_ONCE = 1 << 20  # a row group of a Parquet file
 _THREAD_BYTES = 48 << 20
 _MOST_THREADS = 2  # one thread reads for them, and keeps no more busy
@@ -141,13 +143,15 @@ class NodeWriter:
     def _write_rows(self, index: int, name: str, chunks: Chunks, dtype: npt.DTypeLike, shape: tuple[int, ...]) -> None:
         """Write an array with a row for each node of one type, from `chunks` of this worker's."""
         self._files.create(name, self._layout.type_counts[:, index], dtype, shape)
+        row_bytes = np.dtype(dtype).itemsize * math.prod(shape)
+        step = min(_ROWS_AT_ONCE, self._layout.piece_factor * _BYTES_AT_ONCE // row_bytes + 1)
         errors: list[InputError] = []
 
         def pieces() -> Iterator[_Piece]:
             try:
                 for start, values in chunks:
                     key = self._first_own_key(index) + start
-                    for rows in slices(values, _ROWS_AT_ONCE):
+                    for rows in slices(values, step):
                         yield key, {name: rows}
                         key += len(rows)
                         self._work.advance(len(rows))
