@@ -91,9 +91,10 @@ def test_a_missing_cell_is_left_out_of_the_loss_and_the_metrics(plain, tmp_path,
     if kind == "multilabel":
         areas = [reference.roc_auc_score(truth[rows, i], out[rows, i]) for i, rows in enumerate(known.T)]
         loss = reference.log_loss(truth[known], 1 / (1 + np.exp(-out[known].astype(float))))
+        calibrated = training._task.objective.calibration.on_host(out)
         expected = {
             "roc_auc": np.mean(areas),
-            "micro_f1": reference.f1_score(truth[known], out[known] > 0),
+            "micro_f1": reference.f1_score(truth[known], calibrated[known] > 0),
             "loss": loss,
         }
     else:
