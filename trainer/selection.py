@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from graphshard.common.files import fingerprint_of
-from graphshard.errors import STOPPED_EXIT_CODE
+from graphshard.errors import STOPPED_EXIT_CODE, InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.trainer.components import Components
 from graphshard.trainer.config.rules.record import Choices, Contender
@@ -17,7 +17,7 @@ from graphshard.trainer.learner import Learner
 from graphshard.trainer.loop import Training
 from graphshard.trainer.run.events import Chosen, Metrics, Trying
 from graphshard.trainer.run.metrics import LOWER_IS_BETTER, epoch_score
-from graphshard.trainer.run.store import CHOICES_FILE, LABELS_FILE, TRIAL_FILE, MissingFile, as_json
+from graphshard.trainer.run.store import CHOICES_FILE, LABELS_FILE, TRIAL_FILE, as_json
 from graphshard.trainer.sampling.seed_order import Step
 
 
@@ -129,8 +129,8 @@ class _Progress:
         try:
             content = json.loads(self._store.read(TRIAL_FILE))
             return list(content["scores"]) if content["of"] == self._fingerprint else []
-        except (MissingFile, ValueError, KeyError, TypeError):
-            return []  # the trial gives the same scores again
+        except (InputError, ValueError, KeyError, TypeError):
+            return []  # it is absent or damaged, and the trial gives the same scores again
 
     def write(self, scores: list[Metrics]) -> None:
         if self._ranks.rank == 0:

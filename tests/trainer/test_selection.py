@@ -16,7 +16,7 @@ from graphshard.trainer.run.events import Chosen, EpochDone
 from graphshard.trainer.tasks.labels import LabelTask
 from tests import graphs
 from tests.scripts.trainings import proposing
-from tests.support import assert_same_weights, losses, predict_here, read_lines, result_of, train_here
+from tests.support import assert_same_weights, cli, losses, predict_here, read_lines, result_of, train_here
 
 SHARED = {"global_batch_size": 30, "epochs": 16, "eval_every": 2, "hidden": 8, "fanout": [3], "model": "sage"}
 STUCK = {"lr": 1e-9}
@@ -77,6 +77,15 @@ def test_the_winners_settings_are_the_runs_everywhere(plain, run, tmp_path):
         assert model.predict(["n7"])["prediction"].to_pylist() == [rows["n7"]]
     warm = train_here(plain.parts(2), tmp_path, init_from=str(run), epochs=1, batch_size=100)._config
     assert (warm.hidden, warm.lr, warm.global_batch_size) == (12, 0.05, None)
+
+
+def test_the_command_makes_the_same_choices_on_two_hosts_as_one_process_does(plain, tmp_path):
+    printed = cli("train", plain.parts(2), "--out", tmp_path / "two", "--epochs 90 --local-hosts 2 --device cpu").stdout
+    train_here(plain.parts(1), tmp_path / "one", defaults=True, epochs=90, device="cpu")
+    two, one = choices_of(tmp_path / "two"), choices_of(tmp_path / "one")
+    assert two.has_trial and f"Kept {one.winner.name}" in printed
+    assert two.winner.config == one.winner.config
+    assert json.loads((tmp_path / "two/run.json").read_text())["config"] == one.winner.config.model_dump()
 
 
 def test_the_choices_are_printed_with_their_reasons(run, capsys):
