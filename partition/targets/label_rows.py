@@ -89,7 +89,8 @@ class _Targets:
         blocks = Ranges.even(self._group, -(-rows.total // _SUMMED_ROWS))
         in_blocks = Ranges.at(self._group, np.minimum(blocks.starts * _SUMMED_ROWS, rows.total))
         self.own = rows.moved(values, in_blocks).astype(np.float64)
-        self.own[:, self._group.all_reduce(np.isnan(self.own).all(axis=0), np.logical_and)] = 0
+        is_empty = np.asarray(np.isnan(self.own).all(axis=0))
+        self.own[:, self._group.all_reduce(is_empty, np.logical_and)] = 0
 
     def greatest(self, values: np.ndarray) -> np.ndarray:
         """The greatest in each column of all workers' `values`, leaving out NaN."""

@@ -46,7 +46,7 @@ def split_column(chunk: Chunk, name: str) -> np.ndarray:
 
 def draw_node_split(eligible: np.ndarray, shares: list[float], state: int, group: Group) -> np.ndarray:
     """Split the eligible nodes of all workers in exactly these shares, and return the own nodes' split. An exchange."""
-    candidates = Ranges.of(group, np.count_nonzero(eligible))
+    candidates = Ranges.of(group, int(np.count_nonzero(eligible)))
     ends = np.round(np.cumsum(shares) * candidates.total).astype(np.int64)
     drawn = np.zeros(candidates.own_count, np.uint8)
     for piece in candidates.slices():

@@ -136,7 +136,7 @@ class Ranges:
 
     def count(self, mask: np.ndarray) -> int:
         """How many rows of all workers are marked."""
-        return self.group.sum(np.count_nonzero(mask))
+        return self.group.sum(int(np.count_nonzero(mask)))
 
     def first_where(self, mask: np.ndarray) -> int | None:
         """The first row that any worker marks."""

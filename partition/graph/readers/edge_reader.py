@@ -1,6 +1,8 @@
 """Reads each edge table once, and spills its rows to scratch files as pairs of node keys."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +38,7 @@ from graphshard.partition.workers.requests import Requests
 
 _LABEL_BYTES = 64  # for each row, while a label column is made into classes or targets
 
+SplitChunks = Generator[tuple[Split, Chunk], None, None]  # each with its file's split
 Finders = Callable[[int], IdFinder]  # that of a node type. Its first use is an exchange.
 
 
@@ -139,8 +142,9 @@ class EdgeReader:
         columns = ColumnSpill(folder / "features.npy", feature_columns(spec.features), self.tables)
         relation_codes: dict[str, int] = {} if spec.relation else {self.name: 0}
 
-        with answering(*pairs.finders) as requests:
-            for file_split, chunk in self._own_chunks():
+        chunks = _read_ahead(self._own_chunks()) if work.cores > 1 else self._own_chunks()
+        with answering(*pairs.finders) as requests, closing(chunks):
+            for file_split, chunk in chunks:
                 pairs.add(chunk, requests)
                 relation.append(_relations(chunk, spec.relation, relation_codes))
                 columns.add(chunk)
@@ -183,8 +187,7 @@ class EdgeReader:
             self._agree()
         return edges, [table.notes() for table in self.tables]
 
-    def _own_chunks(self) -> Iterator[tuple[Split, Chunk]]:
-        """Each with its file's split."""
+    def _own_chunks(self) -> SplitChunks:
         for split, table in zip(self._file_splits, self.tables, strict=True):
             for chunk in table.own_chunks(self.used_columns):
                 yield split, chunk
@@ -294,6 +297,18 @@ class _PairSpill:
         if near is not None:
             remedy = f"That has {near!a}, and this is {value!a}. IDs must match exactly: write them alike."
         raise InputError(f"{chunk.place(index)}: {name} {value!r} is not a node in {nodes.origin}. {remedy}")
+
+
+def _read_ahead(chunks: SplitChunks) -> SplitChunks:
+    """The same chunks. A second thread decodes the next while one is in use, and its errors come in their turn."""
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(next, chunks, None)
+        while True:
+            chunk = following.result()
+            if chunk is None:
+                return
+            following = pool.submit(next, chunks, None)
+            yield chunk
 
 
 def _relations(chunk: Chunk, name: str | None, codes: dict[str, int]) -> np.ndarray:
