@@ -144,6 +144,20 @@ def test_small_windows_on_any_workers_write_the_same_bytes(request, tmp_path, mo
     assert on_workers(workers, work) == [whole] * workers
 
 
+def test_a_nodes_edges_keep_their_input_order_whichever_worker_sends_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "PIECE_RECORDS", 60)
+    monkeypatch.setattr(buckets, "_LEAST_RECORDS", 200)
+    pairs = np.random.default_rng(0).integers(30, size=(600, 2))
+    for number, rows in enumerate(np.split(pairs, 6)):
+        write_table(tmp_path / f"e{number}.parquet", src=rows[:, 0], dst=rows[:, 1])
+    options = AllOptions(parts=2, method="random", edges=f"{tmp_path}/e*.parquet")
+    out = tmp_path / "parts"
+    on_workers(3, lambda group: partition(None, out, options, site=Site(group)))
+    for part in (Part(out, read_manifest(out), index) for index in range(2)):
+        expected = [np.flatnonzero(pairs[:, 1] == node) for node in part.user_ids(0).to_pylist()]
+        assert np.array_equal(part["edge_key"], np.concatenate(expected))
+
+
 def test_edges_of_a_node_are_ordered_by_type_then_row(typed):
     folder = typed.parts(3)
     for part in (Part(folder, read_manifest(folder), index) for index in range(3)):
