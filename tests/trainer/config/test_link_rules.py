@@ -40,7 +40,7 @@ def test_a_knowledge_graph_gets_complex_unless_a_flag_needs_another(facts, flags
 
 def test_users_are_pooled_from_their_latest_items(tmp_path):
     found = chosen(shop(tmp_path).parts, "model", "fanout", "sampling", "metric")
-    assert found == [("embedding", [{"rev_e": 30, "*": 0}], "latest", "recall@10")]
+    assert found == [("embedding", [{"rev_e": 80, "*": 0}], "latest", "recall@10")]
 
 
 @pytest.mark.parametrize(("undirected", "decoders"), [(True, ["dot", "dot"]), (False, ["directed", "complex"])])

@@ -244,7 +244,10 @@ def test_a_users_embedding_is_pooled_from_their_items(purchases, tmp_path, case)
     expected = learned[:, :8].copy()
     for user in range(USERS):
         items = latest_items(purchases, user, np.inf, 3 if sampling == "latest" else EDGES)
-        expected[user] += learned[USERS:][items, 8:].mean(0) * 3**0.5
+        weights = np.sqrt([5 / 7, 5 / 6, 1]) if sampling == "latest" else np.full(len(items), 3 / len(items))
+        expected[user] += (
+            weights @ learned[USERS:][items, 8:] / (np.linalg.norm(weights) if len(items) == 3 else 3**0.5)
+        )
     assert embeddings_of(purchases.parts, tmp_path / "run") == pytest.approx(expected, abs=1e-5)
 
 

@@ -12,6 +12,7 @@ from graphshard.trainer.config.rules.proposal import Candidate, Choice, Proposal
 from graphshard.trainer.config.settings import TrainConfig
 
 _POOLED = 30  # of a source's partners
+_POOLED_IN_ORDER = 80  # the older of which weigh little
 _MANY_NODES = 5_000_000  # from here, the vectors and the optimizer's state take gigabytes
 _FEW_EDGES_PER_NODE = 5  # below this, a node's own edges may be too few to learn its vector from
 _MANY_RELATIONS = 8
@@ -102,8 +103,11 @@ def _pooling(facts: Facts, given: TrainConfig, has_shared_negatives: bool) -> Ch
     back = [kind for kind in facts.edge_types if kind.relation in facts.target_types and kind.dst == sources]
     if not back or not given.fanout:
         return Choice({"fanout": []}, "no edge leads from an item back to its users")
-    fanout = [{**{kind.name: _POOLED for kind in back}, "*": 0}]
-    if has_shared_negatives and not given.weighted and all(kind.ordered for kind in [*back, *_targets(facts)]):
+    are_ordered = all(kind.ordered for kind in [*back, *_targets(facts)])
+    is_in_order = are_ordered and has_shared_negatives and not given.weighted
+    count = _POOLED_IN_ORDER if is_in_order else _POOLED
+    fanout = [{**{kind.name: count for kind in back}, "*": 0}]
+    if is_in_order:
         return Choice({"fanout": fanout, "sampling": "latest"}, "a user's latest items say most about the next")
     return Choice({"fanout": fanout}, "a user is described by their items")
 

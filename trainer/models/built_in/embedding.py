@@ -14,6 +14,8 @@ from graphshard.trainer.models.layer import Collected, Layer
 from graphshard.trainer.models.ops import segment_sum
 from graphshard.trainer.models.stack import Stack
 
+_RECENT = 5  # an edge with this many newer ones has half the squared weight of the newest
+
 
 class Embedding(Stack):
     """A node's learned vector, plus a linear map of any features. With a hop, plus its neighbours' pooled vectors.
@@ -30,7 +32,9 @@ class Embedding(Stack):
         self.entries.extend(nn.Linear(self.widths[name], width, bias=False) for name in self._featured)
         self._pooled = [plan.graph.node_types[index].name for index in pooled_types(plan)]
         self.common_rows = nn.ParameterList(nn.Parameter(torch.zeros(width)) for _ in self._pooled)
-        if config.fanout:
+        if config.fanout and config.sampling == "latest":
+            self.set_layers([PoolingByAge(outputs)], plan)
+        elif config.fanout:
             self.set_layers([Pooling(outputs, _largest_count(config))], plan)
 
     def enter(self, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
@@ -66,6 +70,29 @@ class Pooling(Layer):
         count = count.clamp(min=1).to(total.dtype)
         scale = count.clamp(max=self._most).sqrt() / count
         return own[:, : self._width] + total * scale[:, None]
+
+
+class PoolingByAge(Layer):
+    """As `Pooling`, where an edge weighs less the more edges of its type are newer. The weights' squares sum to 1."""
+
+    reads_edge_types = True
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self._width = width
+
+    def collect(self, block: Block, h: Tensor) -> Collected:
+        assert block.runs
+        count = len(block.src)
+        ends = block.runs.indptr[1:].repeat_interleave(block.runs.indptr.diff(), output_size=count)
+        newer = ends - 1 - torch.arange(count, device=h.device)
+        squares = _RECENT / (_RECENT + newer.to(h.dtype))
+        total = segment_sum(h[:, self._width :], block.src, block.indptr, squares.sqrt())
+        return total, squares.new_zeros(block.num_dst).index_add_(0, block.dst, squares)
+
+    def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
+        total, squares = collected
+        return own[:, : self._width] + total * squares.clamp(min=1).rsqrt()[:, None]
 
 
 def _largest_count(config: TrainConfig) -> float:
