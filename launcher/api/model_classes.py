@@ -1,6 +1,5 @@
 """Turns a class that is given as `model` into the name by which the trainers load it."""
 
-import inspect
 import os
 import sys
 import sysconfig
@@ -20,18 +19,20 @@ def with_named_model(settings: Mapping[str, Any]) -> dict[str, Any]:
     model = settings.get("model")
     if not isinstance(model, type):
         return dict(settings)
-    module = sys.modules.get(model.__module__)
+    home = model.__module__
+    module = sys.modules.get(home)
+    name = model.__name__
     file = getattr(module, "__file__", None)
-    if not (file and file.endswith(".py") and getattr(module, model.__name__, None) is model):
+    if not (file and file.endswith(".py") and getattr(module, name, None) is model):
         raise InputError(
             f"The trainers are processes of their own, and cannot import {model.__qualname__}. Define it at the top "
             "level of a .py file, not in a notebook, a function or another class."
         )
-    path = Path(inspect.getfile(model)).absolute()
-    if model.__module__ == "__main__" or not getattr(module, "__package__", None):
-        return {**settings, "model": f"{path}:{model.__name__}"}
-    root = path.parents[model.__module__.count(".") + (path.name == "__init__.py")]
-    return {**settings, "model": f"{model.__module__}:{model.__name__}", "env": _with_path(settings.get("env"), root)}
+    path = Path(file).absolute()
+    if home == "__main__" or not getattr(module, "__package__", None):
+        return {**settings, "model": f"{path}:{name}"}
+    root = path.parents[home.count(".") + (path.name == "__init__.py")]
+    return {**settings, "model": f"{home}:{name}", "env": _with_path(settings.get("env"), root)}
 
 
 def _with_path(env: Mapping[str, str] | None, root: Path) -> dict[str, str]:

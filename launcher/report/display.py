@@ -114,7 +114,9 @@ class Display:
             case EpochDone():
                 self._show_epoch(message)
             case Trying():
-                self.say(f"Trial {message.done + 1}/{message.total}: {message.name}, for {message.steps} steps.")
+                self.say(
+                    f"Trying candidate {message.done + 1}/{message.total}: {message.name}, for {message.steps} steps."
+                )
             case Chosen():
                 self.say("\n".join(choice_lines(message.choices)))
             case Resumed():

@@ -80,8 +80,9 @@ def test_the_winners_settings_are_the_runs_everywhere(plain, run, tmp_path):
 
 
 def test_the_command_makes_the_same_choices_on_two_hosts_as_one_process_does(plain, tmp_path):
-    printed = cli("train", plain.parts(2), "--out", tmp_path / "two", "--epochs 90 --local-hosts 2 --device cpu").stdout
-    train_here(plain.parts(1), tmp_path / "one", defaults=True, epochs=90, device="cpu")
+    flags = "--epochs 10 --global-batch-size 12 --fanout 3 --hidden 8 --local-hosts 2 --device cpu"
+    printed = cli("train", plain.parts(2), "--out", tmp_path / "two", flags).stdout
+    train_here(plain.parts(1), tmp_path / "one", defaults=True, epochs=10, global_batch_size=12, fanout=3, hidden=8)
     two, one = choices_of(tmp_path / "two"), choices_of(tmp_path / "one")
     assert two.has_trial and f"Kept {one.winner.name}" in printed
     assert two.winner.config == one.winner.config

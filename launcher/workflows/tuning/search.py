@@ -134,6 +134,7 @@ class _Search:
         trial = self._begin(0, {}, total)
         metrics = self._train(0, record.flags, runner, self._require_validation)
         config = self._first_config()
+        assert config.metric
         if config.metric not in metrics["val"]:
             raise InputError(
                 f"The validation split gives no {config.metric}, so trials cannot be compared. Add validation labels "
@@ -196,6 +197,7 @@ class _Search:
 
     def _flags_with(self, searched: Mapping[str, Any], first: TrainConfig) -> dict[str, Any]:
         """A trial's flags: the first trial's settings, with the `searched` ones in their place."""
+        flags: dict[str, Any]
         if "model" in searched:  # what was chosen for the first trial's model may not suit another
             flags = self._record.flags | {"task": first.task, "metric": first.metric}
         else:
