@@ -58,7 +58,7 @@ def test_a_huge_graph_gets_bounded_samples_and_few_epochs(labels, degree, relati
 def test_few_labels_on_words_start_with_smoothing_and_get_hundreds_of_steps():
     name, config = next(iter(candidates(facts(3000, 4, 140, columns=1500, classes=7)).items()))
     assert name == config.model == "appnp"
-    assert config.epochs >= 200 and config.input_dropout == 0.5
+    assert config.epochs >= 200 and config.input_dropout >= 0.5
 
 
 def test_many_labels_start_with_three_residual_hops_and_keep_their_inputs():

@@ -46,7 +46,7 @@ def _node_candidates(facts: Facts, given: TrainConfig, hidden: int) -> list[Cand
 
     if labels_per_class < _FEW_LABELS or not has_features:
         is_safest = len(facts.edge_types) == 1 and (not has_features or (is_wide and labels_per_class < 100))
-        candidates.insert(0 if is_safest else 1, _smoothing(facts, given, is_wide))
+        candidates.insert(0 if is_safest else 1, _smoothing(facts, given, hidden))
     if not has_features:
         counts = Choice({"model": "residual", "featureless": "degree"}, "the labels follow the graph's shape")
         candidates.append(Candidate("degrees", [counts]))
@@ -57,12 +57,15 @@ def _node_candidates(facts: Facts, given: TrainConfig, hidden: int) -> list[Cand
     return [*candidates, *_with_edge_features(facts)]
 
 
-def _smoothing(facts: Facts, given: TrainConfig, is_wide: bool) -> Candidate:
+def _smoothing(facts: Facts, given: TrainConfig, hidden: int) -> Candidate:
     settings: dict[str, object] = {"model": "appnp", "lr": 0.01, "dropout": 0.5}
     if _takes_every_edge(facts, given) and facts.mean_degree < 10:
         settings["fanout"] = [ALL] * 6  # in a sparse graph, three hops reach few labels
-    if is_wide:
+    columns = _input_width(facts, hidden)
+    if columns >= _WIDE_INPUTS:
         settings["weight_decay"] = 5e-4
+        if facts.train_seeds < columns:  # the hops average the noise away, so it can be stronger
+            settings.update(input_dropout=0.75, weight_decay=5e-3)
     return Candidate("appnp", [Choice(settings, "neighbours are alike, and hops without weights cannot overfit")])
 
 
