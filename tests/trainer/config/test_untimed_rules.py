@@ -90,5 +90,5 @@ def test_edge_features_are_tried_where_there_are_some():
 def test_the_defaults_solve_a_small_generated_graph(kind, tmp_path):
     """`make accuracy` has them at full size and length. Chance is at most 0.55."""
     parts = cut(write_planted(kind, tmp_path / "graph", nodes=2000), tmp_path / "parts")
-    train_here(parts, tmp_path / "run", defaults=True, epochs=70)
+    train_here(parts, tmp_path / "run", defaults=True, epochs=70, hidden=32)
     assert result_of(tmp_path / "run")["test"]["accuracy"] > 0.8

@@ -21,6 +21,16 @@ def answers(model, ids, column="probabilities", **options):
     return np.array(model.predict(ids, **options)[column].to_pylist())
 
 
+def calibration_of(run):
+    labels = torch.load(run / "model.pt", weights_only=True)["labels"]
+    return labels["scale"], labels["offset"]
+
+
+def calibrated(outputs, run):
+    scale, offset = calibration_of(run)
+    return (outputs * scale + offset).softmax(1)
+
+
 def assert_independent(model, ids, column="probabilities", **options):
     """Some IDs get the same answers alone, in pairs and among all. Returns all answers."""
     together = answers(model, ids, column, **options)
@@ -50,7 +60,7 @@ def test_a_model_that_looks_beyond_its_batch_answers_as_on_the_whole_graph(plain
     train_here(plain.parts(3), tmp_path, **SMALL, model=own(name))
     with gs.load(tmp_path, device="cpu") as model, torch.no_grad():
         outputs = model.module.whole(torch.from_numpy(plain.x), torch.from_numpy(np.stack([plain.src, plain.dst])))
-        np.testing.assert_allclose(assert_independent(model, IDS), outputs.softmax(1), atol=1e-5)
+        np.testing.assert_allclose(assert_independent(model, IDS), calibrated(outputs, tmp_path), atol=1e-5)
     is_test = plain.split == "test"
     loss = torch.nn.functional.cross_entropy(outputs[is_test], torch.from_numpy(plain.label[is_test]))
     assert result_of(tmp_path)["test"]["loss"] == pytest.approx(loss.item(), abs=1e-5)
@@ -64,7 +74,7 @@ def test_on_a_graph_too_large_for_one_batch(plain, tmp_path, monkeypatch, name, 
     with gs.load(tmp_path, device="cpu") as model, torch.no_grad():
         found = assert_independent(model, IDS)
         outputs = model.module.whole(torch.from_numpy(plain.x), torch.from_numpy(np.stack([plain.src, plain.dst])))
-    assert np.allclose(found, outputs.softmax(1), atol=1e-5) == is_exact
+    assert np.allclose(found, calibrated(outputs, tmp_path), atol=1e-5) == is_exact
     with gs.load(tmp_path, graph=plain.parts(2), device="cpu") as on_another_cut:
         np.testing.assert_allclose(answers(on_another_cut, IDS), found, atol=1e-5)
 
@@ -95,7 +105,7 @@ def test_the_embeddings_of_one_layer_are_its_outputs_and_not_its_inputs(dgl, pla
     train_here(plain.parts(2), tmp_path, **settings, epochs=1)
     rows = predict_here(plain.parts(2), tmp_path, embeddings=True)
     embeddings = torch.tensor([row["embedding"] for row in rows])
-    np.testing.assert_allclose(embeddings.softmax(1), [row["probabilities"] for row in rows], atol=1e-6)
+    np.testing.assert_allclose(calibrated(embeddings, tmp_path), [row["probabilities"] for row in rows], atol=1e-6)
 
 
 def ring(folder, followers, labelled_followers):
@@ -128,5 +138,7 @@ def test_nodes_that_training_never_reached_get_one_answer(tmp_path, has_validati
     with gs.load(tmp_path / "run") as model:
         probability = answers(model, list(range(40, 60)), "probability")
     assert np.ptp(probability) < 1e-6
-    expected_loss = -np.log([probability[0], 1 - probability[0]]).mean()
+    scale, offset = calibration_of(tmp_path / "run")
+    margin = (np.log(probability[0] / (1 - probability[0])) - offset.diff().item()) / scale[0].item()
+    expected_loss = np.logaddexp(0, [margin, -margin]).mean()  # the loss is that of the uncalibrated outputs
     assert result_of(tmp_path / "run")["test"]["loss"] == pytest.approx(expected_loss, abs=1e-5)
