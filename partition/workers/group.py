@@ -138,7 +138,7 @@ class Group(Live):
     def together(self) -> Iterator[None]:
         """Make bad input on any worker raise the same InputError on all, at their next exchange or at the end.
 
-        Of several errors, that with the least `position` wins, and then that of the lowest rank. See `at_position`.
+        Of several errors, that of the lowest rank wins: its rows are those that one machine would read first.
         Any other exception ends the worker, and the job controller then ends the rest.
         """
         try:
@@ -172,18 +172,11 @@ class Group(Live):
         return {other: header.view(np.int64) for other, header in theirs.items()}
 
     def _agree_on_error(self, own: InputError | None) -> InputError:
-        reports = self.all_gather(None if own is None else (getattr(own, "position", ()), self.rank, str(own)))
-        position, _, message = min(report for report in reports if report is not None)
-        self._agreed = at_position(InputError(message), *position)
+        reports = self.all_gather(None if own is None else str(own))
+        self._agreed = InputError(next(report for report in reports if report is not None))
         return self._agreed
 
     def _transfer(self, outgoing: dict[int, np.ndarray], incoming: dict[int, np.ndarray]) -> None:
         assert self._transport is not None
         self.bytes_sent += sum(map(len, outgoing.values()))
         self._transport.transfer(outgoing, incoming)
-
-
-def at_position(error: InputError, *position: int) -> InputError:
-    """Mark where one machine would meet `error`, as by the numbers of a file and a row. Returns the error."""
-    vars(error)["position"] = tuple(map(int, position))
-    return error

@@ -11,7 +11,6 @@ import pytest
 from graphshard.errors import InputError
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.workers import group as group_module
-from graphshard.partition.workers.group import at_position
 from graphshard.partition.workers.packing import from_json, pack, unpack
 from tests.workers import on_workers
 
@@ -89,10 +88,10 @@ def test_the_earliest_bad_input_stops_all_workers():
     def work(group):
         with group.together():
             if group.rank in (1, 2):
-                raise at_position(InputError(f"Row {9 - group.rank}"), 9 - group.rank)
+                raise InputError(f"The rows of worker {group.rank}")
             group.all_gather(np.arange(3))
 
-    with pytest.raises(InputError, match="Row 7"):
+    with pytest.raises(InputError, match="worker 1"):
         on_workers(4, work)
 
 
