@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from graphshard.server.client import GraphClient
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.features.codes import ColumnEmbeddings
+from graphshard.trainer.features.scales import ColumnScales, raw_columns
 from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, subgraph_of
 from graphshard.trainer.loaders.subgraph import Block, Subgraph
-from graphshard.trainer.models.built_in.scales import ColumnScales, raw_columns
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.layer import Layer, LayerShape

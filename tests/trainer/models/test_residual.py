@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import graphshard as gs
 from graphshard.server.kernels.sampling import Query
+from graphshard.trainer.features.scales import centre_and_spread
 from graphshard.trainer.inference import by_layer
 from graphshard.trainer.models.built_in import relations
-from graphshard.trainer.models.built_in.scales import centre_and_spread
 from graphshard.trainer.models.ops import dropout, mean_and_max
 from tests.support import cut_files, losses, predict_here, served, table, train_here
 from tests.trainer.models.test_models import assert_both_paths_give, task_of
