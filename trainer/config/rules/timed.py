@@ -105,8 +105,12 @@ def _for_pairs(facts: Facts, has_history: bool) -> list[Candidate]:
     if not has_features and (recommends or not facts.timed):
         return [_candidate(name, hops, dropout, learned) for name, hops in reaches.items()]
     found = [_candidate(name, hops, dropout, degree) for name, hops in reaches.items()]
+    if facts.task == "edge" and has_history and facts.train_seeds >= _FEW_SEEDS:
+        return found[1:]  # with labels enough, a model without hops only starts faster
     if has_features:
         return found[::-1] if has_history else found
+    if facts.task == "edge":
+        return found  # vectors would memorise past labels, which shows only after the trial
     return [*found, _candidate("learned vectors", next(iter(reaches.values())), dropout, learned)]
 
 
