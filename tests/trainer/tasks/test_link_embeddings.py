@@ -237,7 +237,7 @@ def test_a_users_embedding_is_pooled_from_their_items(purchases, tmp_path, case)
         with pytest.raises(gs.InputError, match="this graph's edges have no times"):
             embeddings_of(shop(tmp_path, split=False, timed=False).parts, tmp_path / "run")
         purchases = shop(tmp_path, split=False)
-    of_items = task.embeddings.own_rows(np.argsort(task.embeddings._keys))
+    of_items = task.embeddings.own_rows(np.argsort(task.embeddings._keys)[-ITEMS:])
     learned = np.concatenate([np.tile(task.encoder.common_rows[0].tolist(), (USERS, 1)), of_items])
     weight = task.encoder.entries[0].weight.detach().cpu().numpy()
     learned[USERS:] += purchases.x / purchases.x.sum(1, keepdims=True) @ weight.T
