@@ -75,7 +75,7 @@ class TestAFinishedRun:
         assert "Run: &lt;run&gt;" in page and "&lt;here&gt;" in page and "<here>" not in page
         assert not re.search(r"<script|<link|src=|href=|url\(", page)
         metrics = json.loads((odd.run / "metrics.json").read_text())["val"]
-        assert page.count("<svg") == 2 + len(metrics)  # the loss, the speed, and each validation metric
+        assert page.count("<svg") == 3 + len(metrics)  # the loss, the speed, calibration, and each validation metric
         test = json.loads((odd.run / "metrics.json").read_text())["test"]
         assert f"<td>{test['loss']:.4f}</td>" in page and "<td>--hidden</td><td>8</td>" in page
         assert "--heads" not in page
