@@ -59,6 +59,7 @@ class TrainKeywords(PredictKeywords, total=False):
     dropout: float
     input_dropout: float
     calibrate: bool
+    fixed_categories: bool
     normalize_features: bool
     featureless: Literal["learned", "degree"]
     patience: int

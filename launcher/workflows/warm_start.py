@@ -18,6 +18,7 @@ _SHAPE_SETTINGS = (
     "decoder",
     "featureless",
     "edge_features",
+    "fixed_categories",
     "normalize_features",
     "history",
     "history_windows",

@@ -130,6 +130,9 @@ class TrainConfig(Settings):
     dropout: float = Field(0.5, ge=0, lt=1, description="The dropout rate between layers.")
     input_dropout: float = Field(0, ge=0, lt=1, description="residual, appnp: the dropout rate of the input columns.")
     calibrate: bool = Field(False, description="Fit probabilities to the validation split. The default for classes.")
+    fixed_categories: bool = Field(
+        False, description="The nodes' rarer categories and tags get fixed random vectors, and not learned ones."
+    )
     normalize_features: bool = Field(False, description="Scale each feature row to an L1 norm of 1.")
     featureless: Literal["learned", "degree"] | None = Field(
         None,

@@ -22,20 +22,20 @@ class ColumnEmbeddings(nn.Module):
         width: Of the rows that it returns. 0 for a table without features.
     """
 
-    def __init__(self, features: Features | None, most_codes: int = CODE_BASE**3) -> None:
-        """In each column, only the `most_codes` commonest values get a vector."""
+    def __init__(self, features: Features | None, most_codes: int = CODE_BASE**3, is_fixed: bool = False) -> None:
+        """In each column, only the `most_codes` commonest values get a vector. With `is_fixed`, none is learned."""
         super().__init__()
         self._layout = layout_of(features) if features else Layout(0, [], [], [])
         self.width = self._layout.input_width
         self.has_codes = bool(self._layout.coded)
+        learned = [] if is_fixed else self._layout.coded
         self.vectors = nn.ParameterList(
-            nn.Parameter(torch.zeros(min(column.largest_code, most_codes) + 1, CODE_WIDTH))
-            for column in self._layout.coded
+            nn.Parameter(torch.zeros(min(column.largest_code, most_codes) + 1, CODE_WIDTH)) for column in learned
         )
 
     def forward(self, rows: Tensor) -> Tensor:
-        if not self.has_codes:
-            return rows
+        if not self.vectors:
+            return with_fixed_vectors(rows, self._layout)
         pieces = [_magnitudes(rows, self._layout)]
         for column, vectors in zip(self._layout.coded, self.vectors, strict=True):
             codes = _codes(rows, column)

@@ -310,30 +310,6 @@ class EmbeddingTable(Sharded):
         return touched, total
 
 
-def make_embeddings(
-    config: TrainConfig, client: GraphClient, ranks: Ranks, dtype: torch.dtype, device: torch.device
-) -> EmbeddingTable:
-    """A collective: the table of a run with these settings. It has no rows if the run learns none."""
-    manifest = client.manifest
-    embeds_every_node = model_spec(config.model).embeds_every_node
-    types = [] if config.featureless == "degree" else manifest.featureless_types
-    if embeds_every_node:
-        types = list(range(len(manifest.vertex_types)))
-    are_scored = embeds_every_node or (config.task == "link" and not config.fanout)
-    return EmbeddingTable(
-        client,
-        ranks,
-        types,
-        embedding_width(config),
-        config.lr,
-        config.seed,
-        dtype,
-        device,
-        uses_adagrad=config.optimizer == "adagrad",
-        length=_SHORT if are_scored else 1,
-    )
-
-
 def embeddings_for(
     plan: RunPlan, client: GraphClient, ranks: Ranks, dtype: torch.dtype, device: torch.device
 ) -> EmbeddingTable:

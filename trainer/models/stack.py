@@ -35,7 +35,10 @@ class Stack(Encoder):
         self.widths = widths
         self.dropout = plan.config.dropout
         self.input_dropout = plan.config.input_dropout
-        self.columns = nn.ModuleList(ColumnEmbeddings(kind.features) for kind in plan.graph.vertex_types)
+        is_fixed = plan.config.fixed_categories
+        self.columns = nn.ModuleList(
+            ColumnEmbeddings(kind.features, is_fixed=is_fixed) for kind in plan.graph.vertex_types
+        )
         self.scales = nn.ModuleList()
         for kind in plan.graph.vertex_types:
             is_scaled = self.scales_inputs and raw_columns(kind) and not plan.config.normalize_features

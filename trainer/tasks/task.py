@@ -14,7 +14,7 @@ from graphshard.partition.store.manifest import Split
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import PredictConfig
-from graphshard.trainer.features.embeddings import make_embeddings
+from graphshard.trainer.features.embeddings import embeddings_for
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.inference.factory import make_inference
@@ -58,7 +58,7 @@ class Task(ABC):
         self.network = self._make_network().to(features.device, dtype)
         self.encoder = self.network.encoder
 
-        self.embeddings = make_embeddings(config, self.client, self.ranks, dtype, features.device)
+        self.embeddings = embeddings_for(plan, self.client, self.ranks, dtype, features.device)
         reads_degrees = config.featureless == "degree" and self.client.manifest.featureless_types
         self.needs = replace(
             self.encoder.needs,

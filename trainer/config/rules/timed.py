@@ -140,6 +140,7 @@ def _for_few_labels(facts: Facts, timed_edges: list[EdgeFacts]) -> Choice:
         source = facts.node_types[kind.src]
         columns += 1 + kind.feature_width + (source.feature_width if source.timed else 0)
     settings = {"input_dropout": 0.5 if columns > _FEW_COLUMNS else 0.2, "dropout": 0.3, "weight_decay": 0.003}
+    settings["fixed_categories"] = True  # a learned vector of a rare value would memorise its few nodes
     return Choice(settings, f"only {facts.train_seeds:,} labels, for the history of {columns:,} column(s)")
 
 
