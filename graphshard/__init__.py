@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphshard.errors import ClusterError, GraphshardError, InputError
 from graphshard.kernel_cache import ensure_kernel_cache
+from graphshard.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from graphshard.common.dgl_import import import_dgl
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from graphshard.trainer.config.schema import Schema
     from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
 
-__version__ = "0.1.0"
 __all__ = [
     "Batch",
     "ClusterError",

@@ -102,7 +102,7 @@ class HostServer:
             case messages.Link():
                 self._watch_peers(order)
 
-    def _in_background(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
+    def _in_background(self, work: Callable[[], Any], then: Callable[[Any], object]) -> None:
         """Run `work` in a thread, and later `then` on its result. Checksums take minutes, and orders must not wait."""
         result: Future[Any] = Future()
 

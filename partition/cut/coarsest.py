@@ -1,5 +1,6 @@
 """Gathers the coarsest level on one worker, which cuts it with METIS and refines that cut."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -55,7 +56,7 @@ def _own_edges(level: Level, keep_rate: float, work: Work) -> tuple[np.ndarray, 
     return np.concatenate(pairs), np.concatenate(weights)
 
 
-def _joined(pieces: list[tuple[np.ndarray, ...]], dtype: np.dtype) -> Level:
+def _joined(pieces: Sequence[tuple[np.ndarray, ...]], dtype: np.dtype) -> Level:
     """All workers' pairs, weights and loads as a level without repeats, which METIS requires but does not check."""
     pairs, weights, loads = (np.concatenate(column) for column in zip(*pieces, strict=True))
     pairs, merged_into = np.unique(pairs, return_inverse=True)

@@ -106,10 +106,14 @@ def build_adjacency(
 
     tally, by_view, by_split = map(group.all_reduce, counts)
     by_split[:, Split.NONE] = 0
+    neighbour, edge_type, key, flags = (writer.finish() for writer in columns)
     return Adjacency(
-        Ranges.at(group, spilled.starts),
-        indptr.finish(),
-        *(writer.finish() for writer in columns),
+        nodes=Ranges.at(group, spilled.starts),
+        indptr=indptr.finish(),
+        neighbour=neighbour,
+        edge_type=edge_type,
+        key=key,
+        flags=flags,
         stored=stored.finish(),
         degrees=degrees.finish(),
         view_edges=by_view.tolist(),

@@ -1,6 +1,7 @@
 """Workers on several hosts, joined by torch.distributed's gloo. Nothing else of the partitioner imports this."""
 
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ def join_group(store: Store, rank: int, size: int) -> Group:
 
 class _Gloo:
     def __init__(self, backend: ProcessGroupGloo) -> None:
-        self._backend = backend
+        self._backend: Any = backend  # torch's stubs lack its `send` and `recv`
 
     def transfer(self, outgoing: dict[int, np.ndarray], incoming: dict[int, np.ndarray]) -> None:
         longest = max(map(len, [*outgoing.values(), *incoming.values()]), default=0)

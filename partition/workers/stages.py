@@ -14,11 +14,11 @@ from urllib.parse import quote
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-import graphshard
 from graphshard.common.files import sync
 from graphshard.common.machine import machine_id
 from graphshard.partition.workers.group import Group
 from graphshard.partition.workers.packing import Live, from_json, to_json
+from graphshard.version import __version__
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Stages:
         self.has_begun = True
         everyone = self._group.all_gather(json.dumps(inputs, sort_keys=True, default=str))
         if "null" not in everyone:
-            identity = [graphshard.__version__, self._options, everyone, self._group.rank, str(self._folder)]
+            identity = [__version__, self._options, everyone, self._group.rank, str(self._folder)]
             self._key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         own = {stage.name for stage in self._folder.glob("*") if self._is_usable(stage)}
         self._usable = set.intersection(*self._group.all_gather(own))

@@ -157,10 +157,10 @@ class EdgeWriter:
         """Write each part's rows of each edge set's `values`, and `edge_row`, which leads from an edge to them."""
         arrays = {name: array for named in values.values() for name, array in named.items()}
         writers: dict[int, dict[str, ArrayWriter]] = {}
-        for part, folder in self._layout.folders.items():
-            writers[part] = {n: ArrayWriter(folder / f"{n}.npy", a.dtype, a.shape[1:]) for n, a in arrays.items()}
+        for own, folder in self._layout.folders.items():
+            writers[own] = {n: ArrayWriter(folder / f"{n}.npy", a.dtype, a.shape[1:]) for n, a in arrays.items()}
             edge_count = len(map_array(folder / "edge_key.npy"))
-            writers[part]["edge_row"] = ArrayWriter(folder / "edge_row.npy", index_dtype(edge_count))
+            writers[own]["edge_row"] = ArrayWriter(folder / "edge_row.npy", index_dtype(edge_count))
 
         widest = max(4 * math.prod(array.shape[1:]) for array in arrays.values())
         for part, keys in self._written_keys(CHUNK_BYTES // max(widest, 16) + 1):

@@ -143,7 +143,7 @@ class PartWriter:
         return PartInfo(
             folder=folder.name,
             nodes=layout.type_counts[part].tolist(),
-            split_nodes=[[np.count_nonzero(splits == split) for split in Split] for splits in split_by_type],
+            split_nodes=[[int(np.count_nonzero(splits == split)) for split in Split] for splits in split_by_type],
             edges=len(src),
             edges_from=edges_from.tolist(),
             files=files,
