@@ -43,7 +43,7 @@ class HostServer:
         self._graph_server: ServerKeeper | None = None
         self._peers: dict[int, HealthWatch] = {}  # by the other host's position
         self._unreachable: list[int] = []
-        self._background: tuple[Future[Any], Callable[[Any], None]] | None = None
+        self._background: tuple[Future[Any], Callable[[Any], object]] | None = None
         self._pending_answer: Message | None = None  # sent once the host is ready
         self._has_failed = False
 
