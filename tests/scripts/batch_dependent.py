@@ -121,8 +121,3 @@ class CentredGraphs(nn.Module):
         assert not batch.y.numel()
         sizes = x.new_zeros((len(batch.index), 1)).index_add(0, batch.graph_of_node, x)
         return self.linear(sizes - sizes.mean() / 2)
-
-
-class TwoHeads(Linear):
-    def forward(self, batch, x):
-        return super().forward(batch, x), x

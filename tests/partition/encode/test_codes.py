@@ -122,6 +122,15 @@ def test_models_learn_a_label_that_300_categories_give(tmp_path, model):
     assert result_of(tmp_path / "run")["test"]["accuracy"] > 0.9
 
 
+def test_fixed_categories_tell_values_apart_with_no_learned_vector(tmp_path):
+    parts = cut_files(tmp_path, shops())
+    settings = {"model": "residual", "fanout": "none", "batch_size": 200, "epochs": 25, "lr": 0.02, "dropout": 0}
+    network = train_here(parts, tmp_path / "run", **settings, fixed_categories=True)._task.network
+    (embeddings,) = [module for module in network.modules() if isinstance(module, ColumnEmbeddings)]
+    assert not list(embeddings.parameters())
+    assert result_of(tmp_path / "run")["test"]["accuracy"] > 0.8
+
+
 def test_embeddings_of_edge_columns_are_learned(tmp_path):
     files = with_encode(node_table(label=CLASS_OF_SHOP[SHOP], split=SPLIT, one=[1] * len(SHOP)), "{one: number}")
     files["edges.csv"] = table("src,dst,shop", np.roll(np.arange(len(SHOP)), 1), np.arange(len(SHOP)), SHOP)
