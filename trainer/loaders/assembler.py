@@ -13,7 +13,7 @@ from graphshard.partition.store.manifest import UNKNOWN_MARK, Features, Labels
 from graphshard.server.client import GraphClient
 from graphshard.server.tables import Table, edge_features_table, features_table, key_table, labels_table
 from graphshard.trainer.config.alignment import Alignment
-from graphshard.trainer.features.codes import normalize_magnitudes, with_fixed_vectors
+from graphshard.trainer.features.columns.codes import normalize_magnitudes, with_fixed_vectors
 from graphshard.trainer.features.mover import Mover, map_tensors
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders.remote_sums import Scale

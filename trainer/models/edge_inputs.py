@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from graphshard.trainer.config.plan import RunPlan
-from graphshard.trainer.features.codes import ColumnEmbeddings
+from graphshard.trainer.features.columns.codes import ColumnEmbeddings
 from graphshard.trainer.loaders.subgraph import Block
 from graphshard.trainer.models.layer import Collected, Layer
 

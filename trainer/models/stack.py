@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from graphshard.server.client import GraphClient
 from graphshard.trainer.config.plan import RunPlan
-from graphshard.trainer.features.codes import ColumnEmbeddings
-from graphshard.trainer.features.scales import ColumnScales, raw_columns
+from graphshard.trainer.features.columns.codes import ColumnEmbeddings
+from graphshard.trainer.features.columns.scales import ColumnScales, raw_columns
 from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, subgraph_of
 from graphshard.trainer.loaders.subgraph import Block, Subgraph

@@ -11,7 +11,7 @@ from graphshard.common.compiled.hashing import Purpose, mix_each, stream
 from graphshard.partition.store.layout import layout_of
 from graphshard.partition.store.manifest import Features, Split
 from graphshard.server.kernels.sampling import Query
-from graphshard.trainer.features.codes import ColumnEmbeddings
+from graphshard.trainer.features.columns.codes import ColumnEmbeddings
 from graphshard.trainer.loaders.assembler import Assembler, Needs
 from graphshard.trainer.objectives.base import Objective
 from graphshard.trainer.run.events import Baseline, Metrics

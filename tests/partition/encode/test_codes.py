@@ -8,7 +8,7 @@ import torch
 
 import graphshard as gs
 from graphshard.partition.store.layout import layout_of
-from graphshard.trainer.features.codes import ColumnEmbeddings, normalize_magnitudes, with_fixed_vectors
+from graphshard.trainer.features.columns.codes import ColumnEmbeddings, normalize_magnitudes, with_fixed_vectors
 from tests.partition.encode.test_encode import by_column, kinds
 from tests.partition.encode.test_fitting import with_encode
 from tests.partition.values.test_labels import node_table

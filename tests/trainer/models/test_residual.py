@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import graphshard as gs
 from graphshard.server.kernels.sampling import Query
-from graphshard.trainer.features.scales import centre_and_spread
+from graphshard.trainer.features.columns.scales import centre_and_spread
 from graphshard.trainer.inference import by_layer
 from graphshard.trainer.models.built_in import relations
 from graphshard.trainer.models.ops import dropout, mean_and_max
