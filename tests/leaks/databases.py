@@ -190,8 +190,8 @@ def write_shop(folder, past_seed, future_seed):
     return folder
 
 
-def write_catalogue(folder, past_seed, future_seed):
-    """A graph without times. Its test nodes' labels, its test edges and their mirror rows come from `future_seed`."""
+def write_catalogue(folder, past_seed, future_seed, test_edges=True):
+    """A graph without times. Its test nodes' labels, any test edges and their mirror rows come from `future_seed`."""
     past = Period(past_seed, False, set())
     future = Period(future_seed, True, set())
     splits = ["train", "train", "train", "val", "test"]
@@ -206,7 +206,8 @@ def write_catalogue(folder, past_seed, future_seed):
     known, unused = pairs[:240], pairs[240:]
     held_out = [unused[index] for index in future.random.permutation(len(unused))[: future.count(200)]]
     likes = [(past, pair, splits[index % 4]) for index, pair in enumerate(known)]
-    likes += [(future, pair, "test") for pair in held_out]
+    if test_edges:
+        likes += [(future, pair, "test") for pair in held_out]
     rows = [{"src": src, "dst": dst, "split": split, **period.columns()} for period, (src, dst), split in likes]
     mirrors = [{"src": dst, "dst": src} for period, (src, dst), _ in likes if period.random.random() < 0.7]
 

@@ -7,7 +7,7 @@ default.
 
 import json
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -21,6 +21,11 @@ PASTS = range(3)
 PERIODS = {"val_from": databases.day(databases.VAL_DAY), "test_from": databases.day(databases.TEST_DAY)}
 SMALL = {"fanout": [3, 2], "batch_size": 16}  # so that neighbours are drawn, and an epoch has several steps
 NEGATIVES = ["uniform", "degree", "batch"]
+WRITERS = {
+    "shop": databases.write_shop,
+    "catalogue": databases.write_catalogue,
+    "users": partial(databases.write_catalogue, test_edges=False),  # without times, node labels may use every edge
+}
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +37,8 @@ def two_futures(tmp_path_factory):
         folders = []
         for future in (2 * past, 2 * past + 1):
             folder = tmp_path_factory.mktemp(kind) / "files"
-            write, options = (databases.write_shop, PERIODS) if kind == "shop" else (databases.write_catalogue, {})
-            write(folder, past, future)
-            cut(folder / "graph.yaml", folder / "parts", **options)
+            WRITERS[kind](folder, past, future)
+            cut(folder / "graph.yaml", folder / "parts", **(PERIODS if kind == "shop" else {}))
             folders.append(folder)
         return folders
 
@@ -144,7 +148,7 @@ def test_the_test_period_changes_no_training_loss_or_validation_score(two_future
     listed=("shop", {"labels": "labels.csv", "target": "customers"}),
     edge=("shop", {"task": "edge", "target": "views"}),
     link=("shop", {"task": "link", "target": "views"}),
-    untimed=("catalogue", {"task": "node", "target": "user", "epochs": 100, "eval_every": 25}),
+    untimed=("users", {"task": "node", "target": "user", "epochs": 100, "eval_every": 25}),
 )
 def test_the_test_period_changes_no_default_and_no_calibration(two_futures, tmp_path, case):
     kind, settings = case
@@ -157,7 +161,7 @@ def test_the_test_period_changes_no_default_and_no_calibration(two_futures, tmp_
     assert first == second
     assert losses(runs[0]) == losses(runs[1])
     assert result_of(runs[0])["test"] != result_of(runs[1])["test"]
-    if kind == "catalogue":
+    if kind == "users":
         assert all(candidate["val"] for candidate in first["candidates"])  # there was a trial
     else:
         assert first["candidates"][first["kept"]]["config"]["history"]

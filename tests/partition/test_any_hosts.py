@@ -144,7 +144,7 @@ def write_shop(folder, seed):
     return folder / "graph.yaml"
 
 
-@pytest.mark.parametrize(("seed", "counts"), enumerate([(2, 3, 5), (5,), (2,), (3,)]))
+@pytest.mark.parametrize(("seed", "counts"), [(0, (2, 3, 5)), (1, (5,)), (2, (2,)), (3, (3,))])
 def test_a_typed_graph_with_times_has_the_same_parts(tmp_path, monkeypatch, seed, counts):
     """With five hosts, some get no part. A compressed file goes to one host, so the others get none of it."""
     monkeypatch.setattr(text_layout, "SEGMENT_BYTES", 900)

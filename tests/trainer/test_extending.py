@@ -41,7 +41,7 @@ def follow(tmp_path, monkeypatch):
 def test_a_new_model(follow, plain, molecules, timed, tmp_path):
     follow("A new model", models, models.MODELS)
     small = {"model": "average", "hidden": 8, "epochs": 1}
-    train_here(plain.parts(2), tmp_path / "run", **small | {"epochs": 10}, lr=0.05)
+    train_here(plain.parts(2), tmp_path / "run", **small | {"epochs": 10}, lr=0.05, calibrate=False)
     assert result_of(tmp_path / "run")["test"]["accuracy"] > 0.6
 
     joined = np.eye(240)

@@ -8,10 +8,12 @@ import torch
 
 import graphshard as gs
 from graphshard.trainer.inference import by_layer as inference
-from tests.support import DATA, SCRIPTS, cut, losses, needs_data, predict_here, read_lines, result_of, train_here
-from tests.trainer.test_training import SMALL, in_order
+from tests.support import DATA, SCRIPTS, cut, needs_data, predict_here, read_lines, result_of, train_here
+from tests.trainer import test_training
+from tests.trainer.test_training import in_order
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nodes of the graph have no in-edges")
+SMALL = {**test_training.SMALL, "calibrate": False}  # so that a score is the softmax of the outputs
 READ_DEGREES = [
     "StockGcn",
     "AddsLoops",
@@ -43,7 +45,8 @@ def assert_is_whole_graph_result(parts, run, outputs, label, is_test):
 @pytest.mark.parametrize("name", ["Blocks", "LayerWise", "Cheb", "Pyg", "Dense", "StockGat", *READ_DEGREES])
 def test_an_own_model_trains_and_predicts_exactly(dgl, plain, tmp_path, name, small_batches):
     trained = train_here(plain.parts(3), tmp_path, **SMALL, model=model(name), epochs=4)._task.encoder.model
-    assert losses(tmp_path)[-1] < losses(tmp_path)[0]
+    epochs = read_lines(tmp_path / "epochs.jsonl")
+    assert epochs[-1]["loss"] < epochs[0]["loss"]
     outputs = trained.whole(dgl.graph((plain.src, plain.dst), num_nodes=240), torch.from_numpy(plain.x))
     assert_is_whole_graph_result(plain.parts(3), tmp_path, outputs, plain.label, plain.split == "test")
 
