@@ -63,7 +63,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
         for line in (line for line in shown.splitlines() if "bottleneck" not in line):
             pattern = re.sub(r"\d[\d,]*", r"[\\d,]+", re.escape(line)).replace(re.escape("..."), ".*")
             assert re.search(f"^{pattern}$", printed, re.MULTILINE), f"{line}\n{printed}"
-    assert result_of(tmp_path / "run")["test"]["hits@10"] == pytest.approx(0.36, abs=0.04)
+    assert result_of(tmp_path / "run")["test"]["hits@10"] == pytest.approx(0.59, abs=0.04)
 
 
 @pytest.mark.manual

@@ -25,7 +25,7 @@ def allow_zero_in_degree(model: nn.Module) -> bool:
 
 
 def wrap(model: nn.Module, scratch: Scratch, report: Callable[[Message], object], distributed: bool) -> nn.Module:
-    """A collective. Returns the model, in DDP if `distributed`.
+    """A collective. Returns the model, in DDP if `distributed` and it has weights to train.
 
     It refuses DGL layers on a device that DGL lacks, and warns if they will meet nodes without in-edges.
     """
@@ -40,7 +40,8 @@ def wrap(model: nn.Module, scratch: Scratch, report: Callable[[Message], object]
                 "their bias. Add self loops to the edges, or partition with --undirected."
             )
             report(Notice(text=text))
-    if not distributed:
+    has_weights = any(parameter.requires_grad for parameter in model.parameters())  # plain embeddings have none
+    if not (distributed and has_weights):
         return model
     # Looking for unused parameters lets a batch miss a relation. It also keeps DDP from
     # rearranging its buckets after the first step, which would change a resumed run's last bits.

@@ -289,6 +289,7 @@ def test_two_hosts_give_the_results_of_one(tmp_path):
     """The last step of an epoch has one edge, so one host has only a placeholder."""
     exact = {"shuffle": "global", "precision": "float64", "predict": True, "records": False, "global_batch_size": 29}
     runs = {"complex": COMPLEX, "in order": IN_ORDER, "from the batch": {**COMPLEX, "negatives_from": "batch"}}
+    runs["no shared weights"] = {**COMPLEX, "decoder": "dot", "fanout": "none"}
     runs = {name: {**settings, **exact} for name, settings in runs.items()}
     for settings in runs.values():
         del settings["batch_size"]
