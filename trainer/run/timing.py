@@ -69,9 +69,10 @@ class StepClock:
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
         self._device = device
         self.start_epoch()
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(self._note_gradient)
+        weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._has_weights = bool(weights)
+        for weight in weights:
+            weight.register_post_accumulate_grad_hook(self._note_gradient)
 
     def start_epoch(self) -> None:
         self.cost = BatchCost()
@@ -87,6 +88,9 @@ class StepClock:
 
     def end_backward(self) -> None:
         """Mark the end of `backward`. Time since the last gradient was computed counts as waiting for DDP."""
+        if not self._has_weights:
+            self.end("compute")
+            return
         self.cost.add_span("compute", self._start, self._last_gradient)
         self._start = self._last_gradient
         self.end("sync")

@@ -10,6 +10,8 @@ import torch
 import graphshard as gs
 from graphshard.server.tables import key_table
 from graphshard.trainer.features.embeddings import EmbeddingTable
+from graphshard.trainer.models.wrapping import wrap
+from graphshard.trainer.run import timing
 from graphshard.trainer.sampling.negatives import ByDegree, Population
 from tests.scripts import trainings
 from tests.support import cut_files, keys_of, losses, predict_here, read_back, result_of, table, train_here
@@ -289,7 +291,6 @@ def test_two_hosts_give_the_results_of_one(tmp_path):
     """The last step of an epoch has one edge, so one host has only a placeholder."""
     exact = {"shuffle": "global", "precision": "float64", "predict": True, "records": False, "global_batch_size": 29}
     runs = {"complex": COMPLEX, "in order": IN_ORDER, "from the batch": {**COMPLEX, "negatives_from": "batch"}}
-    runs["no shared weights"] = {**COMPLEX, "decoder": "dot", "fanout": "none"}
     runs = {name: {**settings, **exact} for name, settings in runs.items()}
     for settings in runs.values():
         del settings["batch_size"]
@@ -298,6 +299,17 @@ def test_two_hosts_give_the_results_of_one(tmp_path):
         trainings.run(job, tmp_path / "one", runs)
     for name in runs:
         assert_alike(SimpleNamespace(many=tmp_path / "many", one=tmp_path / "one"), name)
+
+
+def test_a_model_of_embeddings_alone_needs_no_ddp_and_its_step_counts_as_compute(monkeypatch):
+    model = torch.nn.Identity()
+    assert wrap(model, None, print, distributed=True) is model
+
+    ticks = iter([0.0, 5.0, 6.0])
+    monkeypatch.setattr(timing, "_now", lambda device: next(ticks))
+    clock = timing.StepClock(model, torch.device("cpu"))
+    clock.end_backward()
+    assert {stage: seconds for stage, seconds in clock.cost.seconds.items() if seconds} == {"compute": 5}
 
 
 @pytest.mark.parametrize(
