@@ -58,12 +58,12 @@ def partition(cores: Cores, name: str, graph: list[object]) -> None:
         cores.graphshard("partition", *graph, "--parts", case.parts, "--seed", seed, "--out", parts_of(name, seed))
 
 
-def train(cores: Cores, name: str, seed: int, hosts: int) -> Run:
+def train(cores: Cores, name: str, seed: int) -> Run:
     case = CASES[name]
     parts = parts_of(name, seed)
     out = FOLDER / name / f"seed-{seed}"
     seconds = cores.graphshard(
-        "train", parts, "--out", out, "--local-hosts", hosts, "--seed", seed, *case.flags.split()
+        "train", parts, "--out", out, "--local-hosts", case.hosts, "--seed", seed, *case.flags.split()
     )
     score = json.loads((out / "metrics.json").read_text())["test"][case.metric]
     return Run(parts, out, score, seconds)
@@ -119,7 +119,6 @@ def shown(values: list[float]) -> str:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join([*GROUPS, *CASES])}")
-    parser.add_argument("--hosts", type=int, default=1, help="local hosts of each run")
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side, which divide the cores")
     arguments = parser.parse_args()
     arguments.names = [case for name in arguments.names or GROUPS for case in GROUPS.get(name, [name])]
@@ -144,10 +143,7 @@ def main() -> None:
     graphs = {name: CASES[name].graph() for name in names}
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(lambda name: partition(cores, name, graphs[name]), names))
-        pending = {
-            name: [pool.submit(train, cores, name, seed, arguments.hosts) for seed in range(CASES[name].seeds)]
-            for name in names
-        }
+        pending = {name: [pool.submit(train, cores, name, seed) for seed in range(CASES[name].seeds)] for name in names}
         runs = {}
         for name in names:
             runs[name] = [future.result() for future in pending[name]]

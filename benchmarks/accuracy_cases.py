@@ -32,10 +32,11 @@ class Case:
     rate_within: float | None = None  # how far the mean probability on test may be from the share of positives
     draws_splits: bool = False  # anew for each seed, where one test set is too small to judge by
     parts: int = 4
+    hosts: int = 2
 
 
-# These get only the task, the labels, and a metric where the question has one of its own.
-default = partial(Case, seconds=300, parts=2)
+# These get only the task and the labels.
+default = partial(Case, seconds=300, parts=2, hosts=1)
 DEFAULTS = {
     "cora": default(partial(graphs.labelled, "cora"), baseline=("GCN, published", 0.815), at_least=0.81),
     "amazon-photo": default(
@@ -67,7 +68,7 @@ DEFAULTS = {
     ),
     "movielens": default(
         partial(graphs.example, "movielens", "--edge-split", "0.8,0.1,0.1", "--split-by", "source-time"),
-        "--task link --metric recall@10",
+        "--task link",
         metric="recall@10",
         baseline=("ridge", baselines.recommendations),
         at_least=0.064,
@@ -106,22 +107,23 @@ DEFAULTS = {
 GENERATED = {kind.replace("_", "-"): default(partial(graphs.planted, kind), seeds=1, at_least=0.95) for kind in KINDS}
 
 TEXT = {
-    "names-hashed": Case(graphs.page_names, "--model sage --fanout 10 --hidden 64", 1),
+    "names-hashed": Case(graphs.page_names, "--model sage --fanout 10 --hidden 64", 1, hosts=1),
     "names-embedded": Case(
         partial(graphs.page_names, "--text-model", TEXT_MODEL),
         "--model sage --fanout 10 --hidden 64",
         1,
         above=("names-hashed", 0.005),
+        hosts=1,
     ),
 }
 
 # No default was chosen on these two. Keep it so.
 HELD_OUT = {
-    "facebook-pages": Case(
+    "facebook-pages": default(
         partial(graphs.labelled, "facebook_pages"),
         baseline=("linear", partial(baselines.neighbour_means, "facebook_pages")),
     ),
-    "blogcatalog": Case(graphs.blogcatalog, metric="micro_f1", baseline=("spectral", baselines.blogcatalog)),
+    "blogcatalog": default(graphs.blogcatalog, metric="micro_f1", baseline=("spectral", baselines.blogcatalog)),
 }
 
 NAMED_MODELS = {
