@@ -62,6 +62,13 @@ class Mover:
         with self._pools.setdefault(purpose, BufferPool(self._keep)).filling(shape, dtype) as array:
             yield torch.from_numpy(array)
 
+    def empty(self, purpose: object, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """An uninitialised tensor on the device. On a CPU its memory is reused once it is freed."""
+        if self._is_gpu or dtype == torch.bfloat16:  # NumPy lacks that type
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        with self.staging(("empty", purpose), shape, torch.empty(0, dtype=dtype).numpy().dtype) as tensor:
+            return tensor
+
     def move(self, values: np.ndarray | Tensor) -> Tensor:
         """Queue a copy to the device."""
         return to_device(values, self.device)
