@@ -31,7 +31,7 @@ test-install: setup
 
 # Checks the tests themselves: each planted fault must make one fail.
 test-faults: setup
-	$(BIN)/python -m tests.planted_faults
+	$(BIN)/python -m tests.planted_faults $(ONLY)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -39,14 +39,10 @@ def wheel(folder):
     return next(folder.glob("dist/*.whl"))
 
 
-def git_url(folder):
-    return [f"git+{ROOT.as_uri()}"]
-
-
-def install_and_try(folder, python, source):
+def install_and_try(folder, python):
     here = partial(run, folder)
     here([python], "-m venv env")
-    here("pip install --quiet --no-compile --constraint", ROOT / "constraints.txt", source(folder))
+    here("pip install --quiet --no-compile --constraint", ROOT / "constraints.txt", wheel(folder))
     assert str(folder) in here("python -c", ["import graphshard.trainer.run.store as m; print(m.__file__)"])
     assert "Wrote 20,000 rows" in here("graphshard demo --out demo")
     assert "--undirected" in here("partition --help")
@@ -55,9 +51,15 @@ def install_and_try(folder, python, source):
     return here
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_works(tmp_path, source):
-    here = install_and_try(tmp_path, sys.executable, source)
+def test_an_install_from_git_has_the_files_of_the_wheel(tmp_path):
+    for target, source in {"of-wheel": wheel(tmp_path), "of-git": [f"git+{ROOT.as_uri()}"]}.items():
+        run(tmp_path, [sys.executable], "-m pip install --quiet --no-compile --no-deps --target", target, source)
+    assert (tmp_path / "of-git/graphshard/trainer/run/store.py").is_file()
+    run(tmp_path, "diff --recursive of-wheel/graphshard of-git/graphshard")
+
+
+def test_an_install_works(tmp_path):
+    here = install_and_try(tmp_path, sys.executable)
     example = shutil.copy(ROOT / "examples/dgl_sage.py", tmp_path)
     printed = here("graphshard launch demo/parts --local-hosts 2 --out run --device cpu --", [example])
     assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.8
@@ -91,7 +93,7 @@ def test_the_oldest_dependencies_work(tmp_path, torch):
 
 @pytest.mark.skipif(not PYTHON_WITHOUT_DGL, reason="set GRAPHSHARD_TEST_PYTHON_313 to a Python 3.13")
 def test_without_dgl_the_demo_works_and_blocks_say_why_not(tmp_path):
-    here = install_and_try(tmp_path, PYTHON_WITHOUT_DGL, wheel)
+    here = install_and_try(tmp_path, PYTHON_WITHOUT_DGL)
     script = "import graphshard as gs\nnext(iter(gs.NodeLoader(gs.connect(), fanout=[2]))).dgl_blocks()\n"
     (tmp_path / "blocks.py").write_text(script)
     printed = here("graphshard launch demo/parts -- blocks.py", status=2)
