@@ -61,7 +61,7 @@ class TrainKeywords(PredictKeywords, total=False):
     calibrate: bool
     fixed_categories: bool
     normalize_features: bool
-    featureless: Literal["learned", "degree"]
+    featureless: Literal["learned", "degree", "spectral"]
     patience: int
     metric: str
     eval_every: int

@@ -107,6 +107,7 @@ def plan_run(given: TrainConfig, graph: Manifest) -> RunPlan:
     checks.check_edge_features(config, spec, graph)
     times.check_times(config, graph)
     times.check_device_sampling(config, graph)
+    _check_spectral_vectors(config, graph)
     config = config.model_copy(update=times.history_settings(config, graph))
 
     if config.calibrate and not _has_probabilities(config, graph):
@@ -174,6 +175,20 @@ def _holds_out_whole_nodes(config: TrainConfig, graph: Manifest) -> bool:
     if graph.graph_type is not None:
         return bool(graph.featureless_types)
     return config.inductive and target.labelled_type(graph, config) in graph.featureless_types
+
+
+def _check_spectral_vectors(config: TrainConfig, graph: Manifest) -> None:
+    if config.featureless != "spectral":
+        return
+    if config.task != "node" or graph.graph_type is not None:
+        reason = "is for node labels on one graph"
+    elif times.has_timed_seeds(graph, config):
+        reason = "is computed from all edges, so a seed with a time would see its future"
+    elif config.inductive:
+        reason = "has no vectors for the nodes that --inductive holds out"
+    else:
+        return
+    raise InputError(f"--featureless spectral {reason}. Give learned or degree, or leave the flag out.")
 
 
 def _has_probabilities(config: TrainConfig, graph: Manifest) -> bool:

@@ -134,9 +134,10 @@ class TrainConfig(Settings):
         False, description="The nodes' rarer categories and tags get fixed random vectors, and not learned ones."
     )
     normalize_features: bool = Field(False, description="Scale each feature row to an L1 norm of 1.")
-    featureless: Literal["learned", "degree"] | None = Field(
+    featureless: Literal["learned", "degree", "spectral"] | None = Field(
         None,
-        description="The input of a node without features. By default learned, or degree where that cannot work.",
+        description="The input of a node without features. By default learned, or degree where that cannot work. "
+        "spectral is fixed, and computed from the edges.",
     )
     patience: int | None = Field(None, ge=1, description="Stop after this many epochs with no better metric.")
     metric: str | None = Field(None, description="The validation metric that picks the best epoch.")

@@ -105,11 +105,15 @@ class EmbeddingTable(Sharded):
         device: torch.device,
         uses_adagrad: bool = False,
         length: float = 1,
+        is_fixed: bool = False,
     ) -> None:
-        """The vectors start at about this `length`."""
+        """The vectors start at about this `length`. If the table `is_fixed`, only `fill` and loading change them."""
         self.manifest = client.manifest
         self.types = types
         self.width = width
+        self.numpy_dtype = torch.empty(0, dtype=dtype).numpy().dtype
+        self._is_fixed = is_fixed
+        self._is_filled = False
         self._client = client
         self._ranks = ranks
         self._lr = lr
@@ -119,12 +123,11 @@ class EmbeddingTable(Sharded):
         self.nodes = self._slots.nodes_in(self.own_slots())
         self._keys = client.fetch(key_table(self.manifest), self.nodes).astype(np.int64)
         moments = ["square"] if uses_adagrad else ["mean", "square"]
+        if is_fixed:
+            moments = []
         self._home = self._choose_home(len(self.nodes) * width * dtype.itemsize, 1 + len(moments))
 
-        weight = torch.empty((len(self.nodes), width), dtype=dtype)
-        draw_keys = client.fetch(node_draw_key_table(self.manifest), self.nodes).astype(np.int64)
-        _initialise(weight.numpy(), draw_keys, stream(Purpose.EMBEDDING, seed), float(length))
-        weight = weight.to(self._home)
+        weight = torch.from_numpy(random_rows(client, self.nodes, width, seed, self.numpy_dtype, length)).to(self._home)
         self.tables = {
             "weight": weight,
             **{name: torch.zeros_like(weight) for name in moments},
@@ -132,6 +135,12 @@ class EmbeddingTable(Sharded):
         }
         self._steps = 0
         self._lookups: list[_Lookup] = []
+
+    def fill(self, rows: np.ndarray) -> None:
+        """Take a row for each of `self.nodes`."""
+        self.tables["weight"] = torch.from_numpy(rows).to(self._home)
+        self.tables["updates"].fill_(1)
+        self._is_filled = True
 
     def look_up(self, nodes: np.ndarray, for_inference: bool = False) -> dict[str, Tensor]:
         """For each learned type, the rows of those `nodes` that have it."""
@@ -147,7 +156,7 @@ class EmbeddingTable(Sharded):
         served = ranks.exchange(to_device(slots[order], self._home), sent, received) - self.own_slots().start
         own_rows = self._trained_rows(served) if for_inference else self.tables["weight"].index_select(0, served)
         rows = to_device(ranks.exchange(own_rows, received, sent), self._device)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self._is_fixed:
             self._lookups.append(_Lookup(rows.requires_grad_(), sent, received, served))
         in_given_order = rows.index_select(0, to_device(np.argsort(order), self._device))
         names = [self.manifest.node_types[index].name for index in self.types]
@@ -191,7 +200,8 @@ class EmbeddingTable(Sharded):
         return self._trained_rows(to_device(positions, self._home)).cpu().numpy()
 
     def keep_as_best(self) -> None:
-        self.tables["best"] = _trained_only(self.tables["weight"], self.tables["updates"])
+        if not self._is_fixed:
+            self.tables["best"] = _trained_only(self.tables["weight"], self.tables["updates"])
 
     def use_best(self) -> None:
         """Go back to the rows that `keep_as_best` kept, if it was called."""
@@ -240,6 +250,7 @@ class EmbeddingTable(Sharded):
     ) -> dict[str, tuple[int, int]]:
         """A collective that takes a saved table's best rows, for the nodes that have the same type and user's ID.
 
+        A table that was filled keeps its own rows, and only rotates them to lie closest to the saved ones.
         `ids_of` gives a shard's IDs as text. Returns for each type how many rows were taken, and how many are new.
         """
         from graphshard.partition.store.id_index import IdIndex
@@ -256,6 +267,9 @@ class EmbeddingTable(Sharded):
             if header["nodes"][kind.name][0] != kind.ids_sha256
         }
         taken = dict.fromkeys(self.types, 0)
+        filled = self.tables["weight"]
+        if self._is_filled:
+            self.tables["weight"] = torch.zeros_like(filled)
         for shard in shards:
             keys = shard["keys"].numpy()
             ids = ids_of(shard) if id_indices else None
@@ -271,6 +285,8 @@ class EmbeddingTable(Sharded):
                     mine, theirs = _matching(self._keys[own] - self.manifest.key_starts[index], keys[saved] - first)
                 self._take_over(own[mine], best[saved[theirs]])
                 taken[index] += len(mine)
+        if self._is_filled:
+            self.tables["weight"] = _rotated_toward(filled, self.tables["weight"], self._ranks)
         totals = self._ranks.sum(np.array(list(taken.values()), np.int64)).tolist()
         return {kind.name: (count, kind.count - count) for kind, count in zip(kinds.values(), totals, strict=True)}
 
@@ -332,6 +348,7 @@ def embeddings_for(
         device,
         uses_adagrad=config.optimizer == "adagrad",
         length=_SHORT if are_scored else 1,
+        is_fixed=config.featureless == "spectral",
     )
 
 
@@ -354,6 +371,22 @@ def embedding_width(config: TrainConfig) -> int:
     if model_spec(config.model).embeds_every_node:
         return config.hidden * (1 + len(config.fanout))
     return config.hidden
+
+
+def random_rows(
+    client: GraphClient, nodes: np.ndarray, width: int, seed: int, dtype: np.dtype, length: float = 1
+) -> np.ndarray:
+    """A random row of about this `length` for each node, the same on any cut."""
+    rows = np.empty((len(nodes), width), dtype)
+    draw_keys = client.fetch(node_draw_key_table(client.manifest), nodes).astype(np.int64)
+    _initialise(rows, draw_keys, stream(Purpose.EMBEDDING, seed), float(length))
+    return rows
+
+
+def _rotated_toward(rows: Tensor, goal: Tensor, ranks: Ranks) -> Tensor:
+    """A collective: `rows` times the orthogonal matrix that brings all ranks' rows closest to `goal` (Procrustes)."""
+    left, _, right = np.linalg.svd(ranks.sum((rows.T @ goal).cpu().double().numpy()))
+    return rows @ torch.from_numpy(left @ right).to(rows)
 
 
 def _trained_only(rows: Tensor, updates: Tensor) -> Tensor:

@@ -83,8 +83,12 @@ class Task(ABC):
     def predict(self, request: PredictConfig, asked: "pa.Table | None") -> Iterator["pa.Table"]:
         """This rank's share of the predictions. `asked` holds the user's queries, if there are any."""
 
-    def fit(self) -> None:  # noqa: B027 - not every task has something to fit
-        """Settle whatever depends on the training labels, before the first step."""
+    def fit(self) -> None:
+        """Settle whatever depends on the training edges and labels, before the first step."""
+        if self.config.featureless == "spectral" and self.embeddings.types:
+            from graphshard.trainer.tasks.spectral import fill_with_spectral_vectors  # loads scipy
+
+            fill_with_spectral_vectors(self.embeddings, self._scratch, self.target.seen, self.config.seed)
 
     def remark(self) -> str | None:
         """What the user must know in order to read the metrics and predictions."""
