@@ -22,7 +22,7 @@ class Planted:
 
     src: np.ndarray
     dst: np.ndarray
-    features: np.ndarray
+    features: np.ndarray | None
     label: np.ndarray
     undirected: bool = True
 
@@ -66,11 +66,23 @@ def features_alone(nodes: int, random: np.random.Generator) -> Planted:
     return Planted(src, dst, features, label)
 
 
+def edges_alone(nodes: int, random: np.random.Generator) -> Planted:
+    """No features. The label is a node's community, one for each 300 nodes, and half of the edges ignore those."""
+    communities = max(nodes // 300, 2)
+    label = np.arange(nodes) % communities
+    weight = random.pareto(2, nodes) + 1
+    src, dst = random.choice(nodes, (2, 25 * nodes), p=weight / weight.sum())
+    fellow = np.minimum(dst - label[dst] + label[src], nodes - 1)
+    src, dst = _simple(src, np.where(random.random(len(src)) < 0.5, fellow, dst))
+    return Planted(src, dst, None, label)
+
+
 KINDS: dict[str, Callable[[int, np.random.Generator], Planted]] = {
     "counting": counting,
     "differing": differing,
     "three_hops": three_hops,
     "features_alone": features_alone,
+    "edges_alone": edges_alone,
 }
 
 
@@ -82,9 +94,12 @@ def write_planted(kind: str, folder: Path, nodes: int = NODES, seed: int = 0) ->
     folder.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table({"id": np.arange(nodes), "label": graph.label, "split": split}), folder / "nodes.parquet")
     pq.write_table(pa.table({"src": graph.src, "dst": graph.dst}), folder / "edges.parquet")
-    np.save(folder / "features.npy", graph.features)
+    features = ""
+    if graph.features is not None:
+        np.save(folder / "features.npy", graph.features)
+        features = ", features: features.npy"
     (folder / "graph.yaml").write_text(
-        "nodes:\n  node: {file: nodes.parquet, features: features.npy}\n"
+        f"nodes:\n  node: {{file: nodes.parquet{features}}}\n"
         f"edges:\n  edge: {{file: edges.parquet, undirected: {str(graph.undirected).lower()}}}\n"
     )
     return folder / "graph.yaml"
