@@ -27,6 +27,7 @@ MAX_TICKS = 2**62  # real times lie strictly within this of 0, so that their dif
 ALWAYS = -(2**63)  # the time of a row whose table has no times: it precedes every seed
 NEVER = MAX_TICKS  # the time of a row whose time is unknown: it precedes no seed
 
+FeatureDtype = Literal["float32", "float16", "int8"]
 LabelKind = Literal["class", "multilabel", "regression"]
 TimeUnit = Literal["s", "ms", "us", "ns"]
 UNIT_DECIMALS: dict[TimeUnit, int] = {"s": 0, "ms": 3, "us": 6, "ns": 9}  # a unit is 10**-decimals seconds
@@ -65,9 +66,11 @@ class _Record(pydantic.BaseModel):
 
 class Features(_Record):
     width: int
-    dtype: Literal["float32", "float16"]
+    dtype: FeatureDtype
     columns: list[tuple[str, int]] = []  # each source column's name and width; empty for a matrix file
     encoders: list[Encoder] = []  # of the last of those columns
+    # For int8, of each position: its step and shift (see scales.py), and the range that they were fitted to hold.
+    scales: list[tuple[float, float, float, float]] = []
 
     @property
     def row_bytes(self) -> int:
@@ -184,7 +187,7 @@ class Manifest(_Record):
     view_edges: list[int]  # for each View
     split_edges: list[list[int]] = []  # for each edge type and Split: its rows. Reverse types have none
     clock: Clock | None = None  # if any node type or edge set is timed
-    fitted_before: int | None = None  # in ticks, if a timed table has encoders: they saw only earlier rows
+    fitted_before: int | None = None  # in ticks, if a timed table has encoders or scales: they saw only earlier rows
     parts: list[PartInfo]
 
     @pydantic.model_validator(mode="before")
