@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphshard.trainer.features.embeddings import EmbeddingTable
 from graphshard.trainer.features.scratch import Scratch
+from graphshard.trainer.inference.chunks import Surroundings
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.models.encoder import Encoder
 from graphshard.trainer.sampling.seed_batch import SeedBatch
@@ -69,6 +70,10 @@ class Inference(ABC):
     @abstractmethod
     def keep_inputs(self) -> None:
         """Prepare once for many calls. The weights and learned embeddings must not change any more."""
+
+    def surroundings(self) -> Surroundings:
+        """What a user's model must be told about the graph outside a sample, to give these outputs on it."""
+        return Surroundings()
 
     @contextmanager
     def published(

@@ -78,6 +78,14 @@ class ByLayer(Inference):
         inputs, _ = self._publish_inputs()
         self._kept = inputs, self._surroundings(inputs)
 
+    def surroundings(self) -> Surroundings:
+        if self._probe is None:
+            return Surroundings()
+        if self._kept is None:
+            self.keep_inputs()
+        assert self._kept
+        return self._kept[1]
+
     def outputs(
         self, seeds: SeedBatch, width: int, with_hidden: bool = False, reuse: bool = False
     ) -> Iterator[tuple[slice, Tensor]]:

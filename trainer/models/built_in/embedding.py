@@ -46,7 +46,8 @@ class Embedding(Stack):
         for (name, index), entry in zip(self._featured.items(), self.entries, strict=True):
             features = self.columns[index](subgraph.features[name])
             # Divided by the L1 norm, this term moves no further in a step than a learned vector does.
-            norms = features.detach().abs().sum(1, keepdim=True).clamp_(min=1)
+            magnitudes = features.detach() if self.training else features  # `explain` needs the whole gradient
+            norms = magnitudes.abs().sum(1, keepdim=True).clamp(min=1)
             rows[name] = rows[name] + entry(features) / norms
         return subgraph.joined(rows, len(subgraph.nodes))
 
