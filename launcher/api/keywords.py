@@ -45,6 +45,7 @@ class TrainKeywords(PredictKeywords, total=False):
     label_kind: str
     missing_label: str | float
     fanout: str | int | Sequence[int | str | Mapping[str, int | str]]
+    stored_hop: bool
     hidden: int
     batch_size: int
     global_batch_size: int

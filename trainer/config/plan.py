@@ -29,6 +29,7 @@ CHOSEN_BY_PLAN = (
     "featureless",
     "edge_features",
     "calibrate",
+    "stored_hop",
     "history_windows",
 )
 
@@ -120,6 +121,8 @@ def plan_run(given: TrainConfig, graph: Manifest) -> RunPlan:
         filled["edge_features"] = reads_edges and times.reads_edge_features_by_default(config, graph)
     if "calibrate" not in given.model_fields_set:
         filled["calibrate"] = _has_probabilities(config, graph)
+    if "stored_hop" not in given.model_fields_set:
+        filled["stored_hop"] = True
     filled["positive"] = _positive_class(config, graph)
     config = config.model_copy(update=filled)
     assert config.metric

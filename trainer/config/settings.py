@@ -106,6 +106,9 @@ class TrainConfig(Settings):
     fanout: Fanout = Field(
         [15, 10], description="Neighbours to sample at each hop, from the seeds outward: a count or `all`. Or `none`."
     )
+    stored_hop: bool = Field(
+        False, description="If the last fan-out is `all`: compute that hop once, and keep it. A new run does by default."
+    )
     hidden: int = Field(256, ge=1, le=MAX_WIDTH, description="The width of hidden layers and learned embeddings.")
     batch_size: int = Field(1000, ge=1, description="Seed nodes, edges or graphs in a step, for each trainer.")
     global_batch_size: int | None = Field(
@@ -212,6 +215,7 @@ CHANGEABLE_ON_RESUME = (
     "eval_every",
     "tensorboard",
     "sample_on",
+    "stored_hop",
     "labels",  # the path; the content is compared
     "init_from",  # it is read only until the first checkpoint
 )
