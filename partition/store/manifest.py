@@ -163,6 +163,28 @@ class EdgeType(_Record):
     reverse_of: int | None = None
 
 
+class InputTable(_Record):
+    """How a node type's or an edge table's columns were read. New rows of it are read in the same way."""
+
+    has_file: bool = True  # if not, its nodes are the IDs that other tables name
+    ids: list[str] = []  # the columns of a node's ID, or an edge's source and destination
+    features: list[str] = []  # the columns that are features as they are
+    links: dict[str, str] = {}
+    graph: str = ""
+    relation: str = ""
+    weight: str = ""
+    reverse: bool = False
+    key_ends: list[int] = []  # if its edges count as foreign keys: the ends, 0 or 1, whose rows take times from them
+    time: str = ""
+    time_unit: TimeUnit | None = None
+    holds_days: bool = False  # every time is a whole day
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    # What all of a column's dates showed together, by column.
+    found_orders: dict[str, str] = {}
+    first_years: dict[str, int] = {}
+    placeholder_days: dict[str, list[int]] = {}
+
+
 class StoredFile(_Record):
     size: int
     sha256: str
@@ -188,6 +210,7 @@ class Manifest(_Record):
     split_edges: list[list[int]] = []  # for each edge type and Split: its rows. Reverse types have none
     clock: Clock | None = None  # if any node type or edge set is timed
     fitted_before: int | None = None  # in ticks, if a timed table has encoders or scales: they saw only earlier rows
+    inputs: list[InputTable] = []  # for each node type, and then each edge set that is no foreign key
     parts: list[PartInfo]
 
     @pydantic.model_validator(mode="before")

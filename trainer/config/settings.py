@@ -221,6 +221,10 @@ CHANGEABLE_ON_RESUME = (
 )
 
 
+Unknown = Literal["error", "skip", "new"]  # what becomes of an ID that neither the parts nor the new rows describe
+NEW_ROWS_FILE = "new-rows.arrow"
+
+
 class PredictConfig(Settings):
     """What `predict` asks of the trainers."""
 
@@ -228,3 +232,5 @@ class PredictConfig(Settings):
     embeddings: bool = False
     top_k: int | None = Field(None, ge=1, le=10_000)
     queries: str | None = None  # the name of the user's file of pairs or nodes, for messages
+    unknown: Unknown = "error"
+    has_new_rows: bool = False  # the exchange folder has NEW_ROWS_FILE

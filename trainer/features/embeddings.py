@@ -37,7 +37,7 @@ _NO_IDS = hashlib.sha256().hexdigest()
 _GPU_SHARE = 0.5  # of its free memory, which leaves the rest for the model and features
 
 
-class _Slots:
+class Slots:
     """Numbers the learned nodes in ID order, and shares them out: a host's trainers split its nodes evenly.
 
     Attributes:
@@ -119,7 +119,7 @@ class EmbeddingTable(Sharded):
         self._lr = lr
         self._uses_adagrad = uses_adagrad
         self._device = device
-        self._slots = _Slots(self.manifest, types, ranks.placement)
+        self._slots = Slots(self.manifest, types, ranks.placement)
         self.nodes = self._slots.nodes_in(self.own_slots())
         self._keys = client.fetch(key_table(self.manifest), self.nodes).astype(np.int64)
         moments = ["square"] if uses_adagrad else ["mean", "square"]
@@ -259,7 +259,7 @@ class EmbeddingTable(Sharded):
         types = self.manifest.types_of(self.nodes)
         rows_of_type = {index: np.flatnonzero(types == index) for index in self.types}
         kinds = {index: self.manifest.node_types[index] for index in self.types}
-        saved_keys = {index: _saved_keys(header, kind.name) for index, kind in kinds.items()}
+        key_ranges = {index: saved_keys(header, kind.name) for index, kind in kinds.items()}
         # Where the IDs have changed, so have the keys. Those types are matched by ID.
         id_indices = {
             index: IdIndex(text_ids(self._client, self.nodes[rows_of_type[index]]))
@@ -275,7 +275,7 @@ class EmbeddingTable(Sharded):
             ids = ids_of(shard) if id_indices else None
             best = shard["best"] if "best" in shard else _trained_only(shard["weight"], _updates_of(shard))
             for index, own in rows_of_type.items():
-                first, end = saved_keys[index]
+                first, end = key_ranges[index]
                 saved = np.flatnonzero((keys >= first) & (keys < end))
                 if ids is not None and index in id_indices:
                     found = id_indices[index].rows_of(ids.take(saved))
@@ -327,15 +327,11 @@ class EmbeddingTable(Sharded):
 
 
 def embeddings_for(
-    plan: RunPlan, client: GraphClient, ranks: Ranks, dtype: torch.dtype, device: torch.device
+    plan: RunPlan, client: GraphClient, ranks: Ranks, dtype: torch.dtype, device: torch.device, is_empty: bool = False
 ) -> EmbeddingTable:
-    """A collective: the table of a run. It has no rows if the run learns none."""
+    """A collective: the table of a run. It has no rows if the run learns none, or if it `is_empty`."""
     config = plan.config
-    manifest = client.manifest
-    types = [] if config.featureless == "degree" else manifest.featureless_types
-    if plan.model.embeds_every_node:
-        pooled = {plan.graph.node_types[index].name for index in pooled_types(plan)}
-        types = [index for index, kind in enumerate(manifest.vertex_types) if kind.name not in pooled]
+    types = [] if is_empty else learned_types(plan, client.manifest)
     are_scored = plan.model.embeds_every_node or (config.task == "link" and not config.fanout)
     return EmbeddingTable(
         client,
@@ -350,6 +346,14 @@ def embeddings_for(
         length=_SHORT if are_scored else 1,
         is_fixed=config.featureless == "spectral",
     )
+
+
+def learned_types(plan: RunPlan, manifest: Manifest) -> list[int]:
+    """The node types of `manifest` that have a learned vector for each node."""
+    if plan.model.embeds_every_node:
+        pooled = {plan.graph.node_types[index].name for index in pooled_types(plan)}
+        return [index for index, kind in enumerate(manifest.vertex_types) if kind.name not in pooled]
+    return [] if plan.config.featureless == "degree" else manifest.featureless_types
 
 
 def pooled_types(plan: RunPlan) -> list[int]:
@@ -405,7 +409,7 @@ def _matching(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.nda
     return in_first, in_second
 
 
-def _saved_keys(header: dict[str, Any], node_type: str) -> tuple[int, float]:
+def saved_keys(header: dict[str, Any], node_type: str) -> tuple[int, float]:
     """The first key of a node type in a saved table, and a bound on its last."""
     ids_sha256, first = header["nodes"][node_type]
     if ids_sha256 == _NO_IDS:  # a type without nodes has the same first key as the next one

@@ -40,9 +40,18 @@ class Task(ABC):
     """Making a task is a collective, and so is every method. `make_task` picks the subclass."""
 
     def __init__(
-        self, plan: RunPlan, target: Target, alignment: Alignment, features: FeatureStack, scratch: Scratch
+        self,
+        plan: RunPlan,
+        target: Target,
+        alignment: Alignment,
+        features: FeatureStack,
+        scratch: Scratch,
+        maps_embeddings: bool = False,
     ) -> None:
-        """Build the model for `plan.graph`, which is the job's own graph except in `predict --graph`."""
+        """Build the model for `plan.graph`, which is the job's own graph except in `predict --graph`.
+
+        With `maps_embeddings`, `embeddings` stays empty, and the caller gives the assembler tables in their place.
+        """
         config = plan.config
         self.plan = plan
         self.config = config
@@ -58,7 +67,7 @@ class Task(ABC):
         self.network = self._make_network().to(features.device, dtype)
         self.encoder = self.network.encoder
 
-        self.embeddings = embeddings_for(plan, self.client, self.ranks, dtype, features.device)
+        self.embeddings = embeddings_for(plan, self.client, self.ranks, dtype, features.device, maps_embeddings)
         reads_degrees = config.featureless == "degree" and self.client.manifest.featureless_types
         self.needs = replace(
             self.encoder.needs,
