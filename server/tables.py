@@ -10,7 +10,7 @@ import numpy as np
 from graphshard.partition.store.manifest import Labels, Manifest, View, index_dtype
 
 BY_NODE_TYPE = ("features", "labels")
-BY_EDGE = ("edge_features", "edge_labels", "edge_time", "edge_own_time", "edge_key", "edge_draw_key")
+BY_EDGE = ("edge_features", "edge_labels", "edge_time", "edge_own_time", "edge_key", "edge_draw_key", "edge_weight")
 BY_NODE = ("degree", "split", "node_time", "node_own_time", "node_key", "id_of_key", "node_draw_key", "id_of_draw_key")
 STORED = (*BY_NODE_TYPE, *BY_NODE, *BY_EDGE)
 
@@ -94,6 +94,10 @@ def node_own_time_table(manifest: Manifest) -> Table:
 def edge_time_table(manifest: Manifest) -> Table:
     """Each edge's time as a seed."""
     return Table(TableName(manifest.array_name("edge_own_time")), np.dtype(np.int64), ())
+
+
+def edge_weight_table() -> Table:
+    return Table(TableName("edge_weight"), np.dtype(np.float32), ())
 
 
 def table_of_labels(name: TableName, labels: Labels | None) -> Table:

@@ -1,7 +1,7 @@
 """Recounts node degrees when the model sees fewer edges than are stored, as with a fan-out of 0."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,26 @@ from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.sampling.seen_graph import every_edge
 
 _EDGES_AT_ONCE = 1 << 21
+
+
+@dataclass(frozen=True)
+class DegreeColumn:
+    """Which edges of a node one column of degrees counts."""
+
+    query: Query
+    is_outgoing: bool
+    with_loops: bool = False
+
+
+@dataclass(frozen=True)
+class DegreeTable(Table):
+    """A table of degrees that says what it counts, so that edges which the parts lack can be added to it."""
+
+    columns: tuple[DegreeColumn, ...]
+
+
+def in_and_out_columns(query: Query) -> tuple[DegreeColumn, ...]:
+    return DegreeColumn(query, is_outgoing=False), DegreeColumn(query, is_outgoing=True)
 
 
 class Degrees:
@@ -27,7 +47,7 @@ class Degrees:
             if query.fanout == (ALL,) and not query.weighted:
                 self._tables[query] = degree_table(query.view)
             elif query not in self._tables:
-                self._tables[query] = self._publish(self._count(query, with_loops=False))
+                self._tables[query] = self._publish(self._count(query, with_loops=False), in_and_out_columns(query))
         return [self._tables[every_edge(query)] for query in queries]
 
     def out_by_type(self, query: Query, is_typed: bool) -> Table:
@@ -38,14 +58,15 @@ class Degrees:
                 types = np.eye(len(self._client.manifest.edge_types), dtype=np.int64)
                 queries = [replace(query, fanout=tuple((only * query.fanout).tolist())) for only in types]
             columns = [self._count(each, with_loops=True)[:, 1] for each in queries]
-            self._tables[query, is_typed] = self._publish(np.stack(columns, axis=1))
+            counted = tuple(DegreeColumn(each, is_outgoing=True, with_loops=True) for each in queries)
+            self._tables[query, is_typed] = self._publish(np.stack(columns, axis=1), counted)
         return self._tables[query, is_typed]
 
     def _count(self, query: Query, with_loops: bool) -> np.ndarray:
         """In- and out-degrees of this rank's nodes."""
         own = self._scratch.own_share()
         incoming = [np.empty(0, np.int64)]
-        outgoing = np.zeros(self._client.manifest.num_nodes, np.int32)
+        outgoing = np.zeros(self._client.manifest.part_starts[-1], np.int32)
         for nodes in self._scratch.in_windows(own, _EDGES_AT_ONCE):
             edges = self._client.sample(nodes, replace(query, details=False))
             owner = np.repeat(np.arange(len(nodes)), edges.counts)
@@ -56,7 +77,8 @@ class Degrees:
         out_degrees = self._scratch.ranks.sum(outgoing)[own]
         return np.stack([in_degrees, out_degrees], axis=1).astype(np.int32)
 
-    def _publish(self, rows: np.ndarray) -> Table:
+    def _publish(self, rows: np.ndarray, columns: tuple[DegreeColumn, ...]) -> DegreeTable:
         table = self._scratch.new_table("degree", rows.dtype, len(rows))
         table.write(self._scratch.own_share(), rows)
-        return table.publish()
+        published = table.publish()
+        return DegreeTable(published.name, published.dtype, published.row_shape, columns)

@@ -4,7 +4,7 @@ import io
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -54,6 +54,15 @@ class Scratch:
         placement = self.ranks.placement
         local_ranks = work[:-1] * placement.trainers_per_host // max(work[-1], 1)
         return nodes[local_ranks == placement.local_rank]
+
+    def share_of(self, pieces: Iterable[np.ndarray]) -> np.ndarray:
+        """A collective: this rank's share, in order, of the nodes that any rank has in one of its `pieces`."""
+        marks = np.zeros(self.client.manifest.part_starts[-1], np.bool_)
+        for nodes in pieces:
+            marks[nodes] = True
+        if self.ranks.size > 1:
+            marks = np.unpackbits(self.ranks.union(np.packbits(marks)), count=len(marks)).view(np.bool_)
+        return self.own_share(marks)
 
     def in_windows(self, nodes: np.ndarray, edges: int) -> Iterator[np.ndarray]:
         """Split `nodes`, which this host owns, into slices with at most `edges` in-edges.

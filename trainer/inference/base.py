@@ -83,7 +83,7 @@ class Inference(ABC):
 
         `time` is the moment to describe, in ticks. By default it is the target's.
         """
-        own = self._scratch.own_share(self._marks_of_all_ranks(nodes))
+        own = self._scratch.share_of([nodes])
         written = self._scratch.new_table("output", self._dtype, len(own))
         for some, rows in self.outputs_by_owner(self._target.seeds_at(own, time), width, with_hidden, reuse):
             written.write(some, rows.contiguous().cpu().numpy())
@@ -92,18 +92,6 @@ class Inference(ABC):
         yield lambda wanted: torch.from_numpy(self._client.fetch(table, wanted)).to(device)
         self._ranks.barrier()
         written.remove()
-
-    def _marks_of_all_ranks(self, nodes: np.ndarray) -> np.ndarray:
-        """A flag for each node of the graph: whether it is among any rank's `nodes`."""
-        marks = np.zeros(self._client.manifest.num_nodes, np.bool_)
-        marks[nodes] = True
-        return self._union(marks)
-
-    def _union(self, marks: np.ndarray) -> np.ndarray:
-        if self._ranks.size == 1:
-            return marks
-        bits = self._ranks.union(np.packbits(marks))
-        return np.unpackbits(bits, count=len(marks)).view(np.bool_)
 
 
 def wanted_columns(outputs: Tensor, hidden: Tensor | None, width: int, with_hidden: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -144,14 +145,12 @@ class ByLayer(Inference):
         """This rank's share of the nodes to compute at each hop, so that every rank's `wanted` get their outputs."""
         if reuse and self._reused_plan is not None:
             return self._reused_plan
-        marks = self._marks_of_all_ranks(wanted)
-        plan = [self._scratch.own_share(marks)]
+        plan = [self._scratch.share_of([wanted])]
         if self._has_steps:
             for query in self._queries[:-1]:
-                for nodes in self._scratch.in_windows(plan[0], _REACH_EDGES):
-                    marks[self._client.sample(nodes, replace(query, details=False)).src] = True
-                marks = self._union(marks)
-                plan.insert(0, self._scratch.own_share(marks))
+                windows = self._scratch.in_windows(plan[0], _REACH_EDGES)
+                sources = (self._client.sample(nodes, replace(query, details=False)).src for nodes in windows)
+                plan.insert(0, self._scratch.share_of(chain([plan[0]], sources)))
         if reuse:
             self._reused_plan = plan
         return plan
@@ -186,7 +185,7 @@ class ByLayer(Inference):
         """As `_by_hop`, for layers that mix the nodes of a chunk. All are computed, so the chunks never change."""
         own = self._scratch.own_share()
         everyone = own[np.isin(self._client.manifest.types_of(own), self._output_types)]
-        wanted = np.flatnonzero(self._marks_of_all_ranks(wanted))
+        wanted = np.unique(self._ranks.concatenate(wanted))
         for computed in self._by_hop(self._plan(everyone, reuse=False), inputs, in_use, surroundings):
             yield computed.only(wanted)
 
