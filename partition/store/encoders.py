@@ -13,6 +13,23 @@ CODE_WIDTH = 32  # of the vector that a model reads in place of a column's codes
 TAIL_START = 8  # in standard deviations
 
 
+class Profile(pydantic.BaseModel):
+    """How a column's cells were distributed, for `partition --like` to compare newer ones with.
+
+    Attributes:
+        counts: For each bin, and last for the missing cells. The bins of categories and tags are an encoder's `values`,
+            then all its `coded_values`, and then all others. Dates have one bin.
+        bounds: Of numbers: where each bin but the first begins.
+        mean: Of numbers.
+    """
+
+    model_config = pydantic.ConfigDict(frozen=True)
+
+    counts: list[int]
+    bounds: list[float] = []
+    mean: float = 0
+
+
 class Encoder(pydantic.BaseModel):
     """The defaults are those of a stored encoder that lacks the field, so they must never change."""
 
@@ -46,6 +63,8 @@ class Encoder(pydantic.BaseModel):
     hides_later_dates: bool = False  # a date after its row's own time is missing
     # A literal encoder takes 9999-12-31 as a date, 55 as 2055, and `<5`, `$-` and infinity as missing.
     is_literal: bool = True
+
+    profile: Profile | None = None  # of the rows that it was fitted on. Text has none.
 
     @property
     def name(self) -> str:
@@ -82,7 +101,7 @@ class Encoder(pydantic.BaseModel):
 
     def works_like(self, other: "Encoder") -> bool:
         """Whether both give the same features for the same cells."""
-        names = {"column", "text_model"}
+        names = {"column", "text_model", "profile"}
         return self.model_dump(exclude=names) == other.model_dump(exclude=names)
 
     def describe(self) -> str:

@@ -34,6 +34,7 @@ class LabelTask(Task):
         return _NETWORKS[self.config.task](self.plan, self.objective, self.features)
 
     def fit(self) -> None:
+        super().fit()
         self.objective.fit(self._training_labels, self.ranks)
 
     def remark(self) -> str | None:
