@@ -17,7 +17,8 @@ import pydantic
 
 from graphshard.common.files import fingerprint_of
 from graphshard.errors import InputError
-from graphshard.partition.store.encoders import Encoder
+from graphshard.partition.store.encoders import Encoder, Profile
+from graphshard.partition.store.question import Question
 
 FORMAT_VERSION = 4
 UNKNOWN_MARK = 255  # a cell of a multi-label row that has no value
@@ -85,6 +86,7 @@ class Labels(_Record):
     dtype: Literal["float32", "float64"] = "float32"  # regression only: of the stored targets
     timed: bool = False  # only for a run's own labels (`train --labels`): each has a time
     trained_until: int | None = None  # of such labels, in ticks: the time of the last one in the train split
+    question: Question | None = None  # of such labels, if `graphshard labels` made them
 
 
 class Clock(_Record):
@@ -210,6 +212,7 @@ class Manifest(_Record):
     split_edges: list[list[int]] = []  # for each edge type and Split: its rows. Reverse types have none
     clock: Clock | None = None  # if any node type or edge set is timed
     fitted_before: int | None = None  # in ticks, if a timed table has encoders or scales: they saw only earlier rows
+    profiles: dict[str, Profile] = {}  # of the `features` columns of single numbers, each named TABLE.COLUMN
     inputs: list[InputTable] = []  # for each node type, and then each edge set that is no foreign key
     parts: list[PartInfo]
 
