@@ -119,6 +119,11 @@ class HostParts:
                 start = stop
         return out
 
+    def hold_timeline(self, job: str, name: str, node_type: int, part: int, timeline: Timeline) -> None:
+        """Answer from a timeline in memory, in place of one in the scratch folder."""
+        with self._lock:
+            self._timelines[job, name, node_type, part] = timeline
+
     def _timeline(self, job: str, name: str, node_type: int, part: int) -> Timeline:
         key = (job, name, node_type, part)
         with self._lock:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!graphshard/server/rpc/graph.proto\x12\rgraphshard.v1\"\x11\n\x0f\x44\x65scribeRequest\"D\n\x0b\x44\x65scription\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x11\n\tbulk_port\x18\x03 \x01(\r\"\"\n\x03Ids\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05width\x18\x02 \x01(\r\"\x9c\x02\n\rSampleRequest\x12!\n\x05nodes\x18\x01 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0c\n\x04view\x18\x02 \x01(\r\x12\x0e\n\x06\x66\x61nout\x18\x03 \x03(\x11\x12\r\n\x05state\x18\x04 \x01(\x04\x12\x10\n\x08weighted\x18\x05 \x01(\x08\x12\x0f\n\x07\x64\x65tails\x18\x06 \x01(\x08\x12\x11\n\tmax_edges\x18\x07 \x01(\x04\x12\x0c\n\x04skip\x18\x08 \x01(\x04\x12\x0f\n\x07members\x18\t \x01(\x08\x12\x11\n\tlabor_job\x18\n \x01(\t\x12\"\n\x06\x62\x65\x66ore\x18\x0b \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0e\n\x06window\x18\x0c \x01(\x04\x12\x0e\n\x06latest\x18\r \x01(\x08\x12\x0f\n\x07undrawn\x18\x0e \x01(\x08\"\xf3\x01\n\x0eHistoryRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x11\n\tnode_type\x18\x02 \x01(\r\x12\x11\n\ttimelines\x18\x03 \x03(\t\x12\x0f\n\x07\x63olumns\x18\x04 \x03(\r\x12!\n\x05nodes\x18\x05 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\"\n\x06\x62\x65\x66ore\x18\x06 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12$\n\x08partners\x18\x07 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0e\n\x06latest\x18\x08 \x03(\r\x12\x0f\n\x07windows\x18\t \x03(\x04\x12\x0f\n\x07horizon\x18\n \x01(\x04\"i\n\x0c\x46\x65tchRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x12\n\x05index\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x1f\n\x03ids\x18\x04 \x01(\x0b\x32\x12.graphshard.v1.IdsB\x08\n\x06_index\"\x94\x01\n\x0cSeedsRequest\x12\x0c\n\x04part\x18\x01 \x01(\r\x12\r\n\x05\x65\x64ges\x18\x02 \x01(\x08\x12\r\n\x05types\x18\x03 \x03(\r\x12\x12\n\x05split\x18\x04 \x01(\rH\x00\x88\x01\x01\x12#\n\x07indices\x18\x05 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x15\n\rwith_edge_ids\x18\x06 \x01(\x08\x42\x08\n\x06_split\"F\n\x0eUserIdsRequest\x12\x11\n\tnode_type\x18\x01 \x01(\r\x12!\n\x05nodes\x18\x02 \x01(\x0b\x32\x12.graphshard.v1.Ids\"|\n\x06\x41rrays\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12,\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x1c.graphshard.v1.Arrays.Layout\x1a\x36\n\x06Layout\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x32\x93\x03\n\x0bGraphServer\x12\x46\n\x08\x44\x65scribe\x12\x1e.graphshard.v1.DescribeRequest\x1a\x1a.graphshard.v1.Description\x12=\n\x06Sample\x12\x1c.graphshard.v1.SampleRequest\x1a\x15.graphshard.v1.Arrays\x12>\n\x07\x44\x65grees\x12\x1c.graphshard.v1.SampleRequest\x1a\x15.graphshard.v1.Arrays\x12?\n\x07History\x12\x1d.graphshard.v1.HistoryRequest\x1a\x15.graphshard.v1.Arrays\x12;\n\x05Seeds\x12\x1b.graphshard.v1.SeedsRequest\x1a\x15.graphshard.v1.Arrays\x12?\n\x07UserIds\x12\x1d.graphshard.v1.UserIdsRequest\x1a\x15.graphshard.v1.Arraysb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!graphshard/server/rpc/graph.proto\x12\rgraphshard.v1\"\x11\n\x0f\x44\x65scribeRequest\"D\n\x0b\x44\x65scription\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x11\n\tbulk_port\x18\x03 \x01(\r\"\"\n\x03Ids\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05width\x18\x02 \x01(\r\"\xbb\x02\n\rSampleRequest\x12!\n\x05nodes\x18\x01 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0c\n\x04view\x18\x02 \x01(\r\x12\x0e\n\x06\x66\x61nout\x18\x03 \x03(\x11\x12\r\n\x05state\x18\x04 \x01(\x04\x12\x10\n\x08weighted\x18\x05 \x01(\x08\x12\x0f\n\x07\x64\x65tails\x18\x06 \x01(\x08\x12\x11\n\tmax_edges\x18\x07 \x01(\x04\x12\x0c\n\x04skip\x18\x08 \x01(\x04\x12\x0f\n\x07members\x18\t \x01(\x08\x12\x11\n\tlabor_job\x18\n \x01(\t\x12\"\n\x06\x62\x65\x66ore\x18\x0b \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0e\n\x06window\x18\x0c \x01(\x04\x12\x0e\n\x06latest\x18\r \x01(\x08\x12\x0f\n\x07undrawn\x18\x0e \x01(\x08\x12\x0e\n\x06states\x18\x0f \x03(\x04\x12\r\n\x05steps\x18\x10 \x01(\x0c\"\xf3\x01\n\x0eHistoryRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x11\n\tnode_type\x18\x02 \x01(\r\x12\x11\n\ttimelines\x18\x03 \x03(\t\x12\x0f\n\x07\x63olumns\x18\x04 \x03(\r\x12!\n\x05nodes\x18\x05 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\"\n\x06\x62\x65\x66ore\x18\x06 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12$\n\x08partners\x18\x07 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x0e\n\x06latest\x18\x08 \x03(\r\x12\x0f\n\x07windows\x18\t \x03(\x04\x12\x0f\n\x07horizon\x18\n \x01(\x04\"i\n\x0c\x46\x65tchRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x12\n\x05index\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x1f\n\x03ids\x18\x04 \x01(\x0b\x32\x12.graphshard.v1.IdsB\x08\n\x06_index\"\x94\x01\n\x0cSeedsRequest\x12\x0c\n\x04part\x18\x01 \x01(\r\x12\r\n\x05\x65\x64ges\x18\x02 \x01(\x08\x12\r\n\x05types\x18\x03 \x03(\r\x12\x12\n\x05split\x18\x04 \x01(\rH\x00\x88\x01\x01\x12#\n\x07indices\x18\x05 \x01(\x0b\x32\x12.graphshard.v1.Ids\x12\x15\n\rwith_edge_ids\x18\x06 \x01(\x08\x42\x08\n\x06_split\"F\n\x0eUserIdsRequest\x12\x11\n\tnode_type\x18\x01 \x01(\r\x12!\n\x05nodes\x18\x02 \x01(\x0b\x32\x12.graphshard.v1.Ids\"-\n\x0b\x46indRequest\x12\x11\n\tnode_type\x18\x01 \x01(\r\x12\x0b\n\x03ids\x18\x02 \x01(\x0c\"\xf5\x02\n\x10TimelinesRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12;\n\ttimelines\x18\x02 \x03(\x0b\x32(.graphshard.v1.TimelinesRequest.Timeline\x1a)\n\x06\x43olumn\x12\x10\n\x08position\x18\x01 \x01(\r\x12\r\n\x05\x62ound\x18\x02 \x01(\x01\x1a\xeb\x01\n\x08Timeline\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nedge_types\x18\x02 \x03(\r\x12\x0c\n\x04view\x18\x03 \x01(\r\x12\x10\n\x08weighted\x18\x04 \x01(\x08\x12\x0b\n\x03\x64\x61y\x18\x05 \x01(\x04\x12<\n\x0c\x65\x64ge_columns\x18\x06 \x03(\x0b\x32&.graphshard.v1.TimelinesRequest.Column\x12>\n\x0esource_columns\x18\x07 \x03(\x0b\x32&.graphshard.v1.TimelinesRequest.Column\x12\x12\n\nby_partner\x18\x08 \x01(\x08\"|\n\x06\x41rrays\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12,\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x1c.graphshard.v1.Arrays.Layout\x1a\x36\n\x06Layout\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x32\x98\x04\n\x0bGraphServer\x12\x46\n\x08\x44\x65scribe\x12\x1e.graphshard.v1.DescribeRequest\x1a\x1a.graphshard.v1.Description\x12=\n\x06Sample\x12\x1c.graphshard.v1.SampleRequest\x1a\x15.graphshard.v1.Arrays\x12>\n\x07\x44\x65grees\x12\x1c.graphshard.v1.SampleRequest\x1a\x15.graphshard.v1.Arrays\x12?\n\x07History\x12\x1d.graphshard.v1.HistoryRequest\x1a\x15.graphshard.v1.Arrays\x12;\n\x05Seeds\x12\x1b.graphshard.v1.SeedsRequest\x1a\x15.graphshard.v1.Arrays\x12?\n\x07UserIds\x12\x1d.graphshard.v1.UserIdsRequest\x1a\x15.graphshard.v1.Arrays\x12\x39\n\x04\x46ind\x12\x1a.graphshard.v1.FindRequest\x1a\x15.graphshard.v1.Arrays\x12H\n\x0eWriteTimelines\x12\x1f.graphshard.v1.TimelinesRequest\x1a\x15.graphshard.v1.Arraysb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,19 +28,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_IDS']._serialized_start=141
   _globals['_IDS']._serialized_end=175
   _globals['_SAMPLEREQUEST']._serialized_start=178
-  _globals['_SAMPLEREQUEST']._serialized_end=462
-  _globals['_HISTORYREQUEST']._serialized_start=465
-  _globals['_HISTORYREQUEST']._serialized_end=708
-  _globals['_FETCHREQUEST']._serialized_start=710
-  _globals['_FETCHREQUEST']._serialized_end=815
-  _globals['_SEEDSREQUEST']._serialized_start=818
-  _globals['_SEEDSREQUEST']._serialized_end=966
-  _globals['_USERIDSREQUEST']._serialized_start=968
-  _globals['_USERIDSREQUEST']._serialized_end=1038
-  _globals['_ARRAYS']._serialized_start=1040
-  _globals['_ARRAYS']._serialized_end=1164
-  _globals['_ARRAYS_LAYOUT']._serialized_start=1110
-  _globals['_ARRAYS_LAYOUT']._serialized_end=1164
-  _globals['_GRAPHSERVER']._serialized_start=1167
-  _globals['_GRAPHSERVER']._serialized_end=1570
+  _globals['_SAMPLEREQUEST']._serialized_end=493
+  _globals['_HISTORYREQUEST']._serialized_start=496
+  _globals['_HISTORYREQUEST']._serialized_end=739
+  _globals['_FETCHREQUEST']._serialized_start=741
+  _globals['_FETCHREQUEST']._serialized_end=846
+  _globals['_SEEDSREQUEST']._serialized_start=849
+  _globals['_SEEDSREQUEST']._serialized_end=997
+  _globals['_USERIDSREQUEST']._serialized_start=999
+  _globals['_USERIDSREQUEST']._serialized_end=1069
+  _globals['_FINDREQUEST']._serialized_start=1071
+  _globals['_FINDREQUEST']._serialized_end=1116
+  _globals['_TIMELINESREQUEST']._serialized_start=1119
+  _globals['_TIMELINESREQUEST']._serialized_end=1492
+  _globals['_TIMELINESREQUEST_COLUMN']._serialized_start=1213
+  _globals['_TIMELINESREQUEST_COLUMN']._serialized_end=1254
+  _globals['_TIMELINESREQUEST_TIMELINE']._serialized_start=1257
+  _globals['_TIMELINESREQUEST_TIMELINE']._serialized_end=1492
+  _globals['_ARRAYS']._serialized_start=1494
+  _globals['_ARRAYS']._serialized_end=1618
+  _globals['_ARRAYS_LAYOUT']._serialized_start=1564
+  _globals['_ARRAYS_LAYOUT']._serialized_end=1618
+  _globals['_GRAPHSERVER']._serialized_start=1621
+  _globals['_GRAPHSERVER']._serialized_end=2157
 # @@protoc_insertion_point(module_scope)

@@ -28,7 +28,7 @@ class Ids(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., width: _Optional[int] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members", "labor_job", "before", "window", "latest", "undrawn")
+    __slots__ = ("nodes", "view", "fanout", "state", "weighted", "details", "max_edges", "skip", "members", "labor_job", "before", "window", "latest", "undrawn", "states", "steps")
     NODES_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     FANOUT_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,8 @@ class SampleRequest(_message.Message):
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     LATEST_FIELD_NUMBER: _ClassVar[int]
     UNDRAWN_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     nodes: Ids
     view: int
     fanout: _containers.RepeatedScalarFieldContainer[int]
@@ -57,7 +59,9 @@ class SampleRequest(_message.Message):
     window: int
     latest: bool
     undrawn: bool
-    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ..., labor_job: _Optional[str] = ..., before: _Optional[_Union[Ids, _Mapping]] = ..., window: _Optional[int] = ..., latest: bool = ..., undrawn: bool = ...) -> None: ...
+    states: _containers.RepeatedScalarFieldContainer[int]
+    steps: bytes
+    def __init__(self, nodes: _Optional[_Union[Ids, _Mapping]] = ..., view: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., state: _Optional[int] = ..., weighted: bool = ..., details: bool = ..., max_edges: _Optional[int] = ..., skip: _Optional[int] = ..., members: bool = ..., labor_job: _Optional[str] = ..., before: _Optional[_Union[Ids, _Mapping]] = ..., window: _Optional[int] = ..., latest: bool = ..., undrawn: bool = ..., states: _Optional[_Iterable[int]] = ..., steps: _Optional[bytes] = ...) -> None: ...
 
 class HistoryRequest(_message.Message):
     __slots__ = ("job", "node_type", "timelines", "columns", "nodes", "before", "partners", "latest", "windows", "horizon")
@@ -118,6 +122,48 @@ class UserIdsRequest(_message.Message):
     node_type: int
     nodes: Ids
     def __init__(self, node_type: _Optional[int] = ..., nodes: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
+
+class FindRequest(_message.Message):
+    __slots__ = ("node_type", "ids")
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    node_type: int
+    ids: bytes
+    def __init__(self, node_type: _Optional[int] = ..., ids: _Optional[bytes] = ...) -> None: ...
+
+class TimelinesRequest(_message.Message):
+    __slots__ = ("job", "timelines")
+    class Column(_message.Message):
+        __slots__ = ("position", "bound")
+        POSITION_FIELD_NUMBER: _ClassVar[int]
+        BOUND_FIELD_NUMBER: _ClassVar[int]
+        position: int
+        bound: float
+        def __init__(self, position: _Optional[int] = ..., bound: _Optional[float] = ...) -> None: ...
+    class Timeline(_message.Message):
+        __slots__ = ("name", "edge_types", "view", "weighted", "day", "edge_columns", "source_columns", "by_partner")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        EDGE_TYPES_FIELD_NUMBER: _ClassVar[int]
+        VIEW_FIELD_NUMBER: _ClassVar[int]
+        WEIGHTED_FIELD_NUMBER: _ClassVar[int]
+        DAY_FIELD_NUMBER: _ClassVar[int]
+        EDGE_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        BY_PARTNER_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        edge_types: _containers.RepeatedScalarFieldContainer[int]
+        view: int
+        weighted: bool
+        day: int
+        edge_columns: _containers.RepeatedCompositeFieldContainer[TimelinesRequest.Column]
+        source_columns: _containers.RepeatedCompositeFieldContainer[TimelinesRequest.Column]
+        by_partner: bool
+        def __init__(self, name: _Optional[str] = ..., edge_types: _Optional[_Iterable[int]] = ..., view: _Optional[int] = ..., weighted: bool = ..., day: _Optional[int] = ..., edge_columns: _Optional[_Iterable[_Union[TimelinesRequest.Column, _Mapping]]] = ..., source_columns: _Optional[_Iterable[_Union[TimelinesRequest.Column, _Mapping]]] = ..., by_partner: bool = ...) -> None: ...
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    TIMELINES_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    timelines: _containers.RepeatedCompositeFieldContainer[TimelinesRequest.Timeline]
+    def __init__(self, job: _Optional[str] = ..., timelines: _Optional[_Iterable[_Union[TimelinesRequest.Timeline, _Mapping]]] = ...) -> None: ...
 
 class Arrays(_message.Message):
     __slots__ = ("data", "arrays")

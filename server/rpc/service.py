@@ -2,7 +2,7 @@
 
 import hmac
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,7 @@ from graphshard.server.rpc.wire import Credentials
 from graphshard.server.tables import BadRequest
 
 MAX_SAMPLED_EDGES = 2 << 20  # in one reply
+Calls = Mapping[str, tuple[Callable[[Any], bytes], Any]]  # by name: what answers the call, and its request's class
 
 
 class GraphService:
@@ -123,7 +124,7 @@ class GraphService:
     def user_ids(self, request: graph_pb2.UserIdsRequest) -> bytes:
         return wire.pack_user_ids(self._host.user_ids(request.node_type, wire.unpack_ids(request.nodes)))
 
-    def handler(self) -> grpc.GenericRpcHandler:
+    def handler(self, more_calls: Calls) -> grpc.GenericRpcHandler:
         methods = {
             "Describe": self._method(self.describe, graph_pb2.DescribeRequest),
             "Sample": self._method(self.sample, graph_pb2.SampleRequest),
@@ -132,6 +133,7 @@ class GraphService:
             "Seeds": self._method(self.seeds, graph_pb2.SeedsRequest),
             "UserIds": self._method(self.user_ids, graph_pb2.UserIdsRequest),
         }
+        methods |= {name: self._method(*call) for name, call in more_calls.items()}
         return grpc.method_handlers_generic_handler(wire.SERVICE, methods)
 
     def _method(self, answer: Callable[[Any], bytes], request_type: Any) -> grpc.RpcMethodHandler:
@@ -222,7 +224,12 @@ class Server:
 
 
 def start_server(
-    host: HostParts | None, address: str, credentials: Credentials, threads: int, shares_port: bool = False
+    host: HostParts | None,
+    address: str,
+    credentials: Credentials,
+    threads: int,
+    shares_port: bool = False,
+    more_calls: Calls | None = None,
 ) -> tuple[Server, int]:
     """Serve on `address`, which is IP:PORT. Returns the server and its port.
 
@@ -248,7 +255,7 @@ def start_server(
         rows = BulkServer(host, address.partition(":")[0], credentials)
         service = GraphService(host, rows.port)
         service.warm_up()
-        server.add_generic_rpc_handlers([service.handler()])
+        server.add_generic_rpc_handlers([service.handler(more_calls or {})])
     health_pb2_grpc.add_HealthServicer_to_server(_Health(rows), server)
     server.start()
     return Server(server, rows), port
