@@ -10,12 +10,13 @@ from graphshard.common.arrays import ArrayWriter, map_array, windows
 from graphshard.common.files import fingerprint_of
 from graphshard.partition.store.manifest import ALWAYS, NEVER, View
 from graphshard.partition.store.part import Part
+from graphshard.partition.store.scales import from_stored
 from graphshard.server.kernels.history import Timeline, day_numbers, run_heads, running_sums
 
 _EDGES_AT_ONCE = 1 << 20
 _FEATURE_BYTES_AT_ONCE = 32 << 20
 
-FetchFeatures = Callable[[int, np.ndarray], np.ndarray]  # from a node type and IDs on any part, to their feature rows
+FetchFeatures = Callable[[int, np.ndarray], np.ndarray]  # from a node type and IDs on any part, to their stored rows
 
 
 @dataclass(frozen=True)
@@ -103,17 +104,20 @@ def _append_sums(
 ) -> None:
     manifest = part.manifest
     kind = manifest.edge_types[spec.edge_types[0]]
-    tables = (manifest.edge_sets[kind.edge_set].features, manifest.node_types[kind.src].features)
-    row_bytes = 8 * (spec.columns + 1) + sum(table.row_bytes for table in tables if table)
+    of_edges = manifest.edge_sets[kind.edge_set].features
+    of_sources = manifest.node_types[kind.src].features
+    row_bytes = 8 * (spec.columns + 1) + sum(4 * table.width for table in (of_edges, of_sources) if table)
     step = _FEATURE_BYTES_AT_ONCE // row_bytes + 1
     total = np.zeros(spec.columns)
     for start in range(0, len(edges), step):
         some = edges[start : start + step]
         values = [np.empty((len(some), 0))]
         if spec.edge_columns:
-            rows = part[f"edge_features-{kind.edge_set}"][part["edge_row"][some]]
+            assert of_edges
+            rows = from_stored(of_edges, part[f"edge_features-{kind.edge_set}"][part["edge_row"][some]])
             values += [column.of(rows) for column in spec.edge_columns]
         if spec.source_columns:
-            rows = fetch(kind.src, part["src"][some].astype(np.int64))
+            assert of_sources
+            rows = from_stored(of_sources, fetch(kind.src, part["src"][some].astype(np.int64)))
             values += [column.of(rows) for column in spec.source_columns]
         sums.append(running_sums(np.column_stack(values), is_head[start : start + step], total))

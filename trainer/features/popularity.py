@@ -4,7 +4,7 @@ This is the vertex inclusion probability of SALIENT++ (Kaler et al., MLSys 2023)
 graphs and to blocks, in which every node reached so far is sampled again at the next hop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +13,13 @@ from graphshard.common.compiled.kernel import kernel
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import ALL, Query
-from graphshard.server.tables import features_table
+from graphshard.server.tables import Table, features_table
 from graphshard.trainer.features.cache import slot_bytes, write_cache
 
 _NODES_AT_ONCE = 1 << 15
 _EDGES_SEEN = 256  # a node with more edges is estimated from a sample of this many
+
+Tables = Mapping[int, Table]  # the table that batches read, for each node type that has one
 
 
 def reach_hazards(client: GraphClient, seeds: np.ndarray, chance: float, hops: Sequence[Query]) -> np.ndarray:
@@ -63,13 +65,17 @@ def _spread(
             low = high
 
 
-def own_feature_bytes(client: GraphClient) -> int:
-    """The size of the node features in this host's parts."""
+def feature_tables(manifest: Manifest) -> Tables:
+    """The stored features of each node type that has some."""
+    return {index: features_table(manifest, index) for index, kind in enumerate(manifest.node_types) if kind.features}
+
+
+def own_bytes(client: GraphClient, tables: Tables) -> int:
+    """The size of the rows of `tables` that are in this host's parts."""
     return sum(
-        client.manifest.parts[part].nodes[index] * node_type.features.row_bytes
+        client.manifest.parts[part].nodes[node_type] * table.row_bytes
         for part in client.owned
-        for index, node_type in enumerate(client.manifest.node_types)
-        if node_type.features
+        for node_type, table in tables.items()
     )
 
 
@@ -79,20 +85,20 @@ def by_popularity(hazard: np.ndarray) -> np.ndarray:
     return nodes[np.argsort(-hazard[nodes], kind="stable")]
 
 
-def first_that_fit(manifest: Manifest, nodes: np.ndarray, budget: int) -> dict[int, np.ndarray]:
-    """For each node type, the sorted IDs of the first `nodes` whose features fit in `budget` bytes."""
-    sizes = np.array([kind.features.row_bytes if kind.features else 0 for kind in manifest.node_types])
+def first_that_fit(manifest: Manifest, tables: Tables, nodes: np.ndarray, budget: int) -> dict[int, np.ndarray]:
+    """For each node type, the sorted IDs of the first `nodes` whose rows fit in `budget` bytes."""
+    sizes = np.zeros(len(manifest.node_types), np.int64)
+    sizes[list(tables)] = [table.row_bytes for table in tables.values()]
     size = sizes[manifest.types_of(nodes)]
     nodes = np.sort(nodes[(size > 0) & (np.cumsum(size) <= budget)])
     types = manifest.types_of(nodes)
     return {node_type: nodes[types == node_type] for node_type in np.unique(types).tolist()}
 
 
-def fill_cache(client: GraphClient, popular: np.ndarray, budget: int, folder: Path) -> None:
+def fill_cache(client: GraphClient, tables: Tables, popular: np.ndarray, budget: int, folder: Path) -> None:
     """Write a cache for each node type, within `budget` bytes in all, with the first remote nodes of `popular`."""
     manifest = client.manifest
     nodes = popular[~client.is_local(popular)]
-    tables = {index: features_table(manifest, index) for index, kind in enumerate(manifest.node_types) if kind.features}
     sizes = np.zeros(len(manifest.node_types), np.int64)
     sizes[list(tables)] = [slot_bytes(table, manifest.id_dtype) for table in tables.values()]
     types = manifest.types_of(nodes)

@@ -10,9 +10,9 @@ from torch import Tensor
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.bits import bits_where, numbers_of
 from graphshard.server.sources import RowCounts, Wanted
-from graphshard.server.tables import TableName, features_table
+from graphshard.server.tables import TableName
 from graphshard.trainer.features.cache import RowCache, fill
-from graphshard.trainer.features.popularity import first_that_fit
+from graphshard.trainer.features.popularity import Tables, first_that_fit
 from graphshard.trainer.runtime.device import finish_uploads, to_device
 
 _UPLOAD_BYTES = 64 << 20
@@ -47,7 +47,12 @@ class ResidentRows:
 
 
 def load_resident(
-    client: GraphClient, cache: Mapping[TableName, RowCache], popular: np.ndarray, budget: int, device: torch.device
+    client: GraphClient,
+    tables: Tables,
+    cache: Mapping[TableName, RowCache],
+    popular: np.ndarray,
+    budget: int,
+    device: torch.device,
 ) -> dict[TableName, ResidentRows]:
     """For each node type, as many of this host's own and cached rows as fit in `budget` bytes, `popular` ones first."""
     manifest = client.manifest
@@ -58,8 +63,9 @@ def load_resident(
     unlikely = [nodes[~np.isin(nodes, popular, kind="table")] for nodes in own]
 
     resident = {}
-    for node_type, ids in first_that_fit(manifest, np.concatenate([popular[on_host], *unlikely]), budget).items():
-        table = features_table(manifest, node_type)
+    candidates = np.concatenate([popular[on_host], *unlikely])
+    for node_type, ids in first_that_fit(manifest, tables, candidates, budget).items():
+        table = tables[node_type]
         rows = torch.empty((len(ids), *table.row_shape), dtype=getattr(torch, table.dtype.name), device=device)
         step = _UPLOAD_BYTES // table.row_bytes + 1
         for start in range(0, len(ids), step):

@@ -1,6 +1,7 @@
 """Gets rows onto a trainer's device from the nearest source: the GPU, this host's parts, its cache, or a peer."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphshard.common.arrays import map_array, save_array
+from graphshard.common.files import fingerprint_of
 from graphshard.common.settings import budget_bytes
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.gather import within
@@ -16,7 +18,14 @@ from graphshard.server.tables import Table, TableName
 from graphshard.trainer.features.cache import RowCache, fill
 from graphshard.trainer.features.cache_sets import ALONE, SHARED
 from graphshard.trainer.features.mover import Mover
-from graphshard.trainer.features.popularity import by_popularity, fill_cache, own_feature_bytes, reach_hazards
+from graphshard.trainer.features.popularity import (
+    Tables,
+    by_popularity,
+    feature_tables,
+    fill_cache,
+    own_bytes,
+    reach_hazards,
+)
 from graphshard.trainer.features.resident import ResidentRows, load_resident
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import free_memory_on
@@ -39,7 +48,7 @@ class FeatureStack:
         self.cache: dict[TableName, RowCache] = {}
         self.resident: dict[TableName, ResidentRows] = {}
         self.window = ALONE if placement.trainers_per_host == 1 else SHARED
-        self._is_filled = False
+        self._cached_tables: Tables = {}
 
     def rows(self, table: Table, ids: np.ndarray, mover: Mover, cost: BatchCost, step: int = -1) -> Tensor:
         """The rows of `ids` on the device, in their stored dtype. Give `step` if its loader announces its steps."""
@@ -85,17 +94,30 @@ class FeatureStack:
             announced.append(cache.announce(ids, step))
         return announced
 
-    def fill_caches(self, typical_seeds: Callable[[int], SeedBatch], batch_size: int, hops: Sequence[Query]) -> None:
-        """Fill the cache and the GPU's rows with what a batch is likeliest to reach. Only the first call does.
+    def fill_caches(
+        self,
+        typical_seeds: Callable[[int], SeedBatch],
+        batch_size: int,
+        hops: Sequence[Query],
+        tables: Tables | None = None,
+    ) -> None:
+        """Fill the cache and the GPU's rows with the rows of `tables` that a batch is likeliest to reach.
 
-        `typical_seeds` gives up to that many of the seeds that this host will train on.
+        `typical_seeds` gives up to that many of the seeds that this host will train on. A later call does nothing,
+        unless it has other tables. Their rows then take the place of the earlier ones.
         """
         client = self.client
         placement = self.placement
-        if self._is_filled or not any(node_type.features for node_type in client.manifest.node_types):
+        if tables is None:
+            tables = feature_tables(client.manifest)
+        if not tables or tables == self._cached_tables:
             return
-        self._is_filled = True
-        job_folder = placement.scratch / placement.job
+        self._cached_tables = dict(tables)
+        self.cache = {}
+        self.resident = {}
+        name = fingerprint_of({"of": [table.name.stem for table in tables.values()]})[:16]
+        folder = placement.scratch / placement.job / f"rows-{name}"
+        folder.mkdir(exist_ok=True)
 
         def write_popular(into: Path) -> None:
             seeds = typical_seeds(_SEEDS_CONSIDERED)
@@ -103,16 +125,18 @@ class FeatureStack:
             save_array(into / "nodes.npy", by_popularity(hazards))
 
         def popular() -> np.ndarray:
-            return map_array(made_once(job_folder / "popular", write_popular, placement.patience) / "nodes.npy")
+            return map_array(made_once(folder / "popular", write_popular, placement.patience) / "nodes.npy")
 
-        host_budget = budget_bytes(placement.cache, own_feature_bytes(client))
+        host_budget = budget_bytes(placement.cache, own_bytes(client, tables))
         if host_budget and len(client.owned) < len(client.manifest.parts):
             caches = made_once(
-                job_folder / "cache", lambda into: fill_cache(client, popular(), host_budget, into), placement.patience
+                folder / "cache", partial(fill_cache, client, tables, popular(), host_budget), placement.patience
             )
-            for folder in caches.iterdir():
-                self.cache[TableName("features", int(folder.name))] = RowCache(folder, self.window, placement.timeout)
+            self.cache = {
+                tables[int(of_type.name)].name: RowCache(of_type, self.window, placement.timeout)
+                for of_type in caches.iterdir()
+            }
         if self.device.type == "cuda":
             gpu_budget = budget_bytes(placement.gpu_cache, free_memory_on(self.device))
             if gpu_budget:
-                self.resident = load_resident(client, self.cache, popular(), gpu_budget, self.device)
+                self.resident = load_resident(client, tables, self.cache, popular(), gpu_budget, self.device)

@@ -47,7 +47,7 @@ def fetched(host, cache, ids, step=-1):
 
 
 def test_it_starts_with_the_likeliest_remote_rows_within_its_budget(host, tmp_path):
-    fill_cache(host.client, NODES[::-1].copy(), 2000, tmp_path)
+    fill_cache(host.client, {0: host.table}, NODES[::-1].copy(), 2000, tmp_path)
     cache, size = RowCache(tmp_path / "0", ALONE, 60), slot_bytes(host.table, host.manifest.id_dtype)
     assert sum(array.nbytes for array in (*cache.sets, cache.rows)) <= 2000 < size * (len(cache.rows) + 1)
     assert fetched(host, cache, NODES[-len(cache.rows) :]) == 0

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from graphshard.common.compiled.hashing import shuffled_range
 from graphshard.partition.store.manifest import NodeType, Split
+from graphshard.partition.store.scales import from_stored
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import features_table, id_table, split_table
@@ -36,8 +37,11 @@ class ColumnScales(nn.Module):
         nodes = _fitting_nodes(client, node_type, most)
         if not len(nodes):
             return
-        columns = raw_columns(client.manifest.node_types[node_type])
-        centre, spread = centre_and_spread(client.fetch(table, nodes)[:, :columns].astype(np.float64))
+        kind = client.manifest.node_types[node_type]
+        assert kind.features
+        columns = raw_columns(kind)
+        rows = from_stored(kind.features, client.fetch(table, nodes))
+        centre, spread = centre_and_spread(rows[:, :columns].astype(np.float64))
         self.scale[:columns] = torch.from_numpy(1 / spread).to(self.scale)
         self.shift[:columns] = torch.from_numpy(-centre / spread).to(self.shift)
 
