@@ -10,7 +10,7 @@ from graphshard.errors import InputError
 from graphshard.partition.config.sources import Files
 from graphshard.partition.config.spec import GraphSpec, Shares, TableSpec, Text
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.store.manifest import LabelKind
+from graphshard.partition.store.manifest import FeatureDtype, LabelKind, Manifest
 
 MAX_PARTS = 4096
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
@@ -32,7 +32,7 @@ class InputOptions(TextOptions):
     )
     encode: Literal["auto"] | None = Field(None, description="Make features of all columns that have no other role.")
     text_model: str | None = Field(None, description="A sentence-transformers model for text: its name or folder.")
-    like: Path | None = Field(None, description="Earlier parts, whose encoders and class names are used again.")
+    like: Path | None = Field(None, description="Earlier parts, whose encoders, scales and class names are used again.")
     time: str | None = Field(None, description="The column that says when a row came to exist, or several with commas.")
     edge_label: str | None = Field(None, description="The column with each edge's label.")
 
@@ -56,7 +56,9 @@ class PartitionOptions(Settings):
     assignment: Path | None = Field(None, description="A cut made elsewhere: each node's part, one a line.")
     memory: Size | None = Field(None, description="The memory budget, such as 4G. By default, what is free.")
     scratch: Path | None = Field(None, description="A folder for spilled edges. By default, beside --out.")
-    feature_dtype: Literal["float32", "float16"] = Field("float32", description="How features are stored.")
+    feature_dtype: FeatureDtype | None = Field(
+        None, description="How features are stored. By default float32, or as in the --like graph."
+    )
     seed: int = Field(0, ge=0, lt=2**31, description="Decides the cut and drawn splits.")
     force: bool = Field(False, description="Replace the parts in --out.")
 
@@ -64,6 +66,16 @@ class PartitionOptions(Settings):
     def may_take_split_times(self) -> bool:
         """Whether the options leave the split to --val-from and --test-from."""
         return not (self.split or self.edge_split) and self.split_by in (None, "time")
+
+    def stored_dtype(self, like: Manifest | None) -> FeatureDtype:
+        """--feature-dtype, or else the narrowest type of features in the --like graph, whose manifest is `like`."""
+        if self.feature_dtype or like is None:
+            return self.feature_dtype or "float32"
+        earlier = {kind.features.dtype for kind in like.node_types if kind.features}
+        earlier |= {edge_set.features.dtype for edge_set in like.edge_sets if edge_set.features}
+        if "int8" in earlier:
+            return "int8"
+        return "float16" if "float16" in earlier else "float32"
 
     @model_validator(mode="after")
     def _check(self) -> "PartitionOptions":

@@ -45,7 +45,7 @@ class Scales:
         """
         low = low.astype(np.float64)
         high = high.astype(np.float64)
-        resolvable = np.maximum(np.maximum(-low, high) * _FLOAT.eps, _FLOAT.tiny)  # keeps a shift exact in float32
+        resolvable = np.maximum(np.maximum(-low, high) * _FLOAT.epsneg, _FLOAT.tiny)  # float32 tells no finer steps
         needed = np.maximum(np.maximum((high - low) / STEPS, resolvable), least_steps)
         fractions, exponents = np.frexp(needed)
         steps = np.ldexp(1.0, exponents - (fractions == 0.5))

@@ -17,10 +17,11 @@ from graphshard.partition.graph.edges import EdgeRows, edge_keys, row_starts
 from graphshard.partition.graph.entries import GHOST, Columns
 from graphshard.partition.graph.holdout.draw_keys import DrawKeys
 from graphshard.partition.store.manifest import ALWAYS, EdgeSet, Split, index_dtype
-from graphshard.partition.tables.matrices import CHUNK_BYTES, Matrix
+from graphshard.partition.tables.matrices import CHUNK_BYTES
 from graphshard.partition.work import Work
 from graphshard.partition.workers.threads import in_threads
-from graphshard.partition.write.layout import Layout, describe_features, first_rows, slices
+from graphshard.partition.write.feature_storage import FeatureStorage, StoredRows
+from graphshard.partition.write.layout import Layout, first_rows, slices
 from graphshard.partition.write.part_files import NamedArrays, PartFiles, Runs
 from graphshard.partition.write.timeline import Timeline, order_by_time
 
@@ -84,14 +85,17 @@ class EdgeWriter:
             places = places + counts
             self._work.advance(len(window.sizes))
 
-    def write_values(self, feature_dtype: str) -> list[EdgeSet]:
+    def write_values(self, storage: FeatureStorage) -> list[EdgeSet]:
         """Give each part the features, labels and weights of its written edges. Returns the manifest's edge sets."""
         values: dict[int, NamedArrays] = defaultdict(dict)  # by edge set and file name
         edge_sets = []
         for index, table in enumerate(self._tables):
+            features = None
             if table.features:
                 path = self._work.scratch / f"edge-features-{index}.npy"
-                values[index][f"edge_features-{index}"] = _copy_to_scratch(table.features, feature_dtype, path)
+                with storage.of(table) as stored:
+                    features = stored.features
+                    values[index][f"edge_features-{index}"] = _copy_to_scratch(stored, path)
                 self._layout.group.barrier()  # so that an earlier table's bad value is reported first
             described_labels = None
             if table.labels:
@@ -105,7 +109,7 @@ class EdgeWriter:
                     rows=table.rows.total,
                     undirected=table.spec.undirected,
                     weighted=table.weight is not None,
-                    features=describe_features(table.features, feature_dtype),
+                    features=features,
                     labels=described_labels,
                     timed=table.times is not None,
                     time_column=table.time_column,
@@ -214,10 +218,10 @@ class EdgeWriter:
         return edge_set, keys - self._row_starts[edge_set]
 
 
-def _copy_to_scratch(matrix: Matrix, dtype: str, path: Path) -> np.ndarray:
-    """The checked rows of `matrix`, in a file that can be read in any order."""
-    writer = ArrayWriter(path, dtype, (matrix.width,))
-    for _, rows in matrix.chunks(dtype):
+def _copy_to_scratch(stored: StoredRows, path: Path) -> np.ndarray:
+    """The rows, in a file that can be read in any order."""
+    writer = ArrayWriter(path, stored.features.dtype, (stored.features.width,))
+    for _, rows in stored.chunks:
         writer.append(rows)
     return writer.finish()
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphshard.partition.store.manifest import Features, index_dtype
-from graphshard.partition.tables.matrices import Matrix
+from graphshard.partition.store.manifest import index_dtype
 from graphshard.partition.workers.group import Group
 
 _NODES_AT_ONCE = 1 << 19
@@ -75,15 +74,6 @@ class Layout:
 def first_rows(counts: np.ndarray) -> np.ndarray:
     """Where each of several runs of `counts` rows begins."""
     return np.cumsum(counts) - counts
-
-
-def describe_features(matrix: Matrix | None, dtype: str) -> Features | None:
-    """The manifest's entry for `matrix`, stored as `dtype`."""
-    if matrix is None:
-        return None
-    return Features.model_validate(
-        {"width": matrix.width, "dtype": dtype, "columns": matrix.columns, "encoders": matrix.encoders}
-    )
 
 
 def slices(array: np.ndarray, step: int) -> Iterator[np.ndarray]:

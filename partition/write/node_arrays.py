@@ -13,11 +13,12 @@ from graphshard.common.arrays import map_array, save_array
 from graphshard.errors import InputError
 from graphshard.partition.graph.adjacency import Adjacency
 from graphshard.partition.graph.nodes import NodeSet, key_starts, node_keys
-from graphshard.partition.store.manifest import Labels, Split, View
+from graphshard.partition.store.manifest import Features, Labels, Split, View
 from graphshard.partition.targets.label_rows import Chunks
 from graphshard.partition.work import Work
 from graphshard.partition.workers.ranges import Ranges
 from graphshard.partition.workers.threads import in_threads
+from graphshard.partition.write.feature_storage import FeatureStorage
 from graphshard.partition.write.layout import Layout, slices
 from graphshard.partition.write.part_files import NamedArrays, PartFiles, Runs
 
@@ -85,10 +86,15 @@ class NodeWriter:
         self._write_rows(index, f"labels-{index}", labels.chunks(), *labels.layout)
         return labels.describe(is_training)
 
-    def write_features(self, index: int, dtype: str) -> None:
-        features = self._nodes[index].features
-        if features:
-            self._write_rows(index, f"features-{index}", features.chunks(dtype), dtype, (features.width,))
+    def write_features(self, index: int, storage: FeatureStorage) -> Features | None:
+        """Write one type's features. Returns the manifest's entry for them."""
+        nodes = self._nodes[index]
+        if not nodes.features:
+            return None
+        with storage.of(nodes) as stored:
+            features = stored.features
+            self._write_rows(index, f"features-{index}", stored.chunks, features.dtype, (features.width,))
+        return features
 
     def write_ids(self, index: int) -> None:
         """Write the user's IDs of one type. Each worker asks for those of its parts, a row group at a time."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphshard.common.arrays import map_array
 from graphshard.common.files import checksum, sync
-from graphshard.partition.config.options import PartitionOptions
+from graphshard.partition.config.options import AllOptions
 from graphshard.partition.graph.adjacency import Adjacency
 from graphshard.partition.graph.buckets import RangeFinder
 from graphshard.partition.graph.edges import EdgeRows
@@ -16,6 +16,7 @@ from graphshard.partition.graph.nodes import NodeSet, key_starts
 from graphshard.partition.store.manifest import (
     FORMAT_VERSION,
     EdgeType,
+    Features,
     Labels,
     Manifest,
     NodeType,
@@ -26,7 +27,8 @@ from graphshard.partition.store.manifest import (
 from graphshard.partition.work import Work
 from graphshard.partition.workers.threads import in_threads
 from graphshard.partition.write.edge_arrays import EdgeWriter
-from graphshard.partition.write.layout import Layout, describe_features, slices
+from graphshard.partition.write.feature_storage import FeatureStorage
+from graphshard.partition.write.layout import Layout, slices
 from graphshard.partition.write.node_arrays import NodeWriter
 from graphshard.partition.write.part_files import PartFiles
 from graphshard.partition.write.timeline import Timeline
@@ -51,13 +53,14 @@ class FinishedGraph:
 
 class PartWriter:
     def __init__(
-        self, graph: FinishedGraph, owner: np.ndarray, root: Path, options: PartitionOptions, work: Work
+        self, graph: FinishedGraph, owner: np.ndarray, root: Path, options: AllOptions, work: Work
     ) -> None:
         """`owner` has every node key's part. This worker's parts go to `root`."""
         self._graph = graph
         self._layout = Layout(root, owner, options.parts, key_starts(graph.nodes), work.group)
         self._files = PartFiles(self._layout, work)
-        self._feature_dtype = options.feature_dtype
+        clock = graph.timeline.clock if graph.timeline else None
+        self._storage = FeatureStorage(graph.nodes, graph.tables, graph.adjacency, clock, options, work)
         self._work = work
 
     def write(self) -> Manifest:
@@ -69,7 +72,8 @@ class PartWriter:
         node_types = self._write_nodes()
         edges = EdgeWriter(graph.tables, self._layout, self._files, work)
         edges.write_edges(graph.adjacency, len(graph.edge_types), graph.timeline, graph.draw_keys)
-        edge_sets = edges.write_values(self._feature_dtype)
+        edge_sets = edges.write_values(self._storage)
+        fitted_before = [time for time in (graph.fitted_before, self._storage.fitted_before) if time is not None]
 
         work.watcher.stage("Finishing parts", self._layout.parts)
         own_parts = list(in_threads(self._finish_part, self._layout.folders, work.threads_for(_THREAD_BYTES)))
@@ -82,7 +86,7 @@ class PartWriter:
             view_edges=graph.adjacency.view_edges,
             split_edges=graph.adjacency.split_edges,
             clock=graph.timeline.clock if graph.timeline else None,
-            fitted_before=graph.fitted_before,
+            fitted_before=max(fitted_before, default=None),
             parts=[part for parts in work.group.all_gather(own_parts) for part in parts],
         ).with_fingerprint()
 
@@ -103,19 +107,19 @@ class PartWriter:
         node_types = []
         for index in range(len(graph.nodes)):
             labels = writer.write_labels(index)
-            writer.write_features(index, self._feature_dtype)
+            features = writer.write_features(index, self._storage)
             writer.write_ids(index)
-            node_types.append(self._describe_node_type(index, labels))
+            node_types.append(self._describe_node_type(index, features, labels))
         return node_types
 
-    def _describe_node_type(self, index: int, labels: Labels | None) -> NodeType:
+    def _describe_node_type(self, index: int, features: Features | None, labels: Labels | None) -> NodeType:
         nodes = self._graph.nodes[index]
         draw_keys = self._graph.draw_keys
         return NodeType(
             name=nodes.name,
             count=nodes.rows.total,
             ids_sha256=nodes.ids.digest(),
-            features=describe_features(nodes.features, self._feature_dtype),
+            features=features,
             labels=labels,
             timed=nodes.times is not None,
             id_column=nodes.id_column,
