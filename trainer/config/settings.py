@@ -22,6 +22,7 @@ MAX_WIDTH = 1 << 20
 MAX_NEGATIVES = 1 << 20
 MAX_HOPS = 1024
 DEFAULT_TOP_K = 10
+DEFAULT_REASONS = 10
 MAX_DEVICE_FANOUT = 64  # above it the host's kernel draws with a heap, in an order that no parallel code repeats
 # Files that the launcher writes for the trainers.
 QUERIES_FILE = "queries.parquet"
@@ -234,3 +235,11 @@ class PredictConfig(Settings):
     queries: str | None = None  # the name of the user's file of pairs or nodes, for messages
     unknown: Unknown = "error"
     has_new_rows: bool = False  # the exchange folder has NEW_ROWS_FILE
+
+
+class ExplainConfig(Settings):
+    """What `explain` asks of the trainers."""
+
+    queries: str  # the name of the user's file of pairs or nodes, for messages
+    reasons: int = Field(DEFAULT_REASONS, ge=1)  # the most for each prediction
+    label: Annotated[str, BeforeValidator(str)] | None = None  # the class, label or target to explain
