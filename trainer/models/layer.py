@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.hop.recipe import Aggregation
 from graphshard.trainer.loaders.remote_sums import Scale
 from graphshard.trainer.loaders.subgraph import Block
 from graphshard.trainer.models.ops import WithLeadingRows, relu_dropout, segment_sum
@@ -32,6 +33,7 @@ class Layer(nn.Module):
         reads_edge_types: Whether it reads `block.edge_type`, `block.type_share` or `block.runs`.
         sums_inputs: Whether `collect` reads neighbours only through `neighbour_sum`, which other hosts may then start.
         source_scale: Each neighbour's weight in that sum, from its out-degree.
+        aggregation: What `collect` can take from `block.stored` in place of the edges, if it is the first layer.
         is_activated: Whether a ReLU and dropout follow it, unless it is the last.
     """
 
@@ -39,6 +41,7 @@ class Layer(nn.Module):
     reads_edge_types = False
     sums_inputs = False
     source_scale: Scale | None = None
+    aggregation: Aggregation | None = None
     is_activated = True
 
     @classmethod
