@@ -1,7 +1,8 @@
-"""Writes a part's timelines to scratch files, in bounded memory. Parts of any format have all that this needs."""
+"""Makes a part's timelines, in scratch files or in memory. Parts of any format have all that this needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,7 @@ class TimelineSpec:
     source_columns: tuple[Column, ...] = ()  # of the row at the edge's other end
     by_partner: bool = False
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"history-{fingerprint_of({'of': repr(self)})[:16]}"
 
@@ -58,20 +59,38 @@ def map_timeline(folder: Path) -> Timeline:
 
 
 def write_timeline(part: Part, spec: TimelineSpec, fetch: FetchFeatures, folder: Path) -> None:
-    """Write the timeline of the part's nodes that the edges end at. Only a hub's edges are sorted all at once."""
+    """Write the timeline of the part's nodes that the edges end at, in bounded memory."""
+    writers = {name: ArrayWriter(folder / f"{name}.npy", np.int64) for name in Timeline._fields if name != "sums"}
+    writers["sums"] = ArrayWriter(folder / "sums.npy", np.float64, (spec.columns,))
+    for name, rows in _pieces(part, spec, fetch):
+        writers[name].append(rows)
+    for writer in writers.values():
+        writer.finish()
+
+
+def build_timeline(part: Part, spec: TimelineSpec, fetch: FetchFeatures) -> Timeline:
+    """The timeline that `write_timeline` would write, in memory."""
+    pieces = {name: [np.empty(0, np.int64)] for name in Timeline._fields}
+    pieces["sums"] = [np.empty((0, spec.columns))]
+    for name, rows in _pieces(part, spec, fetch):
+        pieces[name].append(rows)
+    timeline = Timeline(*(np.concatenate(pieces.pop(name)) for name in Timeline._fields))
+    for array in timeline:
+        array.flags.writeable = False  # like mapped files, so that numba compiles one kernel
+    return timeline
+
+
+def _pieces(part: Part, spec: TimelineSpec, fetch: FetchFeatures) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the name of one of a timeline's arrays, with its next rows. Only a hub's edges are sorted all at once."""
     nodes = part.manifest.node_range(part.index, part.manifest.edge_types[spec.edge_types[0]].dst)
     indptr = part["indptr"][nodes.start - part.start : nodes.stop - part.start + 1]
-    starts = ArrayWriter(folder / "starts.npy", np.int64)
-    partners = ArrayWriter(folder / "partners.npy", np.int64)
-    times = ArrayWriter(folder / "times.npy", np.int64)
-    days = ArrayWriter(folder / "days.npy", np.int64)
-    sums = ArrayWriter(folder / "sums.npy", np.float64, (spec.columns,))
-
-    starts.append(np.zeros(1, np.int64))
+    events = 0
+    yield "starts", np.zeros(1, np.int64)
     for first, stop in windows(indptr, _EDGES_AT_ONCE):
         bounds = indptr[first : stop + 1].astype(np.int64)
         edges = _events(part, spec, slice(bounds[0], bounds[-1]))
-        starts.append(times.rows + np.searchsorted(edges, bounds[1:]))
+        yield "starts", events + np.searchsorted(edges, bounds[1:])
+        events += len(edges)
         keys = [np.searchsorted(bounds, edges, side="right")]
         if spec.by_partner:
             keys.append(part["src"][edges])
@@ -80,13 +99,12 @@ def write_timeline(part: Part, spec: TimelineSpec, fetch: FetchFeatures, folder:
             edges = edges[order]
             keys = [key[order] for key in keys]
         if spec.by_partner:
-            partners.append(keys[1])
+            yield "partners", keys[1]
         edge_times = part["edge_time"][edges]
-        times.append(edge_times)
-        days.append(day_numbers(edge_times, spec.day))
-        _append_sums(part, spec, fetch, edges, run_heads(*keys), sums)
-    for writer in (starts, partners, times, days, sums):
-        writer.finish()
+        yield "times", edge_times
+        yield "days", day_numbers(edge_times, spec.day)
+        for sums in _sums(part, spec, fetch, edges, run_heads(*keys)):
+            yield "sums", sums
 
 
 def _events(part: Part, spec: TimelineSpec, span: slice) -> np.ndarray:
@@ -99,9 +117,9 @@ def _events(part: Part, spec: TimelineSpec, span: slice) -> np.ndarray:
     return np.flatnonzero(chosen) + span.start
 
 
-def _append_sums(
-    part: Part, spec: TimelineSpec, fetch: FetchFeatures, edges: np.ndarray, is_head: np.ndarray, sums: ArrayWriter
-) -> None:
+def _sums(
+    part: Part, spec: TimelineSpec, fetch: FetchFeatures, edges: np.ndarray, is_head: np.ndarray
+) -> Iterator[np.ndarray]:
     manifest = part.manifest
     kind = manifest.edge_types[spec.edge_types[0]]
     of_edges = manifest.edge_sets[kind.edge_set].features
@@ -120,4 +138,4 @@ def _append_sums(
             assert of_sources
             rows = from_stored(of_sources, fetch(kind.src, part["src"][some].astype(np.int64)))
             values += [column.of(rows) for column in spec.source_columns]
-        sums.append(running_sums(np.column_stack(values), is_head[start : start + step], total))
+        yield running_sums(np.column_stack(values), is_head[start : start + step], total)
