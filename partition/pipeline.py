@@ -12,6 +12,7 @@ import pyarrow as pa
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.cut.assignment import assign_graphs, read_assignment
 from graphshard.partition.cut.choose import cut_graph
+from graphshard.partition.database.graph_tables import Snapshot
 from graphshard.partition.encode.sentences import require_embedded_text, text_model
 from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
@@ -60,28 +61,40 @@ def partition(
         options = options.with_split_times_of(description.spec)
         is_in_memory = bool(description.originals) and not isinstance(source, str | os.PathLike | None)
         with description.naming_originals():
-            manifest = _Partitioner(description, work.folder, options, work).run(may_resume=not is_in_memory)
+            inputs = _open_inputs(description, options, work, may_resume=not is_in_memory)
+            manifest = _Partitioner(description, inputs, options, work).run()
         remarks = list(map(description.with_original_names, work.all_remarks()))
         work.publish(manifest)
         return Outcome(manifest, remarks)
 
 
+def _open_inputs(description: Description, options: AllOptions, work: Work, may_resume: bool) -> Inputs:
+    """Open the tables, and find the stages that an earlier run has finished for them.
+
+    A database's tables are copied only once the options have been checked against their columns.
+    """
+    spec = description.spec
+    with Snapshot(spec, description.base, work) as snapshot:
+        inputs = Inputs(spec, snapshot.outline(), options, work)
+        work.stages.depend_on(snapshot.version(inputs.version(description.originals)) if may_resume else None)
+        return Inputs(spec, snapshot.sorted_tables(), options, work) if snapshot.entries else inputs
+
+
 class _Partitioner:
     """Takes one graph through the stages. Each of them updates its nodes, its edge tables or its clock."""
 
-    def __init__(self, description: Description, folder: Path, options: AllOptions, work: Work) -> None:
+    def __init__(self, description: Description, inputs: Inputs, options: AllOptions, work: Work) -> None:
         self._description = description
-        self._folder = folder
+        self._folder = work.folder
         self._options = options
         self._work = work
-        self._inputs = Inputs(description.spec, description.base, options, work)
+        self._inputs = inputs
         self._nodes: list[NodeSet] = []
         self._tables: list[EdgeRows] = []
         self._clock: Clock | None = None
         self._given_owner: np.ndarray | None = None
 
-    def run(self, may_resume: bool) -> Manifest:
-        self._work.stages.depend_on(self._inputs.version(self._description.originals) if may_resume else None)
+    def run(self) -> Manifest:
         graph_of = self._read()
         draw_keys = self._split()
         graph = self._encode_and_sort(graph_of, draw_keys)

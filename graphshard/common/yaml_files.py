@@ -1,5 +1,6 @@
 """Reads YAML settings as text, within limits on size, depth and aliases."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
-        detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        detail = str(error).replace('in "<byte string>", ', "at ")
+        if b"://" in text:  # a URL may hold a password, so the quoted lines are left out
+            detail = re.sub(r":\n    .*\n +\^", "", detail)
+        detail = " ".join(detail.split())
         raise InputError(f"{path} is not valid YAML: {detail}") from None
     if content is None:
         return {}

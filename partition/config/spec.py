@@ -1,4 +1,4 @@
-"""graph.yaml: which files hold the graph, and what their columns mean."""
+"""graph.yaml: which files and tables hold the graph, and what their columns mean."""
 
 from datetime import date
 from numbers import Real
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from graphshard.common.settings import Settings, split_commas
-from graphshard.partition.config.sources import Files
+from graphshard.partition.config.sources import DatabaseUrl, Files
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.store.encoders import ColumnKind
 from graphshard.partition.store.manifest import LabelKind
@@ -45,6 +45,8 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 Encode = Literal["auto"] | dict[str, ColumnKind | Literal["auto"]]
 Shares = Annotated[list[float], BeforeValidator(split_commas), AfterValidator(_check_shares)]
 GRAPH_TYPE = "graph"
+DriverName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")]
+NO_COLUMN = "none"  # as `id`, `label` or `split`: the column of that name has no such role
 NO_TIME = "none"  # as `time`: the table's rows have always existed, whatever its columns look like
 
 
@@ -68,6 +70,8 @@ Label = Annotated[Threshold | str | None, BeforeValidator(_check_label)]
 
 
 class TableSpec(TextOptions):
+    table: str | None = None  # of the graph's database, in place of `file`
+    sort: bool = False  # read the file's rows in the order that a database's are
     columns: list[str] | None = None  # names for a file that has no header
     features: str | list[str] | None = None  # a .npy or .npz file, or columns
     split: str | None = None
@@ -80,6 +84,25 @@ class TableSpec(TextOptions):
         """The columns that `encode` names."""
         return list(self.encode) if isinstance(self.encode, dict) else []
 
+    @property
+    def id_columns(self) -> list[str]:
+        """The columns that `id` names."""
+        return []
+
+    @property
+    def has_rows(self) -> bool:
+        """False for a node type that takes its nodes from edges and keys."""
+        return True
+
+    def _check_source(self, file: Any, label: Any) -> None:
+        if self.table is not None and (file is not None or self.columns):
+            raise ValueError("`table` names a table of the database, so drop `file` and `columns`, or drop `table`")
+        if self.sort and not isinstance(file, str):
+            raise ValueError("`sort` is for a table in one `file`. A database's tables are always sorted")
+        arrays = [name for name in (self.features, label) if isinstance(name, str) and name.endswith((".npy", ".npz"))]
+        if self.sort and arrays:
+            raise ValueError(f"the rows of {arrays[0]} follow the file's own order, so drop `sort`")
+
 
 class NodeSpec(TableSpec):
     file: Files | None = None
@@ -89,9 +112,24 @@ class NodeSpec(TableSpec):
     graph: str | None = None  # with many small graphs: the column that says which a node is in
     links: dict[str, str] = Field(default_factory=dict)  # foreign keys: the node type that each column points at
 
+    @property
+    def id_columns(self) -> list[str]:
+        if self.id in (None, NO_COLUMN):
+            return []
+        return [self.id] if isinstance(self.id, str) else list(self.id or [])
+
+    @property
+    def has_rows(self) -> bool:
+        return self.file is not None or self.table is not None
+
+    @model_validator(mode="after")
+    def _check(self) -> "NodeSpec":
+        self._check_source(self.file, self.label)
+        return self
+
 
 class EdgeSpec(TableSpec):
-    file: Files | dict[Literal["train", "val", "valid", "test"], Files]
+    file: Files | dict[Literal["train", "val", "valid", "test"], Files] | None = None
     from_type: str | None = Field(None, alias="from")
     to_type: str | None = Field(None, alias="to")
     src: str | None = None
@@ -106,6 +144,9 @@ class EdgeSpec(TableSpec):
 
     @model_validator(mode="after")
     def _check(self) -> "EdgeSpec":
+        if self.file is None and self.table is None:
+            raise ValueError("give the edges' `file`, or their `table` in the database")
+        self._check_source(self.file, None)
         if self.undirected and self.reverse:
             raise ValueError("set `undirected` or `reverse`, not both")
         if self.reverse_of and isinstance(self.reverse_of, dict) != bool(self.relation):
@@ -120,6 +161,8 @@ def _blank_is_empty(value: Any) -> Any:
 
 
 class GraphSpec(Settings):
+    database: DatabaseUrl | None = None
+    driver: DriverName | None = None  # an ADBC driver, where the URL does not name it
     nodes: dict[str, Annotated[NodeSpec, BeforeValidator(_blank_is_empty)]] = Field(default_factory=dict)
     edges: dict[str, EdgeSpec] = Field(default_factory=dict)
     graphs: NodeSpec | None = None
@@ -129,6 +172,19 @@ class GraphSpec(Settings):
     @property
     def has_graphs(self) -> bool:
         return self.graphs is not None or any(nodes.graph for nodes in self.nodes.values())
+
+    def entries(self) -> dict[str, NodeSpec | EdgeSpec]:
+        """Each table's entry, by its place in graph.yaml."""
+        found: dict[str, NodeSpec | EdgeSpec] = {f"nodes.{name}": nodes for name, nodes in self.nodes.items()}
+        found |= {f"edges.{name}": edges for name, edges in self.edges.items()}
+        return found if self.graphs is None else {**found, "graphs": self.graphs}
+
+    @model_validator(mode="after")
+    def _check_database(self) -> "GraphSpec":
+        for place, entry in self.entries().items():
+            if entry.table is not None and self.database is None:
+                raise ValueError(f"{place} names a `table`, so give `database` at the top: a SQLite file, or a URL")
+        return self
 
     @model_validator(mode="after")
     def _check_graphs(self) -> "GraphSpec":

@@ -34,7 +34,7 @@ def with_flags(description: Description, given: InputOptions, names_are_taken: b
 
     tables = [*nodes.values(), *edges.values()]
     for entry in tables:
-        if entry["encode"] is None and entry["file"] is not None:
+        if entry["encode"] is None and (entry["file"] is not None or entry["table"] is not None):
             entry["encode"] = given.encode
     if content["graphs"]:
         tables.append(content["graphs"])
@@ -45,9 +45,10 @@ def with_flags(description: Description, given: InputOptions, names_are_taken: b
 
 def _node_changes(given: InputOptions, base: Path, names_are_taken: bool) -> dict[str, Any]:
     """The keys of the node type's entry that --nodes, --features and --labels set."""
-    changes = {}
+    changes: dict[str, Any] = {}
     if given.nodes is not None:
         changes["file"] = _located(given.nodes, base)
+        changes["table"] = None
     if given.features and is_matrix_file(given.features):
         changes["features"] = _located(given.features, base)
     elif given.features and not names_are_taken:

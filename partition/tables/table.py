@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from graphshard.partition.tables.storage import delta
 from graphshard.partition.tables.storage.copies import opened_by_all, require_same_files
 from graphshard.partition.tables.storage.listing import find_files, locate, partition_values
 from graphshard.partition.tables.storage.location import Location, open_binary, reading, size_of
-from graphshard.partition.tables.table_file import Origin, PartitionFile, TableFile, Tally
+from graphshard.partition.tables.table_file import KEY_JOINER, Origin, PartitionFile, TableFile, Tally, joined_foreign_key
 from graphshard.partition.tables.text_layout import Stretch, TextLayout, read_text_layout, survey
 from graphshard.partition.workers.group import Group
 
@@ -85,7 +85,7 @@ class Table:
     def __init__(
         self,
         base: Path,
-        source: str | list[str] | Frame,
+        source: str | list[str] | Frame | TableFile,
         keys: list[str],
         header: list[str] | None,
         options: TextOptions | None = None,
@@ -95,7 +95,7 @@ class Table:
 
         Args:
             base: The folder that relative paths start from.
-            source: A path, folder, glob or URL, or a list of them, or a table in memory.
+            source: A path, folder, glob or URL, or a list of them; a table in memory; or a file that is open.
             keys: The columns that every file must have. A text file's header is found by them.
             header: The columns' names, for text files that have no header.
             options: How text files are written, where the user says so.
@@ -105,14 +105,14 @@ class Table:
         self.group = group or Group()
         self._remarks: dict[str, str] = {}  # by topic
         self.files: list[TableFile]
-        if isinstance(source, Frame) or is_frame(source):
-            frame = source if isinstance(source, Frame) else Frame(source)
-            self.name = frame.name
-            self.files = [FrameFile(frame)]
-        else:
+        if isinstance(source, str | list):
             patterns = [source] if isinstance(source, str) else source
             self.name = ", ".join(pattern if is_url(pattern) else str(base / pattern) for pattern in patterns)
-            self.files = self._open_files(base, patterns, keys, header)
+            self.files = self._open_files(base, patterns, [key for key in keys if KEY_JOINER not in key], header)
+        else:
+            source = Frame(source) if is_frame(source) else source
+            self.files = [FrameFile(source) if isinstance(source, Frame) else source]
+            self.name = str(self.files[0].path)
         if not self.files and not header:
             raise InputError(f"{self.name} is empty. A table with no rows still needs its header line.")
 
@@ -120,7 +120,7 @@ class Table:
         self._distinct_headers = set(self._headers.values())
         self._origins = {file: _identity(file.path) for file in self.files}
         for file in self.files:
-            for key in keys:
+            for key in chain.from_iterable(map(self.parts_of, keys)):
                 self._find_column(file, key)
         self.names = list(dict.fromkeys(name for file in self.files for name in file.names if name.strip()))
         self.about_rows = sum(file.rows for file in self.files)
@@ -163,7 +163,11 @@ class Table:
 
     def has(self, name: str) -> bool:
         """Whether any file has a column that `name` may mean."""
-        return any(header.find(name) for header in self._distinct_headers)
+        return all(map(self._has_column, self.parts_of(name)))
+
+    def parts_of(self, name: str) -> list[str]:
+        """The columns of a composite key such as `order|item_no`, which is read as one. Any other name is its own."""
+        return [name] if self._has_column(name) else name.split(KEY_JOINER)
 
     def is_among(self, name: str, others: Sequence[str]) -> bool:
         """Whether `name` and any of `others` lead to the same column of a file."""
@@ -219,8 +223,12 @@ class Table:
         """The file and line of the table's row number `row`. It reads the files again, so use it only for errors."""
         return place_among(self.chunks([key]), row)
 
-    def _chunks(self, names: Sequence[str], segments: list[range]) -> Iterator[Chunk]:
-        names = list(dict.fromkeys(names))
+    def _has_column(self, name: str) -> bool:
+        return any(header.find(name) for header in self._distinct_headers)
+
+    def _chunks(self, wanted: Sequence[str], segments: list[range]) -> Iterator[Chunk]:
+        parts = {name: self.parts_of(name) for name in wanted}
+        names = list(dict.fromkeys(chain.from_iterable(parts.values())))
         self.names_read.update(names)
         for index, file in enumerate(self.files):
             is_lacking = not file.rows and not all(self._headers[file].find(name) for name in names)
@@ -231,6 +239,8 @@ class Table:
             with reading(file.path):
                 for rows, values in file.read(list(columns.values()), segments[index]):
                     cells = dict(zip(names, values, strict=True))
+                    for name in parts.keys() - cells.keys():
+                        cells[name] = joined_foreign_key([cells[part] for part in parts[name]])
                     yield Chunk(file.path, rows, cells, file.separator, self, number_reader)
 
     def _open_files(

@@ -6,12 +6,29 @@ from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from graphshard.partition.config.sources import Frame
 from graphshard.partition.tables.storage.location import Location
 
 Rows = tuple[np.ndarray, list[pa.Array]]  # line or row numbers, from 1, and columns
-Origin = Location | Frame
+Origin = Location | Frame | str  # text names the table that a copy was made from
+KEY_JOINER = "|"  # between the values of a composite key, and in `links` between its columns' names
+_NO_KEY = ("", "\\N", "NULL")
+
+
+def joined_key(columns: list[pa.Array]) -> pa.Array:
+    """Several columns of IDs as one of text."""
+    texts = [column.cast(pa.large_string()) for column in columns]
+    escaped = [pc.replace_substring_regex(text, r"[\\|]", r"\\\0") for text in texts]
+    return pc.binary_join_element_wise(*escaped, pa.scalar(KEY_JOINER, pa.large_string()))
+
+
+def joined_foreign_key(columns: list[pa.Array]) -> pa.Array:
+    """As `joined_key`, with null where any of the columns has a gap."""
+    texts = [column.cast(pa.large_string()) for column in columns]
+    gaps = pa.array(_NO_KEY, pa.large_string())
+    return joined_key([pc.if_else(pc.is_in(text, gaps), None, text) for text in texts])
 
 
 @dataclass

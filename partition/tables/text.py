@@ -28,11 +28,12 @@ _CODECS = {
     "utf-16-be": "UTF-16BE",
     "Windows-1252": "Windows-1252",
 }
+SQLITE_MAGIC = b"SQLite format 3\0"
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"\x93NUMPY": "a NumPy array. Save it as a CSV or Parquet table",
-    b"SQLite format 3\0": "a SQLite database. Export each table as CSV or Parquet, and name those in graph.yaml",
+    SQLITE_MAGIC: "a SQLite database. Run `graphshard describe` on it, which writes a graph.yaml of its tables",
     b"ARROW1\0": "an Arrow (Feather) file. Save it as Parquet",
 }
 

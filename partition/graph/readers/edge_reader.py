@@ -15,7 +15,8 @@ from graphshard.common.arrays import ArrayWriter
 from graphshard.common.columns import first_true
 from graphshard.errors import InputError
 from graphshard.partition.config.options import AllOptions
-from graphshard.partition.config.spec import EdgeSpec
+from graphshard.partition.config.spec import NO_COLUMN, EdgeSpec
+from graphshard.partition.database.graph_tables import GraphTables
 from graphshard.partition.encode.table_encoding import TableEncoding
 from graphshard.partition.graph.clock import TimeReader
 from graphshard.partition.graph.edges import EdgeRows, spill
@@ -27,12 +28,11 @@ from graphshard.partition.store.manifest import MAX_EDGE_TYPES, Split, index_dty
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.matrices import Matrix
 from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, matrix_files, numbers, open_features
-from graphshard.partition.tables.table import Chunk, Notes, Table, place_among, share_segments
+from graphshard.partition.tables.table import Chunk, Notes, place_among, share_segments
 from graphshard.partition.targets.label_column import LabelColumn
 from graphshard.partition.targets.labels import reviewed
 from graphshard.partition.targets.splits import SPLIT_NAMED, split_column
 from graphshard.partition.work import Work
-from graphshard.partition.workers.group import Group
 from graphshard.partition.workers.ranges import Ranges, first_of_each
 from graphshard.partition.workers.requests import Requests
 
@@ -49,11 +49,10 @@ class EdgeReader:
         self,
         name: str,
         spec: EdgeSpec,
-        base: Path,
+        tables: GraphTables,
         ends: tuple[int, int],
         like: Like,
         options: AllOptions,
-        group: Group,
     ) -> None:
         """The columns that --time and --edge-label name count if the table has them."""
         self.name = name
@@ -61,9 +60,9 @@ class EdgeReader:
         self.ends = ends
         self._earlier = like.edge_set(name, bool(spec.encode))
         self._end_columns = [spec.src or "src", spec.dst or "dst"]
-        files = spec.file if isinstance(spec.file, dict) else {"train": spec.file}
-        self._file_splits = [SPLIT_NAMED[split] for split in files]
-        self.tables = [Table(base, file, self._end_columns, spec.columns, spec, group) for file in files.values()]
+        splits = list(spec.file) if isinstance(spec.file, dict) else ["train"]
+        self._file_splits = [SPLIT_NAMED[split] for split in splits]
+        self.tables = tables.open(spec, self._end_columns)
         share_segments(self.tables)
         self._origin = ", ".join(table.name for table in self.tables)
         self.is_text = any(table.is_text for table in self.tables)
@@ -71,16 +70,20 @@ class EdgeReader:
 
         has_split_files = isinstance(spec.file, dict)
         self._split_column = spec.split or ("split" if self._has("split") and not has_split_files else None)
+        if spec.split == NO_COLUMN:
+            self._split_column = None
         self._has_given_split = has_split_files or bool(self._split_column)
         # A table of reverses follows the split of the edges that it mirrors.
         self.is_splittable = not self._has_given_split and not isinstance(spec.reverse_of, str)
 
         self.time = choose_time_column(self.tables, spec, options.time)
         self._keeps_time = bool(self.time) and not (options.split_by == "source-time" and self.is_splittable)
-        self._matrix = open_features(base, spec.features)
-        self.array_files = matrix_files(base, spec.features)
+        self._matrix = open_features(tables.base, spec.features)
+        self.array_files = matrix_files(tables.base, spec.features)
         label = options.edge_label if options.edge_label and self._has(options.edge_label) else spec.label
-        self.label = LabelColumn(label, options.missing_label_of(spec), group) if label else None
+        if label == NO_COLUMN:
+            label = None
+        self.label = LabelColumn(label, options.missing_label_of(spec), tables.group) if label else None
         self._refuse_label_as_input()
 
     @property
@@ -99,7 +102,8 @@ class EdgeReader:
         """How to encode the table's other columns, if any are to be."""
         if not (self.spec.encode or self._earlier.encoders):
             return None
-        reserved = [*self.used_columns, "split", "label", "id"]
+        roles = {"split": self.spec.split, "label": self.spec.label, "id": None}
+        reserved = [*self.used_columns, *(name for name, setting in roles.items() if setting != NO_COLUMN)]
         forbidden = [self.label.name] if self.label and not self._keeps_time else []
         return TableEncoding(self.name, self.tables, self.spec.encode, reserved, forbidden, self._earlier.encoders)
 

@@ -10,6 +10,7 @@ import numpy as np
 from graphshard.errors import InputError
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.config.spec import GRAPH_TYPE, NO_TIME, GraphSpec
+from graphshard.partition.database.graph_tables import GraphTables
 from graphshard.partition.graph import small_graphs
 from graphshard.partition.graph.clock import TimeReader, find_clock
 from graphshard.partition.graph.edges import EdgeRows
@@ -30,14 +31,14 @@ from graphshard.partition.work import Work
 class Inputs:
     """A reader for each node type, edge table and foreign key. Opening and reading them are exchanges."""
 
-    def __init__(self, spec: GraphSpec, base: Path, options: AllOptions, work: Work) -> None:
+    def __init__(self, spec: GraphSpec, tables: GraphTables, options: AllOptions, work: Work) -> None:
         self.like = Like(options.like)
         self.has_graphs = spec.has_graphs
         self._spec = spec
         self._options = options
         self._work = work
         self.edge_readers = [
-            EdgeReader(name, edges, base, spec.ends(edges), self.like, options, work.group)
+            EdgeReader(name, edges, tables, spec.ends(edges), self.like, options)
             for name, edges in spec.edges.items()
         ]
 
@@ -48,7 +49,7 @@ class Inputs:
         pointed_at = {end for reader in self.edge_readers for end in reader.ends}
         pointed_at |= {number[target] for nodes in node_specs.values() for target in nodes.links.values()}
         self.node_readers = [
-            NodeReader(name, nodes, base, self.like, options, number[name] in pointed_at, work.group)
+            NodeReader(name, nodes, tables, self.like, options, number[name] in pointed_at)
             for name, nodes in node_specs.items()
         ]
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from graphshard.common.arrays import ArrayWriter
 from graphshard.errors import InputError
 from graphshard.partition.config.options import AllOptions
-from graphshard.partition.config.spec import NodeSpec
+from graphshard.partition.config.spec import NO_COLUMN, NodeSpec, Threshold
+from graphshard.partition.database.graph_tables import GraphTables
 from graphshard.partition.encode.table_encoding import TableEncoding
 from graphshard.partition.graph.clock import TimeReader
 from graphshard.partition.graph.ids import review
@@ -27,14 +27,12 @@ from graphshard.partition.tables import ids
 from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix
 from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, matrix_files, open_features
 from graphshard.partition.tables.table import Chunk, Notes, Table, place_among
+from graphshard.partition.tables.table_file import joined_key
 from graphshard.partition.targets.label_column import LabelColumn
 from graphshard.partition.targets.labels import LabelRows, labels_from_matrix, reviewed
 from graphshard.partition.targets.splits import split_column
 from graphshard.partition.work import Work
-from graphshard.partition.workers.group import Group
 from graphshard.partition.workers.ranges import Ranges
-
-_TEXT = pa.large_string()
 
 
 class NodeReader:
@@ -43,46 +41,48 @@ class NodeReader:
     keys: KeyColumns  # the table's foreign keys, once it has been read
 
     def __init__(
-        self, name: str, spec: NodeSpec, base: Path, like: Like, options: AllOptions, is_pointed_at: bool, group: Group
+        self, name: str, spec: NodeSpec, tables: GraphTables, like: Like, options: AllOptions, is_pointed_at: bool
     ) -> None:
         """A table needs no ID column if it has `links`, and `is_pointed_at` by no edge or key."""
         self.name = name
         self.spec = spec
-        self._base = base
+        self._base = tables.base
         self._earlier = like.node_type(name, bool(spec.encode))
         self._missing_label = options.missing_label_of(spec)
-        self.table, self._id_columns = _open_table(spec, base, is_pointed_at, group)
+        self.table, self._id_columns = _open_table(name, spec, tables, is_pointed_at)
         self.tables = [self.table] if self.table else []
         self.about_rows = self.table.about_rows if self.table else 0
         self.is_text = bool(self.table and self.table.is_text)
         self.time = choose_time_column(self.tables, spec, options.time)
         self._finder: IdFinder | None = None
-        self._split_column = spec.split or self._if_present("split")
+        self._split_column = self._column_for("split", spec.split)
 
         self._label_file = None
         self._label = None
-        label = spec.label or self._if_present("label")
+        label = spec.label if isinstance(spec.label, Threshold) else self._column_for("label", spec.label)
         if isinstance(label, str) and is_matrix_file(label):
-            self._label_file = base / label
+            self._label_file = tables.base / label
         elif label:
-            self._label = LabelColumn(label, self._missing_label, group)
+            self._label = LabelColumn(label, self._missing_label, tables.group)
 
         named = [spec.split, spec.id, spec.graph, spec.columns, spec.encode, spec.links, self.time, self._label]
         if not self.table and (any(named) or feature_columns(spec.features)):
-            raise InputError(f"Columns are named for type {name!r}, but no table that holds them (`file`, or --nodes).")
+            raise InputError(f"Columns are named for type {name!r}, but no table that holds them (`file` or `table`, or --nodes).")
 
     @property
     def used_columns(self) -> list[str]:
         """The columns that have a role other than being encoded."""
         label = self._label.name if self._label else None
         optional = [label, self._split_column, self.spec.graph, self.time]
-        return [*self._id_columns, *filter(None, optional), *self.spec.links, *feature_columns(self.spec.features)]
+        keys = [part for table in self.tables for link in self.spec.links for part in (link, *table.parts_of(link))]
+        return [*self._id_columns, *filter(None, optional), *dict.fromkeys(keys), *feature_columns(self.spec.features)]
 
     def encoding(self) -> TableEncoding | None:
         """How to encode the table's other columns, if any are to be."""
         if not (self.spec.encode or self._earlier.encoders):
             return None
-        reserved = [*self.used_columns, "split", "label"]
+        roles = {"split": self.spec.split, "label": self.spec.label}
+        reserved = [*self.used_columns, *(name for name, setting in roles.items() if setting != NO_COLUMN)]
         label = [self._label.name] if self._label else []
         return TableEncoding(self.name, self.tables, self.spec.encode, reserved, label, self._earlier.encoders)
 
@@ -149,7 +149,7 @@ class NodeReader:
         work.remarks += features.remarks.values()
         nodes = NodeSet(self.name, table.name, self._checked_ids(id_chunks, work, folder), split.finish())
         nodes.features = matrix
-        if isinstance(self.spec.id, str) and self.spec.id != "id":
+        if isinstance(self.spec.id, str) and self.spec.id not in ("id", NO_COLUMN):
             nodes.id_column = self.spec.id
         if self.spec.graph:
             nodes.graph_ids = ids.concatenate(graph_chunks, work.group)
@@ -172,8 +172,11 @@ class NodeReader:
         self._complete(nodes, work)
         return nodes
 
-    def _if_present(self, column: str) -> str | None:
-        return column if self.table and self.table.has(column) else None
+    def _column_for(self, role: str, setting: str | None) -> str | None:
+        """The column that `setting` names, or else the one that is named `role`, if the table has one."""
+        if setting:
+            return None if setting == NO_COLUMN else setting
+        return role if self.table and self.table.has(role) else None
 
     def _place(self, position: int) -> str:
         """The file and line of one of this worker's nodes. It reads them again, so use it only for messages."""
@@ -182,10 +185,7 @@ class NodeReader:
     def _ids_of(self, chunk: Chunk) -> pa.Array:
         """The chunk's IDs: one column, or several joined by `|`."""
         columns = [ids.id_column(chunk, name) for name in self._id_columns]
-        if len(columns) == 1:
-            return columns[0]
-        escaped = [pc.replace_substring_regex(column.cast(_TEXT), r"[\\|]", r"\\\0") for column in columns]
-        return pc.binary_join_element_wise(*escaped, pa.scalar("|", _TEXT))
+        return columns[0] if len(columns) == 1 else joined_key(columns)
 
     def _checked_ids(self, columns: list[pa.Array], work: Work, folder: Path) -> NodeIds:
         """The table's IDs, in scratch files. Raises if one is listed twice."""
@@ -281,12 +281,15 @@ class NodeReader:
         )
 
 
-def _open_table(spec: NodeSpec, base: Path, is_pointed_at: bool, group: Group) -> tuple[Table | None, list[str]]:
+def _open_table(name: str, spec: NodeSpec, tables: GraphTables, is_pointed_at: bool) -> tuple[Table | None, list[str]]:
     """The type's table, and the columns that make its IDs."""
-    id_columns = spec.id if isinstance(spec.id, list) else [spec.id or "id"]
-    if spec.file is None:
+    id_columns = spec.id_columns or ["id"]
+    if not spec.has_rows:
         return None, id_columns
-    if spec.id or is_pointed_at or not spec.links:
-        return Table(base, spec.file, id_columns, spec.columns, spec, group), id_columns
-    table = Table(base, spec.file, list(spec.links), spec.columns, spec, group)
-    return table, id_columns if table.has("id") else []
+    needs_ids = is_pointed_at or not spec.links
+    if spec.id == NO_COLUMN and needs_ids:
+        raise InputError(f"nodes.{name} has `id: none`, which is for a table with `links` that nothing points at.")
+    if spec.id_columns or needs_ids:
+        return tables.open(spec, id_columns)[0], id_columns
+    (table,) = tables.open(spec, list(spec.links))
+    return table, id_columns if table.has("id") and spec.id != NO_COLUMN else []

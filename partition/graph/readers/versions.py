@@ -22,6 +22,8 @@ def versions_of(files: Iterable[Origin], converted: Collection[str]) -> list[Any
     for file in files:
         if isinstance(file, Frame):
             return None
+        if isinstance(file, str):  # a database's table, which has the database's version
+            continue
         with reading(file):
             if not isinstance(file, Path):
                 info = file.info()

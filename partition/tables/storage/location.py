@@ -13,8 +13,10 @@ import pyarrow as pa
 
 from graphshard.common.files import is_out_of_room
 from graphshard.errors import InputError
+from graphshard.partition.config.sources import without_password
 
 _READ_AHEAD_BYTES = 8 << 20
+_DATABASE_SCHEMES = ("postgres", "sqlite", "mysql", "snowflake", "jdbc")
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,15 @@ class Url:
     def parse(cls, url: str) -> "Url":
         import fsspec
 
+        shown = without_password(url)
+        if url.lower().startswith(_DATABASE_SCHEMES):
+            raise InputError(
+                f"{shown} is a database. Run `graphshard describe` on it, which writes a graph.yaml of its tables."
+            )
         try:
             filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
         except Exception as error:  # an unknown scheme, a missing package, or a failed login
-            raise InputError(f"Cannot open {url}: {str(error).rstrip('.')}.") from None
+            raise InputError(f"Cannot open {shown}: {str(error).replace(url, shown).rstrip('.')}.") from None
         return cls(filesystem, path.rstrip("/"))
 
     def __str__(self) -> str:

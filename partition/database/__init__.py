@@ -1,0 +1,1 @@
+"""Reads databases through ADBC, and keeps copies of their tables in a fixed order."""
