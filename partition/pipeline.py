@@ -196,13 +196,18 @@ class _Partitioner:
             self._tables[index] = fitter.encode_edges(self._tables[index], encoding, is_seen)
 
     def _require_disk_for_encoded(self) -> None:
-        value = np.dtype(self._options.feature_dtype).itemsize
+        dtype = self._options.stored_dtype(self._inputs.like.manifest)
+        value = np.dtype(dtype).itemsize
         node_bytes = value * sum(map(_encoded_values, self._nodes))
         edge_bytes = value * sum(map(_encoded_values, self._tables))
         group = self._work.group
         parts = self._options.parts
         own_bytes = (node_bytes + edge_bytes) * len(group.parts_of(parts, group.rank)) // parts
-        self._work.require_disk(self._folder, own_bytes, edge_bytes // group.size)
+        scratch_bytes = edge_bytes
+        if dtype == "int8":  # one table at a time waits as float32 for its scales
+            row_sets: list[NodeSet | EdgeRows] = [*self._nodes, *self._tables]
+            scratch_bytes += 4 * max(map(_encoded_values, row_sets))
+        self._work.require_disk(self._folder, own_bytes, scratch_bytes // group.size)
 
     def _fitted_before(self, horizon: int | None) -> int | None:
         """The time from which the encoders of timed tables saw no row, here or in the --like graph."""

@@ -66,7 +66,7 @@ class CopiedFile:
         wanted = range(len(self.segments)) if segments is None else segments
         with pa.OSFile(str(self.location)) as file, pa.ipc.open_file(file, options=options) as reader:
             for segment in wanted:
-                yield pa.table(reader.get_batch(segment)).cast(schema)
+                yield pa.Table.from_batches([reader.get_batch(segment)]).cast(schema)
 
     def holding(self, tables: Iterable[pa.Table], folder: Path) -> "CopiedFile":
         """The same table with these rows, in a new file in `folder`."""

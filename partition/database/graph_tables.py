@@ -38,8 +38,8 @@ class GraphTables:
     def open(self, entry: Entry, keys: list[str]) -> list[Table]:
         """The entry's table, or one for each split, or none. Each must have the columns `keys`. An exchange."""
         sources: list[Any] = []
-        if entry.table is not None or entry.sort:
-            sources = [self.copies.get(_copy_name(entry), entry.file)]
+        if entry.table is not None or (entry.sort and _copy_name(entry) in self.copies):
+            sources = [self.copies[_copy_name(entry)]]
         elif isinstance(entry.file, dict):
             sources = list(entry.file.values())
         elif entry.file is not None:

@@ -11,6 +11,7 @@ from graphshard.common.columns import exact_integers, first_true, is_text
 from graphshard.errors import InputError
 from graphshard.partition.store.id_index import ZERO_FRACTION
 from graphshard.partition.tables.table import Chunk
+from graphshard.partition.tables.table_file import joined_key
 from graphshard.partition.workers.group import Group
 
 FLOAT_IDS = "Read the IDs of {} that are written like 2.0 as integers."
@@ -43,6 +44,12 @@ def id_column(chunk: Chunk, name: str) -> pa.Array:
     if broken is not None:
         raise InputError(f"{chunk.place(broken)}: the ID in column {name!r} spans lines. Is a quote left open?")
     return column
+
+
+def joined_ids(chunk: Chunk, names: list[str]) -> pa.Array:
+    """The chunk's IDs: one column, or several joined by `|`."""
+    columns = [id_column(chunk, name) for name in names]
+    return columns[0] if len(columns) == 1 else joined_key(columns)
 
 
 def _as_integers_or_text(column: pa.Array) -> pa.Array:

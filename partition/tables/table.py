@@ -75,6 +75,7 @@ class Notes:
 
     names_read: set[str]
     remarks: dict[str, str]
+    decisions: dict[str, Any]
     tallies: dict[int, dict[int, Tally]]
     numbers: dict[int, NumberNotes]
 
@@ -192,11 +193,12 @@ class Table:
         """What this worker knows from reading."""
         tallies = {index: dict(file.tallies) for index, file in enumerate(self.files) if file.tallies}
         numbers = {index: each.notes() for index, each in self._written_numbers.items()}
-        return Notes(set(self.names_read), dict(self._remarks), tallies, numbers)
+        return Notes(set(self.names_read), dict(self._remarks), dict(self._decisions), tallies, numbers)
 
     def add_notes(self, notes: Notes) -> None:
         """Take over those of another worker, or of an earlier run. Raises an InputError if they do not fit the rest."""
         self.names_read |= notes.names_read
+        self._decisions = notes.decisions | self._decisions
         for topic, text in notes.remarks.items():
             self.remark(text, topic)
         for index, numbers in notes.numbers.items():

@@ -59,10 +59,10 @@ class EdgeReader:
         self.spec = spec
         self.ends = ends
         self._earlier = like.edge_set(name, bool(spec.encode))
-        self._end_columns = [spec.src or "src", spec.dst or "dst"]
+        self.end_columns = [spec.src or "src", spec.dst or "dst"]
         splits = list(spec.file) if isinstance(spec.file, dict) else ["train"]
         self._file_splits = [SPLIT_NAMED[split] for split in splits]
-        self.tables = tables.open(spec, self._end_columns)
+        self.tables = tables.open(spec, self.end_columns)
         share_segments(self.tables)
         self._origin = ", ".join(table.name for table in self.tables)
         self.is_text = any(table.is_text for table in self.tables)
@@ -96,7 +96,7 @@ class EdgeReader:
         """The columns that have a role other than being encoded."""
         label = self.label.name if self.label else None
         optional = [self.spec.relation, self.spec.weight, self._split_column, self.time, label]
-        return [*self._end_columns, *filter(None, optional), *feature_columns(self.spec.features)]
+        return [*self.end_columns, *filter(None, optional), *feature_columns(self.spec.features)]
 
     def encoding(self) -> TableEncoding | None:
         """How to encode the table's other columns, if any are to be."""
@@ -109,11 +109,11 @@ class EdgeReader:
 
     def place(self, position: int) -> str:
         """The file and line of one of this worker's rows. It reads them again, so use it only for errors."""
-        return place_among((chunk for table in self.tables for chunk in table.own_chunks(self._end_columns)), position)
+        return place_among((chunk for table in self.tables for chunk in table.own_chunks(self.end_columns)), position)
 
     def end_ids(self, node_type: int) -> Iterator[pa.Array]:
         """Yield every ID of this node type that this worker's rows name."""
-        names = [name for name, end in zip(self._end_columns, self.ends, strict=True) if end == node_type]
+        names = [name for name, end in zip(self.end_columns, self.ends, strict=True) if end == node_type]
         if not names:
             return
         for table in self.tables:
@@ -138,7 +138,7 @@ class EdgeReader:
         if self.label:
             own_rows = sum(table.about_own_rows for table in self.tables)
             work.require_spare(own_rows * _LABEL_BYTES, f"the labels of about {own_rows:,} edges")
-        pairs = _PairSpill(folder, self._end_columns, self.ends, nodes, finders)
+        pairs = _PairSpill(folder, self.end_columns, self.ends, nodes, finders)
         relation = ArrayWriter(folder / "relation.npy", np.uint16)
         split = ArrayWriter(folder / "split.npy", np.uint8)
         weight = ArrayWriter(folder / "weight.npy", np.float32)
@@ -157,7 +157,7 @@ class EdgeReader:
                 else:
                     split.append(np.full(len(chunk), file_split, np.uint8))
                 if spec.weight:
-                    weight.append(_weights(chunk, spec.weight))
+                    weight.append(read_weights(chunk, spec.weight))
                 if self.time and time_reader:
                     times.add(time_reader.read(chunk, self.time))
                 if self.label:
@@ -337,7 +337,8 @@ def _require_few_relations(codes: dict[str, int], name: str | None, origin: str)
         )
 
 
-def _weights(chunk: Chunk, name: str) -> np.ndarray:
+def read_weights(chunk: Chunk, name: str) -> np.ndarray:
+    """Column `name` as edge weights."""
     values = numbers(chunk, name)
     if values.shape[1] != 1 or values.min() < 0:
         raise InputError(

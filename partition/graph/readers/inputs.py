@@ -157,7 +157,7 @@ class Inputs:
 
     def require_disk(self, nodes: list[NodeSet], folder: Path) -> None:
         """Refuse a share that will not fit. Sizes are those of the arrays in docs/format.md and the scratch files."""
-        dtype = self._options.feature_dtype
+        dtype = self._options.stored_dtype(self.like.manifest)
         value = np.dtype(dtype).itemsize
         time = 8 if any(reader.time for reader in self.table_readers) else 0
         out = sum(node_set.rows.total * (48 + time + node_set.row_bytes(dtype)) for node_set in nodes)

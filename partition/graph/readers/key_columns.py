@@ -55,7 +55,7 @@ class KeyColumns:
                 cells = chunk.columns[name]
                 is_given = mask(filled(cells).is_valid())
                 if is_given.any():
-                    store(given, is_given, _keys(chunk, name, is_given))
+                    store(given, is_given, read_keys(chunk, name, is_given))
                 if is_text(cells):
                     is_doubtful = mask(pc.not_equal(cells, "")) & ~is_given
                     if is_doubtful.any():
@@ -78,7 +78,7 @@ class KeyColumns:
             yield np.asarray(batch["row"]), batch["key"]
 
 
-def _keys(chunk: Chunk, name: str, is_given: np.ndarray) -> pa.Array:
+def read_keys(chunk: Chunk, name: str, is_given: np.ndarray) -> pa.Array:
     """The given cells of column `name` as IDs."""
     chunk = replace(chunk, columns={name: chunk.columns[name]}).select(is_given)
     cells = chunk.columns[name]

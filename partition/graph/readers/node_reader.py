@@ -26,8 +26,7 @@ from graphshard.partition.store.manifest import Split
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.matrices import Matrix, is_matrix_file, load_matrix
 from graphshard.partition.tables.numbers import ColumnSpill, feature_columns, matrix_files, open_features
-from graphshard.partition.tables.table import Chunk, Notes, Table, place_among
-from graphshard.partition.tables.table_file import joined_key
+from graphshard.partition.tables.table import Notes, Table, place_among
 from graphshard.partition.targets.label_column import LabelColumn
 from graphshard.partition.targets.labels import LabelRows, labels_from_matrix, reviewed
 from graphshard.partition.targets.splits import split_column
@@ -49,7 +48,7 @@ class NodeReader:
         self._base = tables.base
         self._earlier = like.node_type(name, bool(spec.encode))
         self._missing_label = options.missing_label_of(spec)
-        self.table, self._id_columns = _open_table(name, spec, tables, is_pointed_at)
+        self.table, self.id_columns = _open_table(name, spec, tables, is_pointed_at)
         self.tables = [self.table] if self.table else []
         self.about_rows = self.table.about_rows if self.table else 0
         self.is_text = bool(self.table and self.table.is_text)
@@ -75,7 +74,7 @@ class NodeReader:
         label = self._label.name if self._label else None
         optional = [label, self._split_column, self.spec.graph, self.time]
         keys = [part for table in self.tables for link in self.spec.links for part in (link, *table.parts_of(link))]
-        return [*self._id_columns, *filter(None, optional), *dict.fromkeys(keys), *feature_columns(self.spec.features)]
+        return [*self.id_columns, *filter(None, optional), *dict.fromkeys(keys), *feature_columns(self.spec.features)]
 
     def encoding(self) -> TableEncoding | None:
         """How to encode the table's other columns, if any are to be."""
@@ -128,8 +127,8 @@ class NodeReader:
         id_chunks = []
         graph_chunks = []
         for chunk in table.own_chunks(self.used_columns):
-            if self._id_columns:
-                id_chunks.append(self._ids_of(chunk))
+            if self.id_columns:
+                id_chunks.append(ids.joined_ids(chunk, self.id_columns))
             split.append(split_column(chunk, self._split_column) if self._split_column else np.zeros(len(chunk)))
             if self._label:
                 self._label.add(chunk)
@@ -143,7 +142,7 @@ class NodeReader:
         table.agree()
 
         rows = Ranges.of(work.group, split.rows)
-        if not self._id_columns:
+        if not self.id_columns:
             id_chunks = [pa.array(rows.numbers(piece)) for piece in rows.slices()]
         matrix = features.finish(rows)
         work.remarks += features.remarks.values()
@@ -181,11 +180,6 @@ class NodeReader:
     def _place(self, position: int) -> str:
         """The file and line of one of this worker's nodes. It reads them again, so use it only for messages."""
         return place_among(self.table.own_chunks(self.used_columns[:1]), position) if self.table else "The edges"
-
-    def _ids_of(self, chunk: Chunk) -> pa.Array:
-        """The chunk's IDs: one column, or several joined by `|`."""
-        columns = [ids.id_column(chunk, name) for name in self._id_columns]
-        return columns[0] if len(columns) == 1 else joined_key(columns)
 
     def _checked_ids(self, columns: list[pa.Array], work: Work, folder: Path) -> NodeIds:
         """The table's IDs, in scratch files. Raises if one is listed twice."""
