@@ -10,7 +10,7 @@ from graphshard.partition.encode.guess import are_few
 from graphshard.partition.encode.rows import Piece
 from graphshard.partition.encode.scalars import Cells, read_cells
 from graphshard.partition.encode.statistics import CommonValues, Histogram, Moments
-from graphshard.partition.store.encoders import Encoder
+from graphshard.partition.store.encoders import Encoder, Profile
 from graphshard.partition.values.cells import describe_value
 from graphshard.partition.values.date_forms import DAY
 from graphshard.partition.values.placeholders import PlaceholderSearch, days_of
@@ -235,6 +235,7 @@ class ScalarFit(ScalarCheck):
             "flags_missing": self.has_gaps or bool(placeholders),
             "has_time_of_day": total.has_time_of_day,
             "placeholder_days": placeholders,
+            "profile": self._profile(total),
         }
         if self._encoder.kind != "boolean" and total.moments.count:
             fitted["mean"] = total.moments.mean
@@ -244,6 +245,12 @@ class ScalarFit(ScalarCheck):
         if self._has_heavy_tails(total.moments):
             fitted["quantiles"] = self.histogram.normal_scores()
         return self._encoder.model_copy(update=fitted)
+
+    def _profile(self, total: _Summary) -> Profile:
+        missing = self.rows - total.moments.count
+        if self._encoder.kind == "date":
+            return Profile(counts=[total.moments.count, missing])
+        return self.histogram.profile(total.greatest, total.moments.mean, missing)
 
     def _has_heavy_tails(self, moments: Moments) -> bool:
         """Whether a few large values set the spread, so that the others would look alike once standardised."""

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphshard.partition.store.encoders import Profile
 from graphshard.partition.workers.group import Group
 
 _LIMB_BITS = 18  # three hold a float's mantissa, and their products can be summed over 2**24 rows
@@ -18,6 +19,7 @@ _UNITS_IN_ONE = 1 << (53 - _LEAST_EXPONENT)  # every float is a whole number of 
 
 _BUCKETS = 2048
 _KNOT_SCORES = np.linspace(-3, 3, 25)
+_DECILES = np.arange(10) / 10
 
 _COUNTERS = 65_536
 _COMMON_SHARE = 1000  # a value is common from one occurrence in this many
@@ -132,6 +134,19 @@ class Histogram:
         """The least value of the bucket in which this share of the numbers is reached."""
         reached = np.cumsum(self.counts)
         return float(self.least[np.searchsorted(reached, share * reached[-1])])
+
+    def profile(self, greatest: float, mean: float, missing: int) -> Profile:
+        """The counts between the deciles, and none beyond the extremes. `greatest` is the largest of the numbers."""
+        if not len(self.counts):
+            return Profile(counts=[0, missing])
+        reached = np.cumsum(self.counts)
+        firsts = np.unique(np.searchsorted(reached, _DECILES * reached[-1], side="right"))
+        # A value that fills a tenth of the cells, as 0 often does, gets a bin to itself.
+        after_ties = firsts[10 * self.counts[firsts] >= reached[-1]] + 1
+        firsts = np.union1d(firsts, after_ties[after_ties < len(self.counts)])
+        counts = [0, *np.add.reduceat(self.counts, firsts).tolist(), 0, missing]
+        bounds = [*self.least[firsts].tolist(), math.nextafter(greatest, math.inf)]
+        return Profile(counts=counts, bounds=bounds, mean=mean)
 
     def normal_scores(self) -> list[tuple[float, float]]:
         """Some values in order, each with the place that its quantile has in a standard normal distribution."""

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from graphshard.partition.encode.rows import Piece
 from graphshard.partition.encode.statistics import CommonValues
-from graphshard.partition.store.encoders import Encoder
+from graphshard.partition.store.encoders import Encoder, Profile
 from graphshard.partition.store.id_index import ZERO_FRACTION
 from graphshard.partition.tables.numbers import is_list
 from graphshard.partition.tables.table import Chunk
@@ -89,6 +89,7 @@ class TermFit:
     null_words: set[str] = field(default_factory=set)  # those of MAYBE_NULL_WORDS that occur
     has_empty_rows: bool = False
     has_null_word_among_tags: bool = False
+    rows_without_values: int = 0  # of the fitted ones. Words such as `NA` are no values here.
     most_in_a_fitted_row: int = 0
     most_in_a_row: int = 0
 
@@ -102,6 +103,8 @@ class TermFit:
 
         per_row = np.bincount(terms.rows, minlength=len(piece.chunk))
         self.has_empty_rows |= bool((per_row[piece.fitted] == 0).any())
+        values_per_row = np.bincount(terms.rows[~is_null_word], minlength=len(piece.chunk))
+        self.rows_without_values += int(np.count_nonzero(values_per_row[piece.fitted] == 0))
         self.has_null_word_among_tags |= bool((per_row[terms.rows[is_null_word]] > 1).any())
         self.null_words.update(terms.values.take(np.unique(terms.codes[is_null_word])).to_pylist())
 
@@ -109,6 +112,7 @@ class TermFit:
         self.common.merge(other.common)
         self.null_words |= other.null_words
         self.has_empty_rows |= other.has_empty_rows
+        self.rows_without_values += other.rows_without_values
         self.has_null_word_among_tags |= other.has_null_word_among_tags
         self.most_in_a_fitted_row = max(self.most_in_a_fitted_row, other.most_in_a_fitted_row)
         self.most_in_a_row = max(self.most_in_a_row, other.most_in_a_row)
@@ -143,7 +147,13 @@ class TermFit:
             values |= self.null_words
         coded = list(self._coded())
         slots = min(self.most_in_a_fitted_row, len(coded), _MOST_CODES_IN_A_ROW)
-        return self.draft.model_copy(update={"values": sorted(values), "coded_values": coded, "code_slots": slots})
+        fitted = {"values": sorted(values), "coded_values": coded, "code_slots": slots}
+        return self.draft.model_copy(update={**fitted, "profile": self._profile(sorted(values))})
+
+    def _profile(self, values: list[str]) -> Profile:
+        commonest = self._commonest()
+        counts = [*(commonest.get(value, 0) for value in values), sum(self._coded().values())]
+        return Profile(counts=[*counts, self.common.total - sum(counts), self.rows_without_values])
 
     def remarks(self, origin: str) -> list[str]:
         remarks = _remarks_on_slots(origin, self.encoder(), self.most_in_a_row)
