@@ -27,11 +27,19 @@ _CHECKPOINT_SECONDS = 5  # the least time between two epochs' checkpoints, in a 
 
 @dataclass
 class Best:
-    """The best validation epoch so far. Its `epoch` is 0 until there is one."""
+    """The best validation epoch so far. Epoch 0 stands for a warm start's starting weights or, without `val`, none."""
 
     epoch: int = 0
     val: Metrics = field(default_factory=dict)
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.epoch or self.val)
+
+    @property
+    def is_start(self) -> bool:
+        return self.exists and not self.epoch
 
 
 class Training(Learner):
@@ -44,6 +52,7 @@ class Training(Learner):
         self._next_checkpoint_time = 0.0
         self._logs = Logs(self._ranks, self._supervisor, config.epochs, len(self._loader))
         self._best = Best()
+        self._starting_val: Metrics = {}  # of the weights of --init-from
 
     def run(self) -> None:
         """Resume if there is a checkpoint, train the epochs that are left, and write the results."""
@@ -68,9 +77,12 @@ class Training(Learner):
             # With no validation split the last weights are the result, and their average needs a place.
             is_kept = self._is_best(val) if val else self._config.weight_averaging > 0
             if is_kept:
-                self._best = Best(self._loader.epoch, val, copy.deepcopy(self._task.network.state_dict()))
-                self._task.embeddings.keep_as_best()
+                self._keep_as_best(val)
         return val
+
+    def _keep_as_best(self, val: Metrics) -> None:
+        self._best = Best(self._loader.epoch, val, copy.deepcopy(self._task.network.state_dict()))
+        self._task.embeddings.keep_as_best()
 
     def _is_over(self) -> bool:
         return self._loader.epoch >= self._config.epochs or self._has_stalled()
@@ -83,13 +95,13 @@ class Training(Learner):
 
     def _is_best(self, val: Metrics) -> bool:
         metric = self._config.metric
-        return not self._best.epoch or epoch_score(val, metric) > epoch_score(self._best.val, metric)
+        return not self._best.exists or epoch_score(val, metric) > epoch_score(self._best.val, metric)
 
     def _has_stalled(self) -> bool:
         """Whether --patience has run out at a validation."""
         patience = self._config.patience
         epoch = self._loader.epoch
-        if not patience or not self._best.epoch or epoch % self._config.eval_every:
+        if not patience or not self._best.exists or epoch % self._config.eval_every:
             return False
         return epoch - self._best.epoch >= patience
 
@@ -144,10 +156,12 @@ class Training(Learner):
         notes = {
             "step": self._loader.state_dict()["step"],
             "best_epoch": self._best.epoch,
+            "keeps_starting_weights": self._best.is_start,
             "config": self._config.model_dump(),
             "trained_on": {**self._task.plan.graph.model_dump(exclude={"parts"}), "parts": []},
         }
-        self._checkpoints.save({**self._objects(), "best": vars(self._best)}, notes)
+        values = {"best": vars(self._best), "starting_val": self._starting_val}
+        self._checkpoints.save({**self._objects(), **values}, notes)
         self._next_checkpoint_time = time.monotonic() + _CHECKPOINT_SECONDS
         if self._logs.stop_requested:
             sys.exit(STOPPED_EXIT_CODE)
@@ -157,10 +171,12 @@ class Training(Learner):
         values = self._checkpoints.restore(self._objects())
         if values:
             self._best = Best(**values["best"])
+            self._starting_val = values.get("starting_val", {})
         else:
             self._logs.load_state_dict({})
             if self._config.init_from:
                 self._start_from_source()
+                self._validate_start()
         if self._ranks.rank == 0:
             for stale in RESULT_FILES:
                 self._supervisor.run.remove(stale)
@@ -180,16 +196,46 @@ class Training(Learner):
             text += f" Learned embeddings of {describe_embeddings(counts)}."
         self._components.tell(text)
 
+    def _validate_start(self) -> None:
+        """Score a warm start's weights before the first step. They stay the best until an epoch beats them."""
+        self._starting_val = self._evaluate(Split.VAL)
+        if not self._starting_val:
+            self._components.tell("There is no validation split to compare them on, so the last epoch's will be kept.")
+            return
+        self._keep_as_best(self._starting_val)
+        self._components.tell(f"They score {self._in_words(self._starting_val)}, and stay unless an epoch beats that.")
+
+    def _tell_of_start(self) -> None:
+        """Say whether training has improved on the weights of --init-from."""
+        start = self._in_words(self._starting_val)
+        if self._best.is_start:
+            self._components.tell(f"No epoch beat the starting weights ({start}), so this run keeps those.")
+        else:
+            self._components.tell(f"Epoch {self._best.epoch} beat the starting weights ({start}).")
+
+    def _in_words(self, val: Metrics) -> str:
+        """The validation metric that picks the best epoch, or all of them if it is undefined on this split."""
+        names = [name for name in val if name == self._config.metric] or list(val)
+        return "val " + ", ".join(f"{name} {val[name]:.4f}" for name in names)
+
     def _finish(self) -> None:
         """Test the best epoch's weights, and write the run's results."""
         best = self._best
-        if best.epoch:
+        if self._starting_val:
+            self._tell_of_start()
+        if best.exists:
             self._task.network.load_state_dict(best.weights)
             self._task.embeddings.use_best()
         test = self._evaluate(Split.TEST)
         breakdown = self._breakdown(Split.TEST if test else Split.VAL)
         candidates = self._task.ranked_against() if best.val or test else None
-        result = Result(val=best.val, test=test, epoch=best.epoch or self._loader.epoch, ranked_against=candidates)
+        result = Result(
+            val=best.val,
+            test=test,
+            epoch=best.epoch if best.exists else self._loader.epoch,
+            ranked_against=candidates,
+            starting_val=self._starting_val or None,
+        )
         if best.val or test:
             result = result.model_copy(update={"baseline": self._task.baseline()})
         self._client.local.require_not_overwritten()

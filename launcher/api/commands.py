@@ -1,7 +1,8 @@
-"""`graphshard.train`, `graphshard.tune` and `graphshard.predict`."""
+"""`graphshard.labels`, `graphshard.train`, `graphshard.tune`, `graphshard.evaluate` and `graphshard.predict`."""
 
 import os
 import signal
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,49 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+
+def labels(
+    graph: StrPath | Mapping[str, Any],
+    *,
+    for_: str,
+    from_: str,
+    label: str,
+    within: str | float,
+    out: StrPath,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Write labels over time as `graphshard labels` does, and return the figures that it prints.
+
+    Args:
+        graph: A graph.yaml, or a dict like it, where a `file` may be a DataFrame or an Arrow table.
+        for_: The node type to ask about.
+        from_: The table whose rows answer the question.
+        label: A SQL aggregate over a node's rows in a window.
+        within: The length of a window, such as `90d`.
+        out: The .parquet file to write.
+        **settings: The command's other flags, with underscores for hyphens.
+
+    Returns:
+        The labels' `kind`, the `every`, `val_from` and `test_from` that were used, and for each of `train`, `val` and
+        `test` its `rows`, its `times`, and its `positive_rate` or `mean`.
+
+    Example:
+        gs.labels("graph.yaml", for_="customers", from_="orders", label="count(*) = 0", within="90d", out="l.parquet")
+    """
+    from graphshard.launcher.report.cut_progress import CutProgress
+    from graphshard.launcher.workflows.settings import settings_from
+    from graphshard.partition.questions.options import LabelOptions, require_duckdb
+
+    options = settings_from(LabelOptions, {"label": label, "within": within, **settings})
+    require_duckdb()
+    from graphshard.partition.questions.labelling import write_labels
+
+    with public_errors(), CutProgress(has_bars=False) as progress:
+        outcome = write_labels(graph, for_, from_, Path(out), options, progress)
+    for remark in outcome.remarks:
+        warnings.warn(remark, stacklevel=2)
+    return outcome.summary
 
 
 def train(parts: StrPath, *, out: StrPath, config: StrPath | None = None, **settings: Unpack[TrainKeywords]) -> Run:
@@ -87,6 +131,34 @@ def tune(
     return Run(Path(out).absolute() / BEST_FOLDER, metrics)
 
 
+def evaluate(
+    run: StrPath,
+    *,
+    graph: StrPath | None = None,
+    labels: StrPath | None = None,
+    model: str | None = None,
+    **settings: Unpack[PredictKeywords],
+) -> dict[str, Any]:
+    """Score a trained model as `graphshard evaluate` does, and return what its metrics.json would hold.
+
+    Nothing in the run changes. Under torchrun, every rank must call it.
+
+    Args:
+        run: The folder that `train` wrote.
+        graph: Other parts, whose types and columns have the same names.
+        labels: Other labels, as for `train`. Without a `split` column, all are of the test.
+        model: FILE.py:Class, if your model's file has moved.
+        **settings: The command's other flags, with underscores for hyphens.
+
+    Example:
+        print(gs.evaluate("run/", graph="this-week/")["test"]["roc_auc"])
+    """
+    from graphshard.launcher.workflows import evaluation
+
+    with public_errors():
+        return evaluation.evaluate(Path(run), evaluation.Scored(_path(graph), _path(labels), model), settings)
+
+
 def predict(
     run: StrPath,
     *,
@@ -113,7 +185,7 @@ def predict(
         embeddings: Add each node's embedding.
         pairs: For link and edge models: a table of the `src`, `dst` pairs to score.
         nodes: A table with `id`: the nodes to label, or to find partners for.
-        top_k: For link models: how many partners. By default 10.
+        top_k: For link models: how many partners. By default 10. Without `nodes`, every source gets them.
         known: For link models: the edges whose partners to leave out. By default all.
         model: FILE.py:Class, if your model's file has moved.
         force: Replace `out`.

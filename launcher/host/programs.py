@@ -42,6 +42,15 @@ def _run(components: "Components", program: messages.Run | None) -> None:
             from graphshard.trainer.predict import predict  # loads pyarrow, which training does without
 
             predict(components, program.config, program.request)
+        case messages.RunEvaluation():
+            from graphshard.trainer.evaluate import evaluate  # loads pyarrow too
+
+            evaluate(components, program.config, program.epoch, program.has_label_file)
+        case messages.RunExplanation():
+            from graphshard.trainer.explain.explainer import explain
+            from graphshard.trainer.predict import trained_task
+
+            explain(components, trained_task(components, program.config), program.request)
         case messages.RunSelfTest():
             self_test(components, program.cases)
         case messages.RunScript():

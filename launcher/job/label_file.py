@@ -1,4 +1,4 @@
-"""Reads the file that `train --labels` names."""
+"""Reads the file that `--labels` names, for `train` and for `evaluate`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +6,8 @@ from typing import cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
+import pydantic
 
 from graphshard.errors import InputError
 from graphshard.partition.config.sources import Frame
@@ -13,7 +15,10 @@ from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.graph.holdout.draw_keys import with_test_classes_last
 from graphshard.partition.graph.like import Earlier
 from graphshard.partition.store.manifest import ALWAYS, Clock, LabelKind, Labels, Manifest, NodeType, Split
+from graphshard.partition.store.question import QUESTION_KEY, Question
 from graphshard.partition.tables import ids
+from graphshard.partition.tables.columnar import ParquetFile
+from graphshard.partition.tables.storage.location import open_binary, reading
 from graphshard.partition.tables.table import Table
 from graphshard.partition.targets.label_column import LabelColumn
 from graphshard.partition.targets.labels import LabelRows, reviewed
@@ -25,6 +30,7 @@ from graphshard.partition.values.seed_times import (
     suspected_time_column,
 )
 from graphshard.partition.values.times import TIME_COLUMNS
+from graphshard.trainer.config.choices import listed
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.config.target import labelled_type
 from graphshard.trainer.config.times import last_near_time
@@ -55,20 +61,40 @@ def read_labels(
     `learned` are those of the --init-from run, whose classes keep their numbers.
     """
     table = Table(Path(), frame or str(config.labels), ["label", "split"], None, text)
+    return _read(table, manifest, config, learned, is_for_training=True)
+
+
+def read_labels_to_score(
+    manifest: Manifest, config: TrainConfig, text: TextOptions, learned: Labels
+) -> tuple[RunLabels, list[str]]:
+    """As `read_labels`, for a model that has `learned` others. Without a `split` column, all rows are of the test."""
+    table = Table(Path(), str(config.labels), ["label"], None, text)
+    return _read(table, manifest, config, learned, is_for_training=False)
+
+
+def _read(
+    table: Table, manifest: Manifest, config: TrainConfig, learned: Labels | None, is_for_training: bool
+) -> tuple[RunLabels, list[str]]:
     if table.about_rows > MAX_LABELS:
         raise InputError(f"{table.name} has over {MAX_LABELS:,} rows, the limit. Put the labels in the node table.")
-    node_type = _node_type(table, manifest, config)
+    question = _recorded_question(table)
+    node_type = _node_type(table, manifest, config, question)
     id_name = _id_column(table, manifest, manifest.node_types[node_type])
     time_name = _time_column(table, manifest, manifest.node_types[node_type], id_name, config.ignore_time)
 
     label_column = LabelColumn("label", config.missing_label)
     rows = _read_rows(table, id_name, time_name, manifest.clock, label_column)
-    labels = _finish_labels(label_column, rows.split, table, config, learned)
+    if is_for_training and not (rows.split == Split.TRAIN).any():
+        raise InputError(f"{table.name} has no row whose `split` is train. Add some.")
+    if not rows.split.any():
+        raise InputError(f"{table.name} has no row whose `split` is val or test. Add some, or drop that column.")
+    labels = _finish_labels(label_column, rows.split, table, config, learned, question)
     if rows.ticks is not None and learned is None:
         labels = with_test_classes_last(labels, rows.split) or labels
     columns = pa.table({"id": rows.ids, "split": rows.split, "y": _as_bytes(labels)})
     if rows.ticks is not None:
-        _require_history(table, rows.ticks, rows.split, manifest.node_types[node_type], manifest.clock)
+        if is_for_training:
+            _require_history(table, rows.ticks, rows.split, manifest.node_types[node_type], manifest.clock)
         _require_earlier_encoders(table, rows.ticks, rows.split, manifest)
         _remark_on_far_times(table, rows.ticks[rows.split != Split.NONE], manifest.clock)
         columns = columns.append_column("ticks", [rows.ticks])
@@ -76,14 +102,42 @@ def read_labels(
     is_used = rows.split != Split.NONE
     if not is_used.all():
         table.remark(f"{table.name}: {np.count_nonzero(~is_used):,} row(s) have no split, so they are not used.")
-    described = labels.describe(rows.split == Split.TRAIN).model_copy(update={"timed": rows.ticks is not None})
+    described = labels.describe(rows.split == Split.TRAIN)
+    if rows.ticks is not None:
+        described = described.model_copy(update={"timed": True, "question": question})
     used = RunLabels(node_type, described, columns.filter(is_used), pa.array(rows.lines[is_used]), table.name)
     _require_one_split_each(used)
     return used, [*table.remarks(), *(f"{table.name}: {remark}" for remark in labels.remarks)]
 
 
-def _node_type(table: Table, manifest: Manifest, config: TrainConfig) -> int:
-    """That of --target. Without it, the file's ID column may tell."""
+def _recorded_question(table: Table) -> Question | None:
+    """The question that `graphshard labels` has recorded in the table's file, if it wrote that."""
+    if len(table.files) != 1 or not isinstance(table.files[0], ParquetFile):
+        return None
+    path = table.files[0].path
+    with reading(path), open_binary(path, read_ahead=False) as file:
+        recorded = (pq.read_schema(file).metadata or {}).get(QUESTION_KEY)
+    try:
+        return Question.model_validate_json(recorded) if recorded else None
+    except pydantic.ValidationError:
+        raise InputError(f"The question in {table.name} cannot be read. Run `graphshard labels` again.") from None
+
+
+def _node_type(table: Table, manifest: Manifest, config: TrainConfig, question: Question | None) -> int:
+    """That of the file's question, or of --target. Without either, the file's ID column may tell."""
+    if question:
+        names = [kind.name for kind in manifest.vertex_types]
+        if question.target not in names:
+            raise InputError(
+                f"The labels in {table.name} are for {question.target}, and the parts have {listed(names)}. Make both "
+                "from one graph.yaml."
+            )
+        if config.target and config.target != [question.target]:
+            raise InputError(
+                f"The labels in {table.name} are for {question.target}, and the target is {listed(config.target)}. "
+                "Leave --target out, or give labels that were made --for it."
+            )
+        return names.index(question.target)
     named = [i for i, kind in enumerate(manifest.vertex_types) if kind.id_column and table.has(kind.id_column)]
     return named[0] if len(named) == 1 and not config.target else labelled_type(manifest, config)
 
@@ -133,10 +187,11 @@ def _read_rows(table: Table, id_name: str, time_name: str | None, clock: Clock |
     splits = []
     ticks = []
     lines = []
-    for chunk in table.chunks([id_name, "label", "split", *filter(None, [time_name])]):
+    split_name = "split" if table.has("split") else None
+    for chunk in table.chunks([id_name, "label", *filter(None, [split_name, time_name])]):
         labels.add(chunk)
         node_ids.append(ids.id_column(chunk, id_name))
-        splits.append(split_column(chunk, "split"))
+        splits.append(split_column(chunk, split_name) if split_name else np.full(len(chunk), Split.TEST, np.uint8))
         lines.append(chunk.rows)
         if clock and time_name:
             ticks.append(read_seed_ticks(chunk, time_name, clock))
@@ -144,19 +199,24 @@ def _read_rows(table: Table, id_name: str, time_name: str | None, clock: Clock |
                 raise InputError(
                     f"{chunk.place(row)}: the label has no time. Fill in {time_name!r}, or clear its split."
                 )
-    if not any((split == Split.TRAIN).any() for split in splits):
-        raise InputError(f"{table.name} has no row whose `split` is train. Add some.")
+    if not splits:
+        raise InputError(f"{table.name} has no rows. Add some.")
     all_ticks = np.concatenate(ticks) if ticks else None
     return _Rows(ids.concatenate(node_ids), np.concatenate(splits), all_ticks, np.concatenate(lines))
 
 
 def _finish_labels(
-    column: LabelColumn, split: np.ndarray, table: Table, config: TrainConfig, learned: Labels | None
+    column: LabelColumn,
+    split: np.ndarray,
+    table: Table,
+    config: TrainConfig,
+    learned: Labels | None,
+    question: Question | None,
 ) -> LabelRows:
     """The labels as they are stored. Raises an InputError if a row in a split has none."""
-    earlier = Earlier(labels=learned, origin="the --init-from run")
+    earlier = Earlier(labels=learned, origin="the earlier run")
     given_kind = cast(LabelKind | None, config.label_kind)
-    kind = earlier.label_kind(given_kind)
+    kind = earlier.label_kind(given_kind) or (question.kind if question else None)
     is_in_split = split != Split.NONE
     labels = column.finish(kind, table.name, lambda row: table.place(row, "label"))
     if labels:
@@ -205,7 +265,7 @@ def _require_earlier_encoders(table: Table, ticks: np.ndarray, split: np.ndarray
     is_held_out = split >= Split.VAL
     if manifest.clock is None or manifest.fitted_before is None or not is_held_out.any():
         return
-    end_of_training = max(int(ticks[is_held_out].min()), int(ticks[split == Split.TRAIN].max()))
+    end_of_training = int(ticks[split == Split.TRAIN].max(initial=ticks[is_held_out].min()))
     if end_of_training < manifest.fitted_before:
         start = manifest.clock.format(end_of_training)
         raise InputError(

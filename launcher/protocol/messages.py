@@ -15,7 +15,7 @@ from graphshard.partition.store.holders import Holders
 from graphshard.server.rpc.peer import Endpoint
 from graphshard.server.rpc.wire import Credentials
 from graphshard.trainer.config.rules.record import Choices
-from graphshard.trainer.config.settings import PredictConfig, TrainConfig
+from graphshard.trainer.config.settings import ExplainConfig, PredictConfig, TrainConfig
 from graphshard.trainer.runtime.placement import Placement
 
 
@@ -178,6 +178,17 @@ class RunPrediction(Message):
     request: PredictConfig
 
 
+class RunEvaluation(Message):
+    config: TrainConfig
+    epoch: int  # that of the run's best weights
+    has_label_file: bool  # the labels to score are in the exchange folder, and not in the parts
+
+
+class RunExplanation(Message):
+    config: TrainConfig
+    request: ExplainConfig
+
+
 class RunSelfTest(Message):
     cases: dict[str, TrainConfig]
 
@@ -192,7 +203,7 @@ class RunCut(Message):
     logins: dict[str, str] = pydantic.Field(default_factory=dict)  # by host name: its line in the hosts file
 
 
-Run = RunScript | RunTraining | RunPrediction | RunSelfTest | RunCut
+Run = RunScript | RunTraining | RunPrediction | RunEvaluation | RunExplanation | RunSelfTest | RunCut
 
 
 class Start(Message):

@@ -18,10 +18,13 @@ from graphshard.trainer.config.rules.choosing import plan_with_rules
 from graphshard.trainer.config.rules.facts import facts_of
 from graphshard.trainer.config.rules.record import Choices
 from graphshard.trainer.config.settings import CHANGEABLE_ON_RESUME, TrainConfig
+from graphshard.trainer.config.times import span_ticks
 from graphshard.trainer.run.checkpoint_index import Saved
 
 if TYPE_CHECKING:
     from graphshard.trainer.run.run_labels import RunLabels
+
+_NO_WINDOW = "none"  # as --label-window: no label is an input
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,20 @@ class Start:
 def plan_new_run(request: TrainRequest, graph: Manifest) -> Start:
     """Plan a run from fresh weights."""
     config, graph, labels, remarks = _with_labels(request.over({}), request.text, graph, None)
-    plan, choices = plan_with_rules(config, graph, _listed_sizes(labels))
+    plan, choices = plan_with_rules(_with_checked_window(config, graph, labels), graph, _listed_sizes(labels))
+    window = _recorded_window(labels)
+    if window and plan.config.history and config.label_window is None:
+        config = config.model_copy(update={"label_window": window})
+        plan, choices = plan_with_rules(config, graph, _listed_sizes(labels))
     return Start(with_located_model(plan), labels, remarks=remarks, choices=choices)
 
 
 def plan_warm_start(request: TrainRequest, graph: Manifest, source: TrainedRun) -> Start:
     """Plan a run from the best weights of `source`, with that run's settings for those that the request leaves out."""
     config = request.over(warm_start.inherited_settings(source.plan))
-    warm_start.require_same_weights(source, config)
     config, graph, labels, remarks = _with_labels(config, request.text, graph, source.plan.labels)
+    config = _with_checked_window(config, graph, labels)
+    warm_start.require_same_weights(source, config)
     plan = with_located_model(plan_run(config, graph))
     if "patience" not in request.training and _lacks_validation(plan, labels):
         plan = RunPlan(plan.config.model_copy(update={"patience": None}), graph)  # as in a last fit on all labels
@@ -99,6 +107,32 @@ def _with_labels(
     labels, remarks = _read_labels(config, text, graph, learned)
     config, graph = labels.as_target(config, graph)
     return config, graph, labels, remarks
+
+
+def _recorded_window(labels: "RunLabels | None") -> str | None:
+    """The default of --label-window for a model with a history: the --within of `graphshard labels`.
+
+    Classes that have names get none, since a new one would change the inputs of next week's warm start.
+    """
+    if labels is None or labels.labels.question is None or isinstance(labels.labels.names[0], str):
+        return None
+    return labels.labels.question.within
+
+
+def _with_checked_window(config: TrainConfig, graph: Manifest, labels: "RunLabels | None") -> TrainConfig:
+    """The settings without a --label-window of `none`. Refuses one that is shorter than the labels' own."""
+    if config.label_window == _NO_WINDOW:
+        return config.model_copy(update={"label_window": None})
+    question = labels.labels.question if labels else None
+    if question is None or graph.clock is None or config.label_window is None:
+        return config
+    window = span_ticks(config.label_window, graph.clock, "--label-window")
+    if window < span_ticks(question.within, graph.clock, "--within"):
+        raise InputError(
+            f"The labels in {config.labels} tell of the next {question.within}, so with --label-window "
+            f"{config.label_window} a seed would see its future. Train a new model without that setting."
+        )
+    return config
 
 
 def _lacks_validation(plan: RunPlan, labels: "RunLabels | None") -> bool:
@@ -177,4 +211,6 @@ def _meaning(name: str, value: Any) -> Any:
             return value.removeprefix("sampled_")
         case "positive":
             return value.casefold()
+        case "label_window" if value == _NO_WINDOW:
+            return None
     return value

@@ -31,7 +31,7 @@ _NOT_INHERITED = ("labels", "missing_label", "ignore_time")
 def inherited_settings(source: RunPlan) -> dict[str, Any]:
     """The settings of `source` that a new run takes unless it is given its own."""
     config = source.config
-    left_out = set(_NOT_INHERITED)
+    left_out = {*_NOT_INHERITED, "stored_hop"}  # the stored hop changes no weight, and an earlier run may predate it
     if stored_kind(config.label_kind) == config.label_kind:
         left_out.add("label_kind")  # it only said how to read the file
     if source.labels and config.metric == label_metrics(source.labels, config.label_kind)[0]:
@@ -111,6 +111,13 @@ def _require_same_classes(source: TrainedRun, plan: RunPlan) -> list[str]:
         )
     if len(after.names) == kept:
         return []
+    from graphshard.trainer.history.columns import label_columns  # loads numba
+
+    if plan.config.label_window and label_columns(before) != label_columns(after):
+        raise InputError(
+            f"--init-from: {source.folder} reads each node's earlier labels, and has no inputs for the new class(es) "
+            f"{format_value(after.names[kept:][:12])}. Train from scratch."
+        )
     # The last layer of a node model has an output for each class, and is in blocks if they divide its width.
     blocks = plan.config.blocks or 1
     has_blocks = blocks > 1 and (kept % blocks == 0 or len(after.names) % blocks == 0)

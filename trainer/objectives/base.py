@@ -99,6 +99,8 @@ class Objective(nn.Module, ABC):
             questions.append(self.questions(host_outputs, host_labels))
 
         count, total_loss = ranks.sum(np.array([seeds, loss]))
+        if not count:
+            return {}
         tally = Tally(
             count=int(count),
             sums={name: ranks.sum(np.asarray(total, np.float64)) for name, total in sums.items()},

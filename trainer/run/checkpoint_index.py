@@ -107,7 +107,8 @@ def require_same_best(run: FileStore, saved: Saved) -> None:
         return
     newest = opened(run, max(saved.passed_over))
     best_epoch = saved.manifest.get("best_epoch")
-    if not (newest and best_epoch and newest.manifest.get("best_epoch") == best_epoch):
+    has_best = best_epoch or saved.manifest.get("keeps_starting_weights")
+    if not (newest and has_best and newest.manifest.get("best_epoch") == best_epoch):
         raise InputError(
             f"{_describe_damage(saved.passed_over)}, and {saved.folder} may hold older weights. Run the `train` "
             "command again to redo what was lost, or delete the damaged checkpoint's folder to predict with the "

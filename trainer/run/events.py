@@ -74,13 +74,14 @@ class Baseline(BaseModel):
 
 
 class Result(Message):
-    """The content of metrics.json."""
+    """The content of metrics.json. `epoch` is 0 if a warm start has kept its starting weights."""
 
     val: Metrics
     test: Metrics
     epoch: int
     ranked_against: str | None = None
     baseline: Baseline | None = None
+    starting_val: Metrics | None = None  # of a warm start: what its starting weights score on validation
 
 
 class Trained(NamedTuple):

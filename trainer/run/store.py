@@ -17,6 +17,7 @@ EPOCH_LOG = "epochs.jsonl"
 METRICS_FILE = "metrics.json"
 MODEL_FILE = "model.pt"
 BREAKDOWN_FILE = "breakdown.json"
+IMPORTANCE_FILE = "importance.json"
 REPORT_FILE = "report.html"
 RUN_FILE = "run.json"
 JOB_FILE = "job.json"
@@ -24,7 +25,7 @@ LOG_FOLDER = "logs"
 LABELS_FILE = "run-labels.parquet"
 CHOICES_FILE = "choices.json"
 TRIAL_FILE = "trial.json"
-RESULT_FILES = (METRICS_FILE, MODEL_FILE, BREAKDOWN_FILE)
+RESULT_FILES = (METRICS_FILE, MODEL_FILE, BREAKDOWN_FILE, IMPORTANCE_FILE)
 RUN_NAMES = (
     *RESULT_FILES,
     STEP_LOG,

@@ -9,11 +9,13 @@ from torch import Tensor
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.trainer.config.settings import PredictConfig
+from graphshard.trainer.objectives.base import Results
 from graphshard.trainer.objectives.registry import make_objective
 from graphshard.trainer.run.events import Baseline, Metrics
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 from graphshard.trainer.tasks.baseline import OwnColumns
 from graphshard.trainer.tasks.networks import EdgeNetwork, GraphNetwork, LabelNetwork, NodeNetwork
+from graphshard.trainer.tasks.population import applies_now
 from graphshard.trainer.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -37,8 +39,17 @@ class LabelTask(Task):
         super().fit()
         self.objective.fit(self._training_labels, self.ranks)
 
+    def weigh_classes(self) -> None:
+        """A collective, for a trained model: give its loss the --class-weights, and keep all that its run has fitted."""
+        if self.config.class_weights:
+            fitted = self.objective.state_dict()
+            self.objective.fit(self._training_labels, self.ranks)
+            self.objective.load_state_dict(fitted)
+
     def remark(self) -> str | None:
-        return self.objective.remark()
+        question = self.objective.labels.question
+        asked = f"The labels are, {question.describe()}." if question else None
+        return " ".join(filter(None, [asked, self.objective.remark()])) or None
 
     def baseline(self) -> Baseline | None:
         objective = make_objective(self.objective.labels, self.config)
@@ -53,11 +64,12 @@ class LabelTask(Task):
         return {**super().exported(), "labels": self.objective.exported()}
 
     def evaluate(self, split: Split) -> Metrics:
-        results = (
-            (self.network.answers(outputs), self.target.labels(seeds, self.assembler))
-            for seeds, outputs in self._split_outputs(split)
-        )
-        return self.objective.measure(results, self.ranks, is_validation=split == Split.VAL)
+        return self.objective.measure(self.results(split), self.ranks, is_validation=split == Split.VAL)
+
+    def results(self, split: Split) -> Results:
+        """A collective: yield the model's answers for some of a split's seeds at a time, with their labels."""
+        for seeds, outputs in self._split_outputs(split):
+            yield self.network.answers(outputs), self.target.labels(seeds, self.assembler)
 
     def predict(self, request: PredictConfig, asked: "pa.Table | None") -> Iterator["pa.Table"]:
         if request.embeddings and self.plan.seeds_are_edges:
@@ -95,14 +107,18 @@ class LabelTask(Task):
             yield queries.answered(rows, self._columns(outputs, with_hidden))
 
     def _predict_all(self, with_hidden: bool) -> Iterator["pa.Table"]:
-        """Every node of the target's type, or every small graph."""
+        """Every node of the target's type that its question, if it has one, applies to now. Or every small graph."""
         import pyarrow as pa
 
         from graphshard.trainer.targets.user_ids import UserIds
 
         placement = self.ranks.placement
         ids = UserIds(self.client, self.target.types[0])
-        seeds = self.target.seeds_at(ids.nodes()[placement.local_rank :: placement.trainers_per_host])
+        asked = ids.nodes()
+        question = self.objective.labels.question
+        if question:
+            asked = asked[applies_now(question, self.client, self.ranks)[asked]]
+        seeds = self.target.seeds_at(asked[placement.local_rank :: placement.trainers_per_host])
         for nodes, outputs in self.inference.outputs_by_owner(seeds, self.network.width, with_hidden):
             yield pa.table({"id": ids.of(nodes), **self._columns(outputs[:, None], with_hidden)})
 

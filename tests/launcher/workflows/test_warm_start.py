@@ -11,7 +11,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
-from tests.support import DATA, ROOT, cli, cut_files, losses, needs_data, read_back, result_of, table, train_here
+from tests.support import (
+    DATA,
+    ROOT,
+    assert_same_weights,
+    cli,
+    cut_files,
+    losses,
+    needs_data,
+    predict_here,
+    read_back,
+    result_of,
+    table,
+    train_here,
+)
 
 LINKS = {"task": "link", "hidden": 8, "fanout": "all", "dropout": 0, "batch_size": 100, "epochs": 1}
 SPEC = """
@@ -206,3 +219,37 @@ def test_a_label_files_classes_keep_their_numbers_and_what_cannot_fit_is_named(t
     train_here(parts, tmp_path / "blocks", labels=two, model="rgcn", blocks=2, hidden=4, **FROZEN)
     with pytest.raises(gs.InputError, match=r"--blocks 2, the last layer of .* has no place for new classes"):
         train_here(parts, tmp_path / "other", labels=three, init_from=tmp_path / "blocks")
+
+
+def vectors_and_scores(run):
+    return vectors(gs.load(run)._task), result_of(run)
+
+
+def test_the_starting_weights_stay_unless_an_epoch_beats_them(plain, tmp_path):
+    """Nodes have learned vectors alone, and the new training labels are all wrong."""
+
+    def graph(labels):
+        nodes = table("id,label,split", range(240), labels, plain.split)
+        return cut_files(tmp_path, {"nodes.csv": nodes, "edges.csv": table("src,dst", plain.src, plain.dst)})
+
+    settings = {"hidden": 8, "fanout": [5], "batch_size": 40, "lr": 0.05, "weight_averaging": 0.5, "device": "cpu"}
+    right = graph(plain.label)
+    train_here(right, tmp_path / "old", **settings, epochs=5)
+    old_vectors, old = vectors_and_scores(tmp_path / "old")
+    assert old["val"]["accuracy"] > 0.8
+
+    wrong = graph(np.where(plain.split == "train", (plain.label + 1) % 3, plain.label))
+    for epochs in (2, 3):  # the second resumes
+        with pytest.warns(UserWarning, match=r"No epoch beat the starting weights \(val accuracy"):
+            train_here(wrong, tmp_path / "kept", init_from=tmp_path / "old", lr=0.5, epochs=epochs)
+        kept_vectors, kept = vectors_and_scores(tmp_path / "kept")
+        assert (kept["epoch"], kept["starting_val"], kept["val"], kept["test"]) == (0, old["val"], old["val"], old["test"])
+        assert kept_vectors == old_vectors
+        assert_same_weights(tmp_path / "kept", tmp_path / "old")
+        assert predict_here(wrong, tmp_path / "kept") == predict_here(wrong, tmp_path / "old")
+
+    train_here(wrong, tmp_path / "poor", **settings, epochs=2)
+    with pytest.warns(UserWarning, match=r"Epoch \d beat the starting weights"):
+        train_here(right, tmp_path / "better", init_from=tmp_path / "poor", epochs=6)
+    better = result_of(tmp_path / "better")
+    assert better["val"]["accuracy"] > better["starting_val"]["accuracy"] + 0.2

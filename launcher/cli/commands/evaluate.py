@@ -1,0 +1,40 @@
+"""`graphshard evaluate`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphshard.launcher.backends.config import JobConfig
+from graphshard.launcher.cli.flags import with_flags
+from graphshard.launcher.workflows.running import is_follower
+from graphshard.launcher.workflows.settings import PredictFlags, settings_from
+from graphshard.partition.config.text_options import TextOptions
+
+
+@with_flags(input=TextOptions, cluster=JobConfig)
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="The folder that `train` wrote.")],
+    graph: Annotated[
+        Path | None, typer.Option(help="Other parts, whose types and columns have the same names.")
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="Other labels, as for `train`. Without a `split` column, all are of the test.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="FILE.py:Class, if your model's file has moved.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print what metrics.json would hold.")] = False,
+    **flags: Any,
+) -> None:
+    """Score a trained model as it is, on newer parts or labels."""
+    from graphshard.launcher.report.display import result_lines
+    from graphshard.launcher.workflows import evaluation
+    from graphshard.trainer.run.events import Result
+
+    with redirect_stdout(sys.stderr):  # standard output has the scores alone
+        metrics = evaluation.evaluate(run, evaluation.Scored(graph, labels, model), flags)
+    if is_follower(settings_from(PredictFlags, flags)):
+        return
+    print(json.dumps(metrics, indent=1) if as_json else "\n".join(result_lines(Result(**metrics))))
