@@ -12,7 +12,7 @@ from graphshard.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from graphshard.common.dgl_import import import_dgl
-    from graphshard.launcher.api.commands import Run, predict, train, tune
+    from graphshard.launcher.api.commands import Run, evaluate, labels, predict, train, tune
     from graphshard.launcher.api.connection import connect
     from graphshard.launcher.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.launcher.api.model import Model, load
@@ -37,8 +37,10 @@ __all__ = [
     "Run",
     "Schema",
     "connect",
+    "evaluate",
     "import_dgl",
     "inspect",
+    "labels",
     "load",
     "partition_graph",
     "predict",
@@ -53,7 +55,7 @@ _NAMES_IN = {
     "common.dgl_import": ["import_dgl"],
     "launcher.api.partitioning": ["inspect", "partition_graph"],
     "trainer.api.job": ["Embeddings", "Job"],
-    "launcher.api.commands": ["Run", "predict", "train", "tune"],
+    "launcher.api.commands": ["Run", "evaluate", "labels", "predict", "train", "tune"],
     "launcher.api.connection": ["connect"],
     "launcher.api.model": ["Model", "load"],
     "launcher.api.loaders": ["GraphLoader", "LinkLoader", "NodeLoader"],

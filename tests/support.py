@@ -151,8 +151,9 @@ class InThisProcess:
     training = None
 
     def __call__(self, graph, cluster, program):
+        from graphshard.launcher.host.programs import run_program
+        from graphshard.launcher.protocol.messages import RunTraining
         from graphshard.trainer.alone import open_alone
-        from graphshard.trainer.predict import predict
         from graphshard.trainer.run.store import FolderStore
         from graphshard.trainer.run.supervisor import Supervisor
         from graphshard.trainer.run.url_store import open_store
@@ -166,10 +167,10 @@ class InThisProcess:
         program.before_attempt()
         with scratch_folder(cluster.scratch) as scratch, ExitStack() as cleanup:
             components = open_alone(graph.folder, scratch, supervisor, cleanup, cluster.device, cluster.gpu_cache)
-            if program.run:
+            if isinstance(program.order, RunTraining):
                 self.training = train(components, program.order.config, program.order.choices)
             else:
-                predict(components, program.order.config, program.order.request)
+                run_program(components, program.order)
         program.on_success()
 
 
@@ -210,6 +211,13 @@ def predict_here(parts, run, queries=None, out=None, **asked):
         written = Path(out or f"{folder}/out.parquet")
         predict(Path(run), written, Asked(graph=Path(parts), **asked), {}, InThisProcess())
         return None if out else pq.read_table(written).to_pylist()
+
+
+def evaluate_here(run, **scored):
+    """The workflow of `graphshard evaluate`, with its trainer in this process."""
+    from graphshard.launcher.workflows.evaluation import Scored, evaluate
+
+    return evaluate(Path(run), Scored(**scored), {}, InThisProcess())
 
 
 def words(*arguments):

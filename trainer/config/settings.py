@@ -166,7 +166,9 @@ class TrainConfig(Settings):
         None, description="Of --history, such as 7d,30d,365d. By default five that suit the training period."
     )
     label_window: Annotated[str, BeforeValidator(str)] | None = Field(
-        None, description="Of --labels: how long after its time a label is known, such as 90d. It is then history."
+        None,
+        description="Of --labels: how long after its time a label is known, such as 90d, or `none`. It is then "
+        "history. By default the --within of `graphshard labels`.",
     )
     ignore_time: bool = Field(False, description="Train although only one of the graph and the target has times.")
     edge_features: bool = Field(
