@@ -1,5 +1,6 @@
-"""`graphshard.partition_graph` and `graphshard.inspect`."""
+"""`graphshard.describe`, `graphshard.partition_graph` and `graphshard.inspect`."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,30 @@ from graphshard.launcher.backends.config import CutConfig, InspectConfig
 from graphshard.launcher.report.cut_progress import CutProgress
 from graphshard.launcher.workflows import cutting, verifying
 from graphshard.launcher.workflows.settings import settings_from
+from graphshard.partition.config.describe_options import DescribeOptions
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.store.summary import summarize
+
+
+def describe(source: StrPath, *, out: StrPath | None = None, **options: Any) -> dict[str, Any]:
+    """Find the keys and times of a database or a folder of tables. Returns a dict like graph.yaml, for `partition_graph`.
+
+    Args:
+        source: A SQLite file, a database's URL, or a folder with a file or a subfolder for each table.
+        out: A graph.yaml to write, with a comment on each guess.
+        **options: The other flags of `graphshard describe`, with underscores for hyphens.
+
+    Example:
+        gs.describe("shop.db", out="graph.yaml")
+    """
+    from graphshard.partition.describe import describing  # only this needs the kernels
+
+    settings = validate(DescribeOptions, options, "describe")
+    with public_errors():
+        outcome = describing.describe(os.fspath(source), None if out is None else Path(out), settings)
+    for remark in outcome.remarks:
+        warnings.warn(remark, stacklevel=2)
+    return outcome.document.content()
 
 
 def partition_graph(graph: Any = None, *, parts: int, out: StrPath, **options: Any) -> dict[str, Any]:

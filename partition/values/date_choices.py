@@ -34,7 +34,7 @@ def fields_by_form(chunk: Chunk, name: str) -> tuple[np.ndarray, list[tuple[np.n
     return np.asarray(encoded.indices), groups
 
 
-def _order_signs(fields: Fields) -> dict[str, np.ndarray]:
+def order_signs(fields: Fields) -> dict[str, np.ndarray]:
     """Which unordered dates show each thing about the order."""
     first = integers(fields["a"])
     second = integers(fields["b"])
@@ -51,7 +51,7 @@ def _order_examples(chunk: Chunk, name: str) -> dict[str, str]:
     cells = as_text(chunk, name, chunk.columns[name])
     rows = np.flatnonzero(matches(cells, UNORDERED_DATE))
     examples = {}
-    for sign, is_shown in _order_signs(fields_of(cells.take(rows), UNORDERED_DATE)).items():
+    for sign, is_shown in order_signs(fields_of(cells.take(rows), UNORDERED_DATE)).items():
         for row in rows[is_shown][:1]:
             examples[sign] = f"{chunk.place(row)} has {cells[row].as_py()!r}"
     return examples
@@ -59,7 +59,7 @@ def _order_examples(chunk: Chunk, name: str) -> dict[str, str]:
 
 def _date_order(chunk: Chunk, name: str, fields: Fields) -> str:
     """`dmy`, `mdy` or `ymd`, for the chunk's unordered dates. Raises an InputError if one contradicts it."""
-    signs = _order_signs(fields)
+    signs = order_signs(fields)
     given = chunk.table.options.date_order
     if given == "ymd":
         return given

@@ -23,20 +23,20 @@ class HashTable:
     def __init__(self, ids: pa.Array) -> None:
         self._slots = np.full((int(len(ids) * _SLOTS_PER_ID) + 1, 2), -1)  # an ID's code, and its index
         self._text = _text_of(ids)
-        firsts = _search(self._slots, _codes(ids), self._text, self._text, True)
+        firsts = _search(self._slots, codes_of(ids), self._text, self._text, True)
         self.repeats = np.flatnonzero(firsts != np.arange(len(ids), dtype=np.int32))  # the IDs that occur earlier too
 
     def indices_of(self, column: pa.Array) -> np.ndarray:
         """The first index of each ID, or -1."""
-        return _search(self._slots, _codes(column), _text_of(column), self._text, False)
+        return _search(self._slots, codes_of(column), _text_of(column), self._text, False)
 
 
 def indices_by_hash(column: pa.Array, size: int) -> list[np.ndarray]:
     """For each of `size` workers, the indices of the IDs in `column` that their hash gives to it."""
-    return indices_by_rank(mix_each(_HOLDER_STATE, _codes(column)) % size, size)
+    return indices_by_rank(mix_each(_HOLDER_STATE, codes_of(column)) % size, size)
 
 
-def _codes(column: pa.Array) -> np.ndarray:
+def codes_of(column: pa.Array) -> np.ndarray:
     """64 bits for each ID: an integer itself, or a hash of text."""
     codes = _hash_text(*text_buffers(column)) if is_text(column) else np.asarray(column).view(np.int64)
     codes.flags.writeable = False  # so that numba compiles one version for both

@@ -1,0 +1,1 @@
+"""Writes the graph.yaml of a database, or of a folder of tables."""
