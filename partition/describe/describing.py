@@ -64,7 +64,10 @@ def describe(source: str, out: Path | None, options: DescribeOptions, watcher: W
         raise _no_keys(without_password(source), drafts)
     outcome = _outcome(top, drafts, left_out)
     if passwords_in(source):
-        outcome.remarks.append("graph.yaml does not hold the password. Give it in PGPASSWORD or ~/.pgpass from now on.")
+        outcome.remarks.append(
+            "graph.yaml does not hold the password. Give it in PGPASSWORD or ~/.pgpass, or write ${NAME} in its place "
+            "in the URL for an environment variable."
+        )
     if out:
         outcome.document.write(out, options.force)
     return outcome
@@ -101,12 +104,18 @@ def _drafts_of(tables: list[SourceTable], left_out: LeftOut, scratch: Path, watc
         sample = Sample.of(table)
         if sample.is_empty:
             left_out[table.name] = "it has no rows"
-        elif sample.has_splits and sample.column_named("label") and sample.times and len(sample.columns) <= 4:
+        elif _lists_labels(sample):
             left_out[table.name] = "it holds labels, which would give the answers away. Give it to `train --labels`"
         else:
             samples[table.name] = sample
     _share_date_order(list(samples.values()))
     return scan_tables(samples, scratch, watcher)
+
+
+def _lists_labels(sample: Sample) -> bool:
+    """Whether it has just a key, a time, a label and a split, as the files that `graphshard labels` writes do."""
+    has_columns = sample.has_splits and sample.column_named("label") and sample.times and len(sample.columns) == 4
+    return bool(has_columns) and "node" not in sample.source.name.lower()
 
 
 def _share_date_order(samples: list[Sample]) -> None:

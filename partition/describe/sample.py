@@ -73,7 +73,8 @@ class Sample:
 
     def _look_at_numbers(self, name: str, cells: pa.Array) -> None:
         is_named_so = self.columns[name].has_time_word
-        unit = unix_unit(float(np.median(as_floats(cells.filter(matches(cells, NUMBER))))))
+        numbers = as_floats(cells.filter(matches(cells, NUMBER)))
+        unit = unix_unit(float(np.median(numbers))) if len(numbers) else None
         self.seems_timed |= unit is not None
         unit = self.source.options.time_unit or unit
         if is_named_so and _are_mostly(cells, COMPACT_DATE):
