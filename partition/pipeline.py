@@ -17,6 +17,7 @@ from graphshard.partition.encode.sentences import require_embedded_text, text_mo
 from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.detect import describe
 from graphshard.partition.graph.adjacency import Adjacency, build_adjacency
+from graphshard.partition.graph.drift import Drift
 from graphshard.partition.graph.edge_types import number_edge_types
 from graphshard.partition.graph.edges import EdgeRows, edge_keys, edge_times_by_key, own_row_starts
 from graphshard.partition.graph.holdout.draw_keys import DrawKeys, find_draw_keys, with_test_classes_last
@@ -97,11 +98,19 @@ class _Partitioner:
     def run(self) -> Manifest:
         graph_of = self._read()
         draw_keys = self._split()
+        drift = Drift(self._rows_of_tables, self._inputs.like.manifest, self._clock, self._work.group)
         graph = self._encode_and_sort(graph_of, draw_keys)
+        files = [reader.tables for reader in self._inputs.table_readers]
+        self._work.remarks += drift.remarks(self._rows_of_tables, files)
         owner = self._cut(graph)
         manifest = PartWriter(graph, owner, self._folder, self._options, self._work).write()
         self._inputs.agree_on_remarks()
-        return manifest
+        return manifest.model_copy(update={"profiles": drift.profiles}).with_fingerprint()
+
+    @property
+    def _rows_of_tables(self) -> list[NodeSet | EdgeRows]:
+        """The rows of each of the inputs' `table_readers`."""
+        return [*self._nodes, *self._tables[: len(self._inputs.edge_readers)]]
 
     def _read(self) -> np.ndarray | None:
         """Read the times, the nodes and the edges. Cheap checks come before the edges, which take longest.

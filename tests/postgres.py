@@ -47,7 +47,9 @@ def running_server(parent=None):
         data = folder / "data"
         create = [PROGRAMS / "initdb", "-D", data, "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run(create, user=user, cwd=folder, check=True, capture_output=True, timeout=300)
-        (data / "pg_hba.conf").write_text("host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n")
+        (data / "pg_hba.conf").write_text(
+            "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+        )
         with socket.create_server(("127.0.0.1", 0)) as holder:
             server = Server(holder.getsockname()[1], folder / "log")
 

@@ -18,7 +18,7 @@ from graphshard.partition.store.summary import summarize
 
 
 def describe(source: StrPath, *, out: StrPath | None = None, **options: Any) -> dict[str, Any]:
-    """Find the keys and times of a database or a folder of tables. Returns a dict like graph.yaml, for `partition_graph`.
+    """Find the keys and times of some tables, and return a dict like graph.yaml, which `partition_graph` takes.
 
     Args:
         source: A SQLite file, a database's URL, or a folder with a file or a subfolder for each table.

@@ -61,7 +61,7 @@ def require_replaceable(out: Path, force: bool) -> None:
         rest = file.read(MAX_YAML_BYTES)
     if first_line and first_line != _first_line(rest).encode():
         raise InputError(
-            f"{out} has been edited, or `describe` did not write it. Choose another --out, or give --force to replace it."
+            f"{out} has been edited, or `describe` did not write it. Choose another --out, or replace it with --force."
         )
 
 

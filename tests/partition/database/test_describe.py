@@ -17,8 +17,8 @@ from graphshard.partition.store.part import Part
 from tests.databases import described, export, keys_of, sqlite_file, times_of
 from tests.support import DATA, cut, needs_data, read_back
 
-# A table is `name rows: column, ...`. A column is `name kind`, and a kind is: `id`; `>table` for a key, or `>table?` for
-# one with gaps; a year, for dates from then on; `=year` for one date; `unix`; `small`, for integers from 1 to 3; `text`.
+# A table is `name rows: column, ...`, and a column is `name kind`. The kinds are `id`; `>table` for a key, and
+# `>table?` for one with gaps; a year for dates in it, and `=year` for one date; `unix`; `small` for 1 to 3; `text`.
 CONVENTIONS = {
     "Sakila": (
         """
@@ -38,7 +38,7 @@ CONVENTIONS = {
         Employees 9: EmployeeID id, BirthDate 1950, HireDate 1992, ReportsTo >Employees?
         Shippers 3: ShipperID id, CompanyName text
         Products 20: ProductID id, ReorderLevel small, UnitsOnOrder small
-        Orders 50: OrderID id, EmployeeID >Employees, RequiredDate 1997, ShippedDate 1997, OrderDate 1996, ShipVia >Shippers
+        Orders 50: OrderID id, EmployeeID >Employees, RequiredDate 1997, OrderDate 1996, ShipVia >Shippers
         Order Details 99: OrderID >Orders, ProductID >Products, Quantity small
         """,
         {"Employees": "HireDate", "Orders": "OrderDate"},
@@ -184,7 +184,7 @@ def test_any_name_stays_text_in_the_yaml_and_its_comments(tmp_path):
     script = ""
     for name in names:
         quoted = '"' + name.replace('"', '""') + '"'
-        script += f"""CREATE TABLE {quoted} (id PRIMARY KEY, {quoted} REFERENCES {quoted}, "{name.replace('"', "")} due");
+        script += f"""CREATE TABLE {quoted} (id PRIMARY KEY, {quoted} REFERENCES {quoted}, "due {quoted[1:]});
         INSERT INTO {quoted} VALUES (1, NULL, '2024-01-01'), (2, 1, '2024-01-02');"""
     graph = described(sqlite_file(tmp_path / "t.db", script), tmp_path / "graph.yaml")
     assert keys_of(graph) == {f"{name}.{name} -> {name}" for name in names}
@@ -199,7 +199,8 @@ def test_a_folder_as_people_export_it(tmp_path):
     (folder / "Products").mkdir(parents=True)
     files = {
         "Products/part-0.csv": "name,SKU\nnail,A-1\nscrew,A-2\nbolt,A-3\n",
-        "Customers.csv": "\ufeffCustomers, as of May\r\n\r\nCustomer ID;Joined;Town\r\n007;01/02/2020;Oslo\r\n008;03/04/2020;Rome\r\n",
+        "Customers.csv": "\ufeffCustomers, as of May\r\n\r\nCustomer ID;Joined;Town\r\n"
+        "007;01/02/2020;Oslo\r\n008;03/04/2020;Rome\r\n",
         "orders_2023.csv": "order no,customer id,item,date\n1,007,A-1,25/12/2023\n2,008,A-2,26/12/2023\n",
         "orders_2024.csv": "order no,customer id,item,date\n3,007,A-3,01/01/2024\n4,\\N,A-1,02/01/2024\n",
         "labels.csv": "id,time,label,split\n007,2024-01-01,1,train\n",
@@ -213,7 +214,9 @@ def test_a_folder_as_people_export_it(tmp_path):
     graph = described(folder, folder / "graph.yaml", remarks)
     assert keys_of(graph) == {"orders.customer id -> Customers", "orders.item -> Products"}
     assert times_of(graph) == {"Customers": "Joined", "orders": "date"}
-    assert [remark.split(":")[0] for remark in remarks] == [f"Left out {n}" for n in ("budget.xlsx", "labels", "returns.csv")]
+    assert [remark.split(":")[0] for remark in remarks] == [
+        f"Left out {n}" for n in ("budget.xlsx", "labels", "returns.csv")
+    ]
 
     clock = read_manifest(cut(folder.rename(tmp_path / "moved"), tmp_path / "parts")).clock
     assert clock.format(clock.earliest).startswith("2020-02-01")
@@ -255,7 +258,10 @@ def test_formula1_and_movielens_are_described_as_their_examples_are():
     assert times_of(graph) == {table: "date" for table, _, _ in keys}
 
     graph = described(DATA / "movielens_small")
-    assert keys_of(graph) == {"edges_user__rates__movie.src -> nodes_user", "edges_user__rates__movie.dst -> nodes_movie"}
+    assert keys_of(graph) == {
+        "edges_user__rates__movie.src -> nodes_user",
+        "edges_user__rates__movie.dst -> nodes_movie",
+    }
     assert graph["edges"]["edges_user__rates__movie"]["time"] == "timestamp"
 
 

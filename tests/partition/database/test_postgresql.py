@@ -55,7 +55,9 @@ def shop(server):
 def chinook(server, tmp_path_factory):
     """As SQLite, on the server, and as exports of both. Each comes with its way of spelling names."""
     folder = tmp_path_factory.mktemp("chinook")
-    server.sql("postgres", gzip.decompress((DATA / "chinook/chinook_postgresql.sql.gz").read_bytes()).decode("utf-8-sig"))
+    server.sql(
+        "postgres", gzip.decompress((DATA / "chinook/chinook_postgresql.sql.gz").read_bytes()).decode("utf-8-sig")
+    )
     server.sql("chinook", "UPDATE track SET name = name WHERE track_id % 3 = 0")  # which moves those rows
     (folder / "copied").mkdir()
     tables = server.sql("chinook", "SELECT tablename FROM pg_tables WHERE schemaname = 'public'").split()
@@ -153,7 +155,7 @@ def test_every_type_comes_out_right(server, tmp_path):
 
 
 def test_schemas_letter_case_partitions_and_hostile_names(server, tmp_path):
-    script = '''
+    script = """
     CREATE SCHEMA "Sales";
     CREATE TABLE "a""; drop" ("x""; drop table people; --" int PRIMARY KEY);
     CREATE TABLE people (id int PRIMARY KEY);
@@ -167,14 +169,19 @@ def test_schemas_letter_case_partitions_and_hostile_names(server, tmp_path):
     INSERT INTO people VALUES (1);
     INSERT INTO "People" VALUES (2, 1), (3, 1);
     INSERT INTO "Sales".people VALUES (20, 4, '2024-01-02 10:00Z'), (6, 5, '2024-01-01 10:00Z');
-    '''
+    """
     url = server.create("names", script)
     transactions = server.sql("names", "SELECT txid_current_snapshot()")
     graph = described(url, tmp_path / "graph.yaml")
     assert set(graph["nodes"]) == {'a"; drop', "people", "People", "Sales.people"}
     assert keys_of(graph) == {"People.twin -> people", 'Sales.people.$1 %s ? -> a"; drop'}
     edges = read_back(cut(tmp_path / "graph.yaml", tmp_path / "parts")).edges
-    assert {(edge.src, edge.dst) for edge in edges if not edge.type.startswith("rev_")} == {(2, 1), (3, 1), (20, 4), (6, 5)}
+    assert {(edge.src, edge.dst) for edge in edges if not edge.type.startswith("rev_")} == {
+        (2, 1),
+        (3, 1),
+        (20, 4),
+        (6, 5),
+    }
 
     for name, rows in {"public.people": 1, '"public"."People"': 2, "sales.PEOPLE": 2, "Totals": 1}.items():
         assert len(read_table(url, name, tmp_path)) == rows
@@ -209,8 +216,12 @@ def test_tables_are_read_once_from_one_snapshot_on_any_hosts_and_after_a_failure
         """The numbers of customers and orders, the fingerprint, and how often the server was asked for the orders."""
         logged = server.log.stat().st_size
         options = AllOptions(parts=2, method="random", force=True)
-        outcomes = on_workers(hosts, lambda group: pipeline.partition(graph, tmp_path / "parts", options, watcher, Site(group)))
-        reads = re.findall(r'COPY \(SELECT .*"order_date".* FROM "public"."orders"', server.log.read_bytes()[logged:].decode())
+        outcomes = on_workers(
+            hosts, lambda group: pipeline.partition(graph, tmp_path / "parts", options, watcher, Site(group))
+        )
+        reads = re.findall(
+            r'COPY \(SELECT .*"order_date".* FROM "public"."orders"', server.log.read_bytes()[logged:].decode()
+        )
         manifest = outcomes[0].manifest
         return [kind.count for kind in manifest.node_types], manifest.fingerprint, len(reads)
 
@@ -259,7 +270,12 @@ def test_a_password_reaches_no_file_or_message(server, shop, tmp_path, monkeypat
         cut(tmp_path / "graph.yaml", tmp_path / "parts")
 
     with pytest.raises(ZeroDivisionError):  # which leaves its stages behind
-        pipeline.partition({**graph, "database": url}, tmp_path / "failed", AllOptions(parts=1), Interfering("Reading edges", lambda: 1 / 0))
+        pipeline.partition(
+            {**graph, "database": url},
+            tmp_path / "failed",
+            AllOptions(parts=1),
+            Interfering("Reading edges", lambda: 1 / 0),
+        )
     cut({**graph, "database": url}, tmp_path / "by url", remarks=said)
     monkeypatch.setenv("SHOP_SECRET", PASSWORD)
     cut({**graph, "database": server.url("shop", "reader:${SHOP_SECRET}")}, tmp_path / "by variable", remarks=said)

@@ -74,7 +74,9 @@ def test_sorting_beyond_memory_equals_pythons(tmp_path, monkeypatch, run_bytes):
 
 def test_a_column_takes_the_type_that_all_of_its_cells_need(tmp_path):
     """The odd cells come long after the rows from which the driver would guess."""
-    script = "CREATE TABLE t (late, widens INT, mixed INT, gaps INT, whole REAL, padded TEXT, picture BLOB, broken TEXT)"
+    script = (
+        "CREATE TABLE t (late, widens INT, mixed INT, gaps INT, whole REAL, padded TEXT, picture BLOB, broken TEXT)"
+    )
     rows = [(None, 1, 1, 2**62, 2.0, "7", b"\x89PNG", "fine")] * 3000
     rows.append(("here", 0.1 + 0.2, "n/a", "", None, "007", None, None))
     database = sqlite_file(tmp_path / "t.db", script, t=rows)
