@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from graphshard.launcher.api.connection import connect
     from graphshard.launcher.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.launcher.api.model import Model, load
-    from graphshard.launcher.api.partitioning import inspect, partition_graph
+    from graphshard.launcher.api.partitioning import describe, inspect, partition_graph
     from graphshard.trainer.api.job import Embeddings, Job
     from graphshard.trainer.config.schema import Schema
     from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
@@ -37,6 +37,7 @@ __all__ = [
     "Run",
     "Schema",
     "connect",
+    "describe",
     "evaluate",
     "import_dgl",
     "inspect",
@@ -53,7 +54,7 @@ ensure_kernel_cache()
 # Imported on first use, so that commands which do not train never load torch.
 _NAMES_IN = {
     "common.dgl_import": ["import_dgl"],
-    "launcher.api.partitioning": ["inspect", "partition_graph"],
+    "launcher.api.partitioning": ["describe", "inspect", "partition_graph"],
     "trainer.api.job": ["Embeddings", "Job"],
     "launcher.api.commands": ["Run", "evaluate", "labels", "predict", "train", "tune"],
     "launcher.api.connection": ["connect"],

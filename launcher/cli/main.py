@@ -12,7 +12,7 @@ from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
 from graphshard.launcher.cli.commands import add_command
 
-_WORKFLOW = ("labels", "partition", "inspect", "train", "tune", "evaluate", "predict", "launch", "compare")
+_WORKFLOW = ("describe", "labels", "partition", "inspect", "train", "tune", "evaluate", "predict", "launch", "compare")
 _HELPERS = ("serve", "slurm", "kubernetes", "doctor", "demo")
 _COMMANDS = _WORKFLOW + _HELPERS
 
