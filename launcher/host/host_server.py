@@ -21,6 +21,7 @@ from graphshard.launcher.protocol import messages
 from graphshard.launcher.protocol.channel import PATIENCE
 from graphshard.launcher.protocol.failures import report_of
 from graphshard.server.rpc.peer import Endpoint
+from graphshard.server.served.files import OtherHosts
 
 _TICK_SECONDS = 0.05
 
@@ -156,6 +157,9 @@ class HostServer:
             if endpoint != own:
                 self._peers[host] = HealthWatch(endpoint, credentials, self._timeout)
                 self._cleanup.callback(self._peers[host].stop)
+        if own:
+            others = [peer.endpoint for peer in self._peers.values()]
+            OtherHosts(endpoints=others, certificates=order.certificates, timeout=self._timeout).write(self._scratch)
         self._pending_answer = messages.Linked()
 
     def _check(self) -> None:

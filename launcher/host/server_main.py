@@ -16,6 +16,7 @@ from graphshard.launcher.protocol.spawn import parent_channel, spawn
 from graphshard.partition.store.manifest import read_manifest
 from graphshard.server.host import HostParts
 from graphshard.server.rpc.service import Server, start_server
+from graphshard.server.served.service import ScoringService
 
 _STUCK_SECONDS = 30
 _SIBLING = "sibling"  # the argument of every process but the first
@@ -36,7 +37,9 @@ def main() -> None:
     try:
         host = _open_parts(order)
         threads = max(2, min(16, order.cores // order.processes))
-        server, _ = start_server(host, f"{order.ip}:{order.port}", order.credentials, threads, order.processes > 1)
+        calls = ScoringService(host, order.credentials.token).calls() if host else None
+        address = f"{order.ip}:{order.port}"
+        server, _ = start_server(host, address, order.credentials, threads, order.processes > 1, calls)
     except GraphshardError as error:
         parent.send(report_of(error))
     else:

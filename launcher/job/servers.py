@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from graphshard.common.files import write_atomically
@@ -67,6 +67,8 @@ class Servers:
             "token": self.credentials.token,
             "certificate": self.credentials.certificate,
             "hosts": hosts,
+            "endpoints": [asdict(endpoint) for endpoint in self.endpoints],
+            "manifest": graph.manifest.model_dump(mode="json"),  # for a machine that has no parts
         }
         write_atomically(path, json.dumps(content, default=str), 0o600)
 

@@ -19,7 +19,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65_000, help="Host i listens on this plus i. 0: any.")] = 0,
     **flags: Any,
 ) -> None:
-    """Keep graph servers running until Ctrl-C, for jobs that pass --servers."""
+    """Keep graph servers running until Ctrl-C, for the jobs and endpoints that pass --servers."""
     from graphshard.launcher.job.runner import serving
     from graphshard.launcher.job.servers import Graph
     from graphshard.launcher.job.signals import Interrupted, handling_signals
@@ -31,6 +31,7 @@ def serve(
     with handling_signals(), serving(graph, config, out, port) as (fleet, servers), suppress(Interrupted):
         for endpoint in servers.endpoints:
             print(f"Serving on {endpoint}")
-        print(f"Train with the same host flags and --servers {out}. Ctrl-C stops the servers.", flush=True)
+        print(f"Give --servers {out} to `endpoint`, or with the same host flags to `train`.")
+        print("Ctrl-C stops the servers.", flush=True)
         while True:
             fleet.poll()

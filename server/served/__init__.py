@@ -1,0 +1,1 @@
+"""The graph for a process that holds no part, and the calls that servers answer for it."""
