@@ -29,6 +29,7 @@ from graphshard.trainer.targets.pipelines import queries_for
 CHUNK_VALUES = 1 << 24  # edges times row width, in one chunk
 _REACH_EDGES = 1 << 21
 _ROWS_AT_ONCE = 1 << 15
+_BUILDS_FROM = 0.1  # the share of all nodes as seeds, from which one call is worth building the stored hop for
 
 Plan = list[np.ndarray]  # for each hop from the inputs: the nodes whose outputs this rank computes
 Piece = tuple[Neighbourhood, bool]  # a sample, and whether the next has more edges of the same hub
@@ -66,6 +67,9 @@ class ByLayer(Inference):
     ) -> None:
         super().__init__(target, assembler, scratch, encoder, embeddings, output_types)
         self._queries = queries_for(target.evaluation_queries, assembler)
+        # A built-in model's first layer still runs on a stored hop. A user's model takes it as part of its inputs.
+        self._has_stored_layer = isinstance(encoder, Stack) and assembler.stored_hop is not None
+        self._hops = len(self._queries) + self._has_stored_layer
         self._probe = None
         self._has_steps = True
         if isinstance(encoder, OwnModel):
@@ -76,6 +80,8 @@ class ByLayer(Inference):
         self._reused_plan: Plan | None = None
 
     def keep_inputs(self) -> None:
+        if self._assembler.stored_hop:
+            self._assembler.stored_hop.prepare(may_build=False)
         inputs, _ = self._publish_inputs()
         self._kept = inputs, self._surroundings(inputs)
 
@@ -103,9 +109,10 @@ class ByLayer(Inference):
         if self._kept:
             inputs, surroundings = self._kept
         else:
+            self._prepare_stored_hop(len(seeds), reuse)
             inputs, in_use = self._publish_inputs()
             surroundings = self._surroundings(inputs)
-        if not self._queries:
+        if not self._hops:
             results = self._without_hops(self._plan(seeds.ids, reuse)[-1], inputs)
         elif not self._has_steps:
             results = self._all_hops(self._plan(seeds.ids, reuse)[-1], inputs, surroundings)
@@ -118,6 +125,13 @@ class ByLayer(Inference):
                 yield computed.nodes, wanted_columns(computed.rows, computed.hidden, width, with_hidden)
         self._ranks.barrier()
         _remove_all(in_use)
+
+    def _prepare_stored_hop(self, seeds: int, reuse: bool) -> None:
+        """A few seeds that are asked for once have their rows computed, unless the hop is stored already."""
+        hop = self._assembler.stored_hop
+        if hop and not hop.is_stored:
+            all_seeds = self._ranks.sum(np.array([seeds]))[0]
+            hop.prepare(may_build=reuse or all_seeds >= _BUILDS_FROM * self._client.manifest.num_nodes)
 
     def _publish_inputs(self) -> tuple[InputTables, list[ScratchTable]]:
         """The input table of each node type, and the scratch files behind those of learned embeddings."""
@@ -147,7 +161,7 @@ class ByLayer(Inference):
             return self._reused_plan
         plan = [self._scratch.share_of([wanted])]
         if self._has_steps:
-            for query in self._queries[:-1]:
+            for query in self._queries[: self._hops - 1]:
                 windows = self._scratch.in_windows(plan[0], _REACH_EDGES)
                 sources = (self._client.sample(nodes, replace(query, details=False)).src for nodes in windows)
                 plan.insert(0, self._scratch.share_of(chain([plan[0]], sources)))
@@ -159,8 +173,7 @@ class ByLayer(Inference):
         """The outputs of a built-in model that reads only each node's own inputs."""
         stack = self._encoder
         assert isinstance(stack, Stack)
-        size = self._edge_budget(inputs)
-        pieces = ((Neighbourhood(nodes[start : start + size], []), False) for start in range(0, len(nodes), size))
+        pieces = _without_edges(nodes, self._edge_budget(inputs))
         for chunk in self._fetch_ahead(pieces, inputs, 0, Surroundings(), self._assembler.features.threads):
             h = stack.enter(chunk.subgraph, chunk.h)
             yield _Computed(chunk.outputs, *stack.finish(h, h))
@@ -190,15 +203,18 @@ class ByLayer(Inference):
             yield computed.only(wanted)
 
     def _one_hop(self, hop: int, nodes: np.ndarray, source: Source, surroundings: Surroundings) -> Iterator[_Computed]:
-        depth = len(self._queries) - 1 - hop
+        depth = self._hops - 1 - hop
         budget = self._edge_budget(source)
         encoder = self._encoder
         splits_hubs = isinstance(encoder, Stack)
-        pieces = (
-            piece
-            for window in self._scratch.in_windows(nodes, budget)
-            for piece in self._pieces(window, self._queries[depth], budget if splits_hubs else None)
-        )
+        if hop == 0 and self._has_stored_layer:
+            pieces = self._stored_pieces(nodes, budget)
+        else:
+            pieces = (
+                piece
+                for window in self._scratch.in_windows(nodes, budget)
+                for piece in self._pieces(window, self._queries[depth], budget if splits_hubs else None)
+            )
         chunks = self._fetch_ahead(pieces, source, depth, surroundings, self._assembler.features.threads)
         if isinstance(encoder, Stack):
             yield from _stack_hop(encoder, hop, chunks)
@@ -207,6 +223,14 @@ class ByLayer(Inference):
         for chunk in chunks:
             rows = encoder.layer_step(hop, chunk.subgraph, chunk.h)
             yield _Computed(chunk.outputs, rows, None if depth else encoder.embeddings(chunk.h, rows))
+
+    def _stored_pieces(self, nodes: np.ndarray, budget: int) -> Iterator[Piece]:
+        """`nodes` in pieces for the stored hop. Where its rows are computed, their edges count too."""
+        hop = self._assembler.stored_hop
+        assert hop
+        if hop.is_stored:
+            return _without_edges(nodes, min(budget, _ROWS_AT_ONCE))
+        return ((Neighbourhood(window, []), False) for window in self._scratch.in_windows(nodes, budget))
 
     def _pieces(self, nodes: np.ndarray, query: Query, budget: int | None) -> Iterator[Piece]:
         """The one-hop sample of `nodes`. A hub with more than `budget` edges comes as several, each with some."""
@@ -252,8 +276,15 @@ class ByLayer(Inference):
     def _edge_budget(self, source: Source) -> int:
         """How many edges one chunk may have, given the width of the rows that it reads."""
         tables = [source] if isinstance(source, Table) else source.values()
-        width = max([self._embeddings.width, *(table.row_shape[0] for table in tables)])
-        return max(1, CHUNK_VALUES // width)
+        widths = [self._embeddings.width, *(table.row_shape[0] for table in tables)]
+        hop = self._assembler.stored_hop
+        if hop and not isinstance(source, Table):
+            widths.append(hop.recipe.most_values)
+        return max(1, CHUNK_VALUES // max(widths))
+
+
+def _without_edges(nodes: np.ndarray, size: int) -> Iterator[Piece]:
+    return ((Neighbourhood(nodes[start : start + size], []), False) for start in range(0, len(nodes), size))
 
 
 def _stack_hop(stack: Stack, hop: int, chunks: Iterator[Chunk]) -> Iterator[_Computed]:
@@ -262,7 +293,7 @@ def _stack_hop(stack: Stack, hop: int, chunks: Iterator[Chunk]) -> Iterator[_Com
     is_last = hop == len(stack.layers) - 1
     collected = None
     for chunk in chunks:
-        block = chunk.subgraph.blocks[0]
+        block = stack.blocks_of(chunk.subgraph)[0]
         h = stack.enter(chunk.subgraph, chunk.h)
         messages = layer.collect(block, h)
         collected = messages if collected is None else layer.merge(collected, messages)

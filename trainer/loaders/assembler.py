@@ -1,23 +1,25 @@
 """Fetches a sample's features, degrees and labels, and moves them to the device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graphshard.partition.store.layout import Layout, layout_of
-from graphshard.partition.store.manifest import UNKNOWN_MARK, Features, Labels
+from graphshard.partition.store.layout import layout_of
+from graphshard.partition.store.manifest import UNKNOWN_MARK, Labels, Manifest
 from graphshard.server.client import GraphClient
-from graphshard.server.tables import Table, edge_features_table, features_table, key_table, labels_table
+from graphshard.server.tables import Table, TableName, edge_features_table, features_table, key_table, labels_table
 from graphshard.trainer.config.alignment import Alignment
-from graphshard.trainer.features.columns.codes import normalize_magnitudes, with_fixed_vectors
+from graphshard.trainer.features.columns.inputs import InputForm
 from graphshard.trainer.features.mover import Mover, map_tensors
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders.remote_sums import Scale
-from graphshard.trainer.loaders.subgraph import Block, Subgraph, TypeRuns
+from graphshard.trainer.loaders.stored_hop import Hidden, HopRequest, StoredHop
+from graphshard.trainer.loaders.subgraph import Aggregate, Block, Subgraph, TypeRuns
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.device import to_device
 from graphshard.trainer.sampling.neighbourhood import Hop, Neighbourhood
@@ -42,6 +44,7 @@ class Needs:
     alignment: Alignment | None = None  # None: the model was trained on this graph
     takes_sums: bool = False  # whether the first layer needs only a sum of its neighbours' features
     source_scale: Scale | None = None
+    outermost_hop: HopRequest | None = None  # None: it takes that hop's edges, and no reason need be given
 
     @property
     def degree_tables(self) -> bool:
@@ -73,26 +76,58 @@ class _NodesOfType:
     rows: np.ndarray | slice  # their positions in the sample
 
 
-def _layouts(alignment: Alignment) -> dict[tuple[str, int | None], Layout]:
-    """The layout of the model's columns, by the name and index of the stored table that they come from."""
-    model = alignment.model
-    features: dict[tuple[str, int | None], Features | None] = {}
-    for kind, stored in zip(model.node_types, alignment.stored_node_type, strict=True):
-        features["features", stored] = kind.features
-    for edge_set, stored in alignment.stored_edge_set.items():
-        features["edge_features", stored] = model.edge_sets[edge_set].features
-    return {table: layout_of(columns) for table, columns in features.items() if columns}
+def node_forms(needs: Needs, manifest: Manifest) -> dict[int, InputForm]:
+    """How the model reads the features of each node type of `manifest`, the graph that it runs on."""
+    alignment = needs.alignment or Alignment.identity(manifest)
+    forms = {}
+    for kind, index in zip(alignment.model.node_types, alignment.stored_node_type, strict=True):
+        stored = manifest.node_types[index].features
+        if kind.features and stored:
+            columns = alignment.node_columns.get(index)
+            layout = layout_of(kind.features)
+            forms[index] = InputForm(stored, layout, columns, needs.dtype, needs.normalize_features, needs.node_codes)
+    return forms
+
+
+def _edge_forms(needs: Needs, manifest: Manifest) -> dict[int, InputForm]:
+    """As `node_forms`, for each edge set."""
+    alignment = needs.alignment or Alignment.identity(manifest)
+    forms = {}
+    for edge_set, index in alignment.stored_edge_set.items():
+        trained_on = alignment.model.edge_sets[edge_set].features
+        stored = manifest.edge_sets[index].features
+        if trained_on and stored:
+            columns = alignment.edge_columns.get(index)
+            forms[index] = InputForm(stored, layout_of(trained_on), columns, needs.dtype, False, needs.edge_codes)
+    return forms
+
+
+def _with_empty_hop(sample: Neighbourhood) -> Neighbourhood:
+    """The sample with one more hop, which has no edges."""
+    nothing = np.empty(0, np.int64)
+    hop = Hop(np.zeros(len(sample.nodes) + 1, np.int64), nothing, len(sample.nodes), nothing, nothing, np.empty(0))
+    return replace(sample, hops=[*sample.hops, hop])
 
 
 class Assembler:
     """Turns samples into subgraphs on the device. Safe in several threads, each inside `mover.side_stream()`."""
 
-    def __init__(self, features: FeatureStack, needs: Needs, degrees: Sequence[DegreeSource] = ()) -> None:
-        """If `needs` asks for degrees, `degrees` has a source for each hop, from the seeds outward."""
+    def __init__(
+        self,
+        features: FeatureStack,
+        needs: Needs,
+        degrees: Sequence[DegreeSource] = (),
+        stored_hop: StoredHop | None = None,
+    ) -> None:
+        """If `needs` asks for degrees, `degrees` has a source for each hop, from the seeds outward.
+
+        With a `stored_hop`, samples stop one hop short, and their nodes' inputs come with that hop's aggregates.
+        """
         manifest = features.client.manifest
         self.features = features
         self.needs = needs
         self.degrees = degrees
+        self.stored_hop = stored_hop
         self.alignment = needs.alignment or Alignment.identity(manifest)
         self.mover = Mover(features.device, features.threads + 1)
         self.stored_features = {
@@ -101,10 +136,20 @@ class Assembler:
         self._client = features.client
         self._manifest = manifest
         self._trained_on = self.alignment.model
-        self._layouts = _layouts(self.alignment)
+        self._forms = {TableName("features", index): form for index, form in node_forms(needs, manifest).items()}
+        self._forms |= {TableName("edge_features", index): form for index, form in _edge_forms(needs, manifest).items()}
         self._featured_sets = [
             index for index, table in enumerate(self._trained_on.edge_sets) if table.features and needs.edge_features
         ]
+
+    @property
+    def fetched_tables(self) -> dict[int, Table]:
+        """For each stored node type, the table that a batch fetches its nodes' inputs from."""
+        hop = self.stored_hop
+        if hop is None:
+            return self.stored_features
+        plain = {index: table for index, table in self.stored_features.items() if index not in hop.tables}
+        return plain | hop.tables if hop.is_stored else plain
 
     @property
     def wants_details(self) -> bool:
@@ -122,6 +167,7 @@ class Assembler:
         tables: Mapping[int, Table] | None = None,
         first_hop: int = 0,
         step: int = -1,
+        hidden: Hidden | None = None,
     ) -> Subgraph:
         """The sample on the device, with its nodes' inputs.
 
@@ -131,12 +177,27 @@ class Assembler:
             tables: The inputs of each stored node type. By default the stored features.
             first_hop: How far from the seeds the sample's first hop is.
             step: The step under which the cache was told of the sample, if it was.
+            hidden: The edges that the sample leaves out, and so must the stored hop.
         """
         if tables is None:
             tables = self.stored_features
-        subgraph = self.without_inputs(sample, cost, first_hop)
+        hop = self.stored_hop
+        subgraph = self.without_inputs(_with_empty_hop(sample) if hop else sample, cost, first_hop)
+        aggregates: list[Aggregate] = []
         for nodes in self._by_type(sample.nodes):
-            if nodes.stored_type in tables:
+            own = None
+            if hop and nodes.stored_type in hop.tables:
+                ids = sample.nodes[nodes.rows]
+                rows = hop.rows(nodes.stored_type, ids, self.features, self.mover, cost, step, hidden)
+                own = hop.own_features(nodes.stored_type, rows)
+                positions = subgraph.rows_of_type[nodes.name]
+                with cost.timing("copy", self.mover.device):
+                    aggregates += hop.aggregates(
+                        nodes.stored_type, rows, positions, self.alignment.model_edge_type, self.mover
+                    )
+            if own is not None:
+                subgraph.features[nodes.name] = self._as_inputs(own, tables[nodes.stored_type], cost)
+            elif nodes.stored_type in tables:
                 ids = sample.nodes[nodes.rows]
                 subgraph.features[nodes.name] = self.rows(tables[nodes.stored_type], ids, cost, step)
             elif self.needs.degree_inputs and nodes.name in self.needs.history_types:
@@ -144,7 +205,10 @@ class Assembler:
                 subgraph.features[nodes.name] = torch.empty(shape, dtype=self.needs.dtype, device=self.mover.device)
             elif self.needs.degree_inputs:
                 subgraph.features[nodes.name] = self._degree_code(sample, nodes.rows)
-        return subgraph
+        if hop is None:
+            return subgraph
+        outermost, *inner = subgraph.blocks
+        return replace(subgraph, blocks=inner, stored_hop=replace(outermost, stored=aggregates))
 
     def without_inputs(self, sample: Neighbourhood, cost: BatchCost, first_hop: int) -> Subgraph:
         """As `subgraph`, but with no node features."""
@@ -159,24 +223,15 @@ class Assembler:
 
     def rows(self, table: Table, ids: np.ndarray, cost: BatchCost, step: int = -1) -> Tensor:
         """Rows of a table of floats, on the device, with the model's columns and precision."""
-        rows = self.features.rows(table, ids, self.mover, cost, step)
-        with cost.timing("copy", self.mover.device):
-            columns = self._model_columns(table)
-            if columns is not None:
-                rows = rows.index_select(1, self.mover.move(columns))
-            rows = rows.to(self.needs.dtype)
-            return self._as_inputs(rows, table)
+        return self._as_inputs(self.features.rows(table, ids, self.mover, cost, step), table, cost)
 
-    def _as_inputs(self, rows: Tensor, table: Table) -> Tensor:
-        """Stored features as the model takes them. The rows of any other table stay as they are."""
-        layout = None if table.name.job else self._layouts.get((table.name.name, table.name.index))
-        if layout is None:
-            return rows
-        is_of_nodes = not table.name.is_by_edge
-        if is_of_nodes and self.needs.normalize_features:
-            normalize_magnitudes(rows, layout)
-        keeps_codes = self.needs.node_codes if is_of_nodes else self.needs.edge_codes
-        return rows if keeps_codes else with_fixed_vectors(rows, layout)
+    def _as_inputs(self, rows: Tensor, table: Table, cost: BatchCost) -> Tensor:
+        """Stored features as the model takes them. The rows of any other table only get its precision."""
+        form = self._forms.get(table.name)
+        with cost.timing("copy", self.mover.device):
+            if form is None:
+                return rows.to(self.needs.dtype)
+            return form.inputs(rows, partial(self.mover.empty, table.name))
 
     def index(self, nodes: np.ndarray) -> Tensor:
         """Each node's row in its input table."""
@@ -229,13 +284,6 @@ class Assembler:
         in_degree = self.mover.move(self.degrees[-1].of(sample, rows))[:, :1]
         thresholds = torch.arange(self.needs.degree_inputs, device=in_degree.device)
         return (in_degree >= thresholds).to(self.needs.dtype)
-
-    def _model_columns(self, table: Table) -> np.ndarray | None:
-        """The table's columns in the model's order, or None if they are in that order."""
-        if table.name.job:
-            return None
-        columns = self.alignment.edge_columns if table.name.is_by_edge else self.alignment.node_columns
-        return columns.get(table.name.index or 0)
 
     def _block(self, hop: Hop, degree: Tensor, cost: BatchCost) -> Block:
         move = self.mover.move

@@ -21,6 +21,7 @@ from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch
 from graphshard.trainer.loaders.mini_batch import MiniBatch
 from graphshard.trainer.loaders.remote_sums import gives_same_bits, split_off_sums
+from graphshard.trainer.loaders.stored_hop import Hidden
 from graphshard.trainer.loaders.subgraph import Summed
 from graphshard.trainer.sampling.neighbourhood import Excluded, Neighbourhood, distinct
 from graphshard.trainer.sampling.sampler import Sampler, SampleRequest
@@ -79,7 +80,7 @@ def gains_from_remote_sums(assembler: Assembler) -> bool:
     """Whether other hosts have features that they could sum for this model, with no change to any bit."""
     needs = assembler.needs
     table = assembler.stored_features.get(0)
-    if table is None or not needs.takes_sums or needs.normalize_features:
+    if table is None or not needs.takes_sums or needs.normalize_features or assembler.stored_hop:
         return False
     if (assembler.features.client.remote_owners < 0).all():
         return False
@@ -105,7 +106,8 @@ def fetch_rows(batch: MiniBatch, assembler: Assembler) -> MiniBatch:
     """Fetch the sample's features and degrees, and move them to the device with its edges."""
     for release in batch.cache_releases:
         release()
-    subgraph = assembler.subgraph(batch.sample, batch.cost, step=batch.cache_step)
+    hidden = Hidden(batch.excluded, batch.step_edges.nodes.ravel()) if batch.excluded else None
+    subgraph = assembler.subgraph(batch.sample, batch.cost, step=batch.cache_step, hidden=hidden)
     batch.cost.input_nodes += len(subgraph.nodes)
     return replace(batch, subgraph=subgraph)
 

@@ -44,6 +44,20 @@ class Summed:
 
 
 @dataclass(frozen=True)
+class Aggregate:
+    """One relation of a stored hop: a row for each of the batch's nodes that have the type of its destinations."""
+
+    source: str  # the neighbours' node type
+    edge_name: str  # these two are of the relation's first edge type
+    edge_type: Tensor  # one number, as the model counts
+    positions: Tensor | None  # of those nodes in the batch. None on a graph with one node type
+    values: Tensor  # the neighbours' aggregated inputs. Zeros for a node that has none
+    count: Tensor | None  # of the neighbours, if it is stored
+    weight: Tensor | None  # with a sum: that of the neighbours' weights
+    loops: Tensor | None  # with a sum: the self loops that it leaves out
+
+
+@dataclass(frozen=True)
 class Block:
     """One hop's edges in CSC form. As in a DGL block, the destination nodes are also the first source nodes."""
 
@@ -60,6 +74,7 @@ class Block:
     runs: TypeRuns | None = None
     undrawn: Tensor | None = None  # for each edge, how many more of its destination and type there were to draw
     summed: Summed | None = None  # only in a built-in model's outermost block
+    stored: list[Aggregate] | None = None  # only in the block of a stored hop, which has no edges
     edge_data: dict[str, Tensor] = field(default_factory=dict)  # further values for each edge, by name
     edge_rows: dict[int, Tensor] = field(default_factory=dict)  # by edge set: the positions of its edges here
 
@@ -92,6 +107,13 @@ class Subgraph:
     index: Tensor | None = None  # each output node's row in its input table, if the model reads it
     history: dict[str, Tensor] = field(default_factory=dict)  # like `features`: the figures of each node's past
     pair_history: Tensor | None = None  # those of the pairs to score, as (seeds, pairs of a seed, figures)
+    stored_hop: Block | None = None  # the hop before `blocks`, if it is stored. All nodes are its destinations
+
+    @property
+    def neighbour_features(self) -> dict[str, Tensor]:
+        """The stored hop's values, by the name of their edge type."""
+        aggregates = self.stored_hop.stored if self.stored_hop else None
+        return {aggregate.edge_name: aggregate.values for aggregate in aggregates or []}
 
     @property
     def num_outputs(self) -> int:

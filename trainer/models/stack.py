@@ -1,6 +1,7 @@
 """`Stack`: what all built-in models share. `LayerStack`: one that is nothing but layers of one kind."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -10,7 +11,9 @@ from graphshard.trainer.features.columns.codes import ColumnEmbeddings
 from graphshard.trainer.features.columns.scales import ColumnScales, raw_columns
 from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, subgraph_of
-from graphshard.trainer.loaders.subgraph import Block, Subgraph
+from graphshard.trainer.loaders.stored_hop import HopRequest
+from graphshard.trainer.loaders.subgraph import Aggregate, Block, Subgraph
+from graphshard.trainer.models.built_in.stored_hop import through_affine
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.layer import Layer, LayerShape
@@ -65,7 +68,20 @@ class Stack(Encoder):
             edge_codes=True,
             takes_sums=takes_sums and not any(columns.has_codes for columns in self.columns),
             source_scale=first.source_scale,
+            outermost_hop=self._hop_request(first) if plan.config.stored_hop else None,
         )
+
+    def _hop_request(self, first: Layer) -> HopRequest:
+        """What the first layer can take in place of its edges, with the same result."""
+        aggregation = first.aggregation
+        if not all(isinstance(entry, nn.Linear) for entry in self.entries):
+            return HopRequest(None, "the model encodes each neighbour's inputs before it aggregates them")
+        if aggregation is None:
+            return HopRequest(None, "the first layer reads each edge by itself")
+        if any(len(columns.vectors) for columns in self.columns):
+            return HopRequest(None, "the vectors of categories are learned, which --fixed-categories turns off")
+        aggregation = replace(aggregation, counts=aggregation.counts or bool(self.entries))
+        return HopRequest(aggregation, "--input-dropout differs in each step" if self.input_dropout else "")
 
     def fit(self, client: GraphClient) -> None:
         for node_type, scales in enumerate(self.scales):
@@ -79,7 +95,7 @@ class Stack(Encoder):
         subgraph = subgraph_of(batch)
         h = self.enter(subgraph, inputs)
         if not isinstance(batch, GraphBatch):
-            return self._apply_layers(subgraph.blocks, h)
+            return self._apply_layers(self.blocks_of(subgraph), h)
         # Small graphs come whole, as one block that every layer reuses.
         of_nodes, _ = self._apply_layers(subgraph.blocks * len(self.layers), h)
         pooled = self.pool(of_nodes, batch.graph_of_node, len(batch.index))
@@ -97,6 +113,23 @@ class Stack(Encoder):
         if self.entries:
             h = {name: entry(h[name]) for name, entry in zip(self.widths, self.entries, strict=True)}
         return subgraph.joined(h, len(subgraph.nodes))
+
+    def blocks_of(self, subgraph: Subgraph) -> list[Block]:
+        """The subgraph's blocks, after that of any stored hop. Its aggregates are then of the rows that `enter` gives."""
+        hop = subgraph.stored_hop
+        if hop is None:
+            return subgraph.blocks
+        assert hop.stored
+        return [replace(hop, stored=[self._enter_aggregate(each) for each in hop.stored]), *subgraph.blocks]
+
+    def _enter_aggregate(self, aggregate: Aggregate) -> Aggregate:
+        index = list(self.widths).index(aggregate.source)
+        width = self.widths[aggregate.source]
+        if isinstance(self.scales[index], ColumnScales):
+            aggregate = through_affine(aggregate, self.scales[index], width)
+        if self.entries:
+            aggregate = through_affine(aggregate, self.entries[index], width)
+        return aggregate
 
     def activate(self, hop: int, h: Tensor) -> Tensor:
         """The input of the next hop, from the output of this one."""

@@ -4,15 +4,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from graphshard.common.machine import require_memory
+from graphshard.errors import InputError
 from graphshard.partition.store.manifest import View
 from graphshard.server.kernels.sampling import ALL, Query
+from graphshard.server.tables import Table
 from graphshard.trainer.config.settings import Sampling
 from graphshard.trainer.features.degrees import Degrees
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders import stages, time_stages
-from graphshard.trainer.loaders.assembler import Assembler, Needs, StoredDegrees
+from graphshard.trainer.loaders.assembler import Assembler, Needs, StoredDegrees, node_forms
 from graphshard.trainer.loaders.mini_batch import Pipeline, Stage
+from graphshard.trainer.loaders.stored_hop import StoredHop, choose_stored_hop, takes_every_edge
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.sampling.device_sampler import DeviceSampler
 from graphshard.trainer.sampling.labor_codes import publish_labor_codes
@@ -41,8 +44,10 @@ class LoaderSettings:
 def training_pipeline(
     target: Target, order: SeedOrder, assembler: Assembler, ranks: Ranks, settings: LoaderSettings
 ) -> Pipeline:
-    """The stages of a loader. With LABOR sampling or history, making them is a collective."""
+    """The stages of a loader. With LABOR sampling, history or a stored hop, making them is a collective."""
     features = assembler.features
+    if assembler.stored_hop:
+        assembler.stored_hop.prepare(may_build=True)
     # With times, a seed edge is hidden from itself already, as is all that does not precede it.
     excludes = isinstance(target, LinkTarget) and target.pairs.excludes_seeds and not target.timed
     queries = queries_for(target.seen.training_queries(), assembler, details=excludes)
@@ -102,20 +107,52 @@ def make_assembler(
     scratch: Scratch,
     for_evaluation: bool = False,
 ) -> Assembler:
-    """A collective: an assembler whose degrees count the edges that `queries` could draw."""
+    """A collective: an assembler whose degrees and stored hop count the edges that `queries` could draw."""
+    stored_hop = partial(_stored_hop, target, queries, needs, scratch, for_evaluation)
     if not needs.degree_tables:
-        return Assembler(features, needs)
+        return Assembler(features, needs, stored_hop=stored_hop(None))
     seen = target.seen
-    queries = queries or [seen.degree_query(seen.evaluation_view if for_evaluation else seen.training_view)]
+    counted = queries or [seen.degree_query(seen.evaluation_view if for_evaluation else seen.training_view)]
     if target.timed:
         needs = replace(needs, history_types=history_types(seen))
-        return Assembler(features, needs, [time_stages.DegreesInTime(target.client, query) for query in queries])
-    tables = Degrees(scratch).in_and_out(queries)
-    return Assembler(features, needs, [StoredDegrees(target.client, table) for table in tables])
+        in_time = [time_stages.DegreesInTime(target.client, query) for query in counted]
+        return Assembler(features, needs, in_time, stored_hop(None))
+    tables = Degrees(scratch).in_and_out(counted)
+    degrees = [StoredDegrees(target.client, table) for table in tables]
+    return Assembler(features, needs, degrees, stored_hop(tables[-1]))
+
+
+def _stored_hop(
+    target: Target, queries: list[Query], needs: Needs, scratch: Scratch, for_evaluation: bool, degrees: Table | None
+) -> StoredHop | None:
+    """The stored hop that stands for the last of `queries`, if the model can take one. `degrees` are that hop's."""
+    request = needs.outermost_hop
+    if request is None:
+        return None
+    is_whole = bool(queries) and takes_every_edge(target.seen.fanouts[-1]) and not isinstance(target, GraphTarget)
+    is_timed = target.timed or any(query.latest for query in queries)
+    if request.is_input and not is_whole:
+        raise InputError("stored_hop needs a fan-out that ends with `all`, such as 15,10,all, and no small graphs.")
+    if request.is_input and is_timed:
+        raise InputError(
+            "stored_hop cannot be used where seeds have times, since each sees only its own past. Leave it out: "
+            "history gives means of that past."
+        )
+    if not is_whole:
+        return None
+    if is_timed:
+        request = replace(request, aggregation=None, obstacle="each seed sees only its own past")
+    forms = node_forms(needs, target.client.manifest)
+    return choose_stored_hop(request, queries[-1], forms, degrees, scratch, for_evaluation)
 
 
 def queries_for(queries: list[Query], assembler: Assembler, details: bool = False) -> list[Query]:
-    """`queries`, asking for the columns that the assembler's model reads, and for `details` in any case."""
+    """The `queries` to sample, asking for the columns that the assembler's model reads, and for `details` in any case.
+
+    A stored hop's is left out.
+    """
+    if assembler.stored_hop:
+        queries = queries[:-1]
     details = details or assembler.wants_details
     asked = []
     for query in queries:

@@ -24,16 +24,17 @@ from graphshard.trainer.runtime.prefetch import run_ahead
 MOST_COPIED_BYTES = 512 << 20  # of other hosts' features, in each trainer
 _COPIED_SHARE = 0.25  # of the free memory, in all of a host's trainers
 _HEADROOM_SHARE = 0.25  # of a host's files: so much must stay free on their disk
+_MOST_THREADS = 8
 _EDGES_AT_ONCE = 1 << 20
 _BYTES_PER_EDGE = 64  # of its index arrays
-_KEPT, _MISSING, _DAMAGED = range(3)
+_OPEN, _KEPT, _MISSING, _DAMAGED = range(4)  # the states of a file. The first is of one that this job already reads
 
 Files = dict[tuple[int, int], HopFile]  # by part and node type
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Whether every host can now serve the tables, and how that came about, in words for the log."""
+    """Whether every host can now serve the tables, and how that came about, in words for the log if it is news."""
 
     is_stored: bool
     account: str
@@ -44,28 +45,38 @@ def store(rows: HopRows, tables: Mapping[int, Table], scratch: Scratch, may_buil
     ranks = scratch.ranks
     manifest = scratch.client.manifest
     files = _own_files(tables, scratch)
-    states = np.full((len(manifest.parts), len(manifest.node_types)), _KEPT)
+    states = np.full((len(manifest.parts), len(manifest.node_types)), _OPEN)
     if ranks.placement.local_rank == 0:
         for place, file in files.items():
-            if not file.open_kept():
-                states[place] = _DAMAGED if file.was_damaged else _MISSING
+            states[place] = _open(file)
     states = ranks.max(states)
     size = format_size(sum(manifest.node_types[index].count * table.row_bytes for index, table in tables.items()))
-    if (states == _KEPT).all():
+    if states.max() == _OPEN:
+        return Outcome(True, "")
+    if states.max() == _KEPT:
         return Outcome(True, f"reading the {size} that were built before")
     if not may_build:
-        return Outcome(False, "not built")
+        return Outcome(False, "")
 
     started = time.perf_counter()
-    problem = _build(rows, {place: file for place, file in files.items() if states[place] != _KEPT}, scratch)
+    problem = _build(rows, {place: file for place, file in files.items() if states[place] > _KEPT}, scratch)
     if problem:
         return Outcome(
             False,
             f"its {size} fit neither in the parts' folders nor in --scratch ({os.strerror(problem).lower()}), so each "
             "batch computes it. That gives the same results, slowly. Give --scratch a folder with room",
         )
-    cause = "a file was damaged, so it was built again" if (states == _DAMAGED).any() else "built"
+    cause = "a file was damaged, so it was built again" if states.max() == _DAMAGED else "built"
     return Outcome(True, f"{cause} in {time.perf_counter() - started:.1f} s, and its {size} are kept for later runs")
+
+
+def _open(file: HopFile) -> int:
+    """Link the job to the file if there is an intact one, and return its state."""
+    if file.link.exists():
+        return _OPEN
+    if file.open_kept():
+        return _KEPT
+    return _DAMAGED if file.was_damaged else _MISSING
 
 
 def _own_files(tables: Mapping[int, Table], scratch: Scratch) -> Files:
@@ -120,13 +131,13 @@ def _write_share(rows: HopRows, files: Files, scratch: Scratch) -> None:
     marks = np.zeros(scratch.client.manifest.num_nodes, np.bool_)
     for file in files.values():
         marks[file.nodes.start : file.nodes.stop] = True
-    share = scratch.own_share(marks)
+    share = np.sort(scratch.own_share(marks))
     rows = replace(rows, copies=_copy_remote_rows(rows, share, scratch))
-    threads = max(2, scratch.ranks.placement.cores)  # a second one hides the network's delay
+    threads = min(max(2, scratch.ranks.placement.cores), _MOST_THREADS)  # a second one hides the network's delay
     for (_, node_type), file in files.items():
         first, stop = np.searchsorted(share, [file.nodes.start, file.nodes.stop])
         pieces = list(_pieces(rows, node_type, share[first:stop]))
-        computed = run_ahead(partial(rows.of, node_type), pieces, min(threads, 8))
+        computed = run_ahead(partial(rows.of, node_type), pieces, threads)
         for nodes, values in zip(pieces, computed, strict=True):
             file.write(int(nodes[0]), values)
 
@@ -177,7 +188,8 @@ def _copy_remote_rows(rows: HopRows, nodes: np.ndarray, scratch: Scratch) -> dic
     repeated = repeated[np.argsort(-reads[repeated])]
 
     tables = {node_type: features_table(manifest, node_type) for node_type in rows.recipe.forms}
-    row_bytes = np.array([tables[index].row_bytes if index in tables else 0 for index in range(len(manifest.node_types))])
+    row_bytes = np.zeros(len(manifest.node_types), np.int64)
+    row_bytes[list(tables)] = [table.row_bytes for table in tables.values()]
     types = manifest.types_of(repeated)
     budget = min(MOST_COPIED_BYTES, _COPIED_SHARE * free_memory() / scratch.ranks.placement.trainers_per_host)
     fits = np.cumsum(row_bytes[types]) <= budget

@@ -53,8 +53,6 @@ class HopFile:
 
     def open_kept(self) -> bool:
         """Link the job to an intact copy from an earlier run, and return whether there is one."""
-        if self.link.exists():
-            return True
         for folder in self._folders():
             for path in sorted(folder.glob(f"{self._stem}.*.npy")):
                 if self._is_intact(path):

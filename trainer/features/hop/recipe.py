@@ -1,5 +1,6 @@
 """What a stored hop holds, and where each value lies in its rows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -114,6 +115,12 @@ class Recipe:
     def records(self) -> dict[int, np.dtype]:
         """For each node type that has a table, the structured dtype of its rows."""
         return {node_type: self._record(node_type) for node_type in sorted({each.dst for each in self.relations})}
+
+    @property
+    def most_values(self) -> int:
+        """How many numbers the widest row holds."""
+        fields = [record.fields or {} for record in self.records.values()]
+        return max(sum(math.prod(field.shape) for field, *_ in each.values()) for each in fields)
 
     @cached_property
     def key(self) -> str:

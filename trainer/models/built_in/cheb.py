@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.hop.recipe import Aggregation
 from graphshard.trainer.loaders.subgraph import Block
+from graphshard.trainer.models.built_in.stored_hop import stored_sum
 from graphshard.trainer.models.layer import (
     Collected,
     Layer,
@@ -28,6 +30,7 @@ class ChebHop(Layer):
         self.width = inputs
         self.hop = hop
         self.source_scale = lambda degree: degree.clamp(min=1).rsqrt()
+        self.aggregation = Aggregation("sum", skips_loops=True, source_scale=self.source_scale)
         self.is_activated = hop == order - 2
         self.linear = _mixer(inputs, outputs, order) if self.is_activated else nn.Identity()
 
@@ -40,6 +43,8 @@ class ChebHop(Layer):
         return config.order
 
     def collect(self, block: Block, h: Tensor) -> Collected:
+        if block.stored:
+            return stored_sum(block)
         last_term = h[:, -self.width :]
         return sum_without_loops(block, last_term, self.source_scale)
 

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from graphshard.trainer.features.hop.recipe import Aggregation
 from graphshard.trainer.loaders.subgraph import Block
+from graphshard.trainer.models.built_in.stored_hop import stored_sum
 from graphshard.trainer.models.layer import (
     Collected,
     Layer,
@@ -23,8 +25,11 @@ class Gcn(Layer):
         super().__init__()
         self.linear = glorot_linear(inputs, outputs)
         self.source_scale = inverse_root_with_loop
+        self.aggregation = Aggregation("sum", skips_loops=True, source_scale=self.source_scale)
 
     def collect(self, block: Block, h: Tensor) -> Collected:
+        if block.stored:
+            return stored_sum(block)
         return sum_without_loops(block, h, self.source_scale)
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 from torch import Tensor, nn
 
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.hop.recipe import Aggregation
 from graphshard.trainer.loaders.subgraph import Block
+from graphshard.trainer.models.built_in.stored_hop import over_relations, stored_sum
 from graphshard.trainer.models.layer import (
     Collected,
     Layer,
@@ -23,6 +25,7 @@ class Gin(Layer):
 
     reads_degrees = True
     sums_inputs = True
+    aggregation = Aggregation("sum", skips_loops=True)
 
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
@@ -33,6 +36,8 @@ class Gin(Layer):
         return [cls(shape.inputs, config.hidden, shape.outputs)]
 
     def collect(self, block: Block, h: Tensor) -> Collected:
+        if block.stored:
+            return *stored_sum(block), over_relations(block, [aggregate.loops for aggregate in block.stored])
         total, count = sum_without_loops(block, h, None)
         loops = count_edges(block, block.src == block.dst)
         return total, count, loops

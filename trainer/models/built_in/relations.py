@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphshard.trainer.loaders.subgraph import Block, TypeRuns
+from graphshard.trainer.models.built_in.stored_hop import edge_types_of
 from graphshard.trainer.models.ops import mean_and_max, segment_sum
 
 MOST_FULL_RELATIONS = 32  # with more edge types than this, they share one matrix
@@ -35,6 +36,21 @@ def summarise(block: Block, h: Tensor) -> Summary:
         of_first_edge = F.pad(block.undrawn, (0, 1))[indptr[:-1]]
         undrawn = of_first_edge * (drawn > 0)
     return Summary(mean_and_max(h, block.src, indptr), drawn, undrawn, block.runs, types)
+
+
+def stored_summary(block: Block, is_typed: bool) -> Summary:
+    """As `summarise`, from a stored hop on one node type. Each node has a run in each relation, even an empty one."""
+    assert block.stored
+    counts = torch.cat([aggregate.count for aggregate in block.stored if aggregate.count is not None])
+    if not is_typed:
+        return Summary(block.stored[0].values, counts, torch.zeros_like(counts))
+    nodes = block.num_dst
+    types = edge_types_of(block)
+    indptr = torch.arange(len(counts) + 1, device=counts.device)
+    order = indptr[:-1]
+    runs = TypeRuns(indptr, order, order % max(nodes, 1), types, (nodes,) * len(types))
+    rows = torch.cat([aggregate.values for aggregate in block.stored])
+    return Summary(rows, counts, torch.zeros_like(counts), runs, types[:, None].expand(-1, nodes).flatten())
 
 
 def merge_summaries(first: Summary, second: Summary) -> Summary:

@@ -7,8 +7,16 @@ from torch import Tensor, nn
 
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.hop.recipe import Aggregation
 from graphshard.trainer.loaders.subgraph import Block
-from graphshard.trainer.models.built_in.relations import Summary, SummaryMap, merge_summaries, relation_map, summarise
+from graphshard.trainer.models.built_in.relations import (
+    Summary,
+    SummaryMap,
+    merge_summaries,
+    relation_map,
+    stored_summary,
+    summarise,
+)
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
 from graphshard.trainer.models.layer import Collected, Layer, ReluDropout
 from graphshard.trainer.models.ops import mean_and_max
@@ -64,6 +72,8 @@ class ResidualBlock(Layer):
     A block that `is_encoder` reads the nodes' inputs, which it maps and does not carry over.
     """
 
+    aggregation = Aggregation("mean and max", by_edge_type=True, counts=True)
+
     def __init__(self, inputs: int, outputs: int, edge_types: int, is_encoder: bool) -> None:
         super().__init__()
         self.reads_edge_types = edge_types > 1
@@ -73,6 +83,8 @@ class ResidualBlock(Layer):
         self.norm = nn.LayerNorm(outputs)
 
     def collect(self, block: Block, h: Tensor) -> Collected:
+        if block.stored:
+            return stored_summary(block, self.reads_edge_types)
         return summarise(block, h)
 
     def merge(self, first: Collected, second: Collected) -> Collected:

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.hop.recipe import Aggregation
 from graphshard.trainer.loaders.subgraph import Block
+from graphshard.trainer.models.built_in.stored_hop import edge_types_of, over_relations
 from graphshard.trainer.models.layer import (
     Collected,
     Layer,
@@ -21,6 +23,7 @@ class Rgcn(Layer):
     """
 
     reads_edge_types = True
+    aggregation = Aggregation("mean", by_edge_type=True)
 
     def __init__(self, inputs: int, outputs: int, edge_types: int, bases: int | None, blocks: int | None) -> None:
         super().__init__()
@@ -45,6 +48,9 @@ class Rgcn(Layer):
         return 1 + (config.bases or edge_types) // (config.blocks or 1)
 
     def collect(self, block: Block, h: Tensor) -> Collected:
+        if block.stored:
+            stored = zip(block.stored, self._matrices_of(edge_types_of(block)).unbind(), strict=True)
+            return (over_relations(block, [self._messages(each.values, matrix).to(h.dtype) for each, matrix in stored]),)
         runs = block.runs
         assert runs
         means = segment_sum(h, block.src, runs.indptr, block.type_share)
@@ -53,16 +59,18 @@ class Rgcn(Layer):
         if not runs.counts:
             # The weights still take part, or DDP would make the host wait to learn who used them.
             return (total + matrices.sum().to(h.dtype),)
-        means_by_type = means.index_select(0, runs.order).unflatten(1, (self.blocks, -1)).split(runs.counts)
-        messages = [
-            batched_product(rows.transpose(0, 1), matrix).transpose(0, 1).flatten(1)
-            for rows, matrix in zip(means_by_type, matrices.unbind(), strict=True)
-        ]
+        means_by_type = means.index_select(0, runs.order).split(runs.counts)
+        messages = [self._messages(rows, matrix) for rows, matrix in zip(means_by_type, matrices.unbind(), strict=True)]
         return (total.index_add(0, runs.dst, torch.cat(messages).to(h.dtype)),)
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
         (total,) = collected
         return total + self.own(own)
+
+    def _messages(self, means: Tensor, matrix: Tensor) -> Tensor:
+        """One edge type's means through the blocks of its matrix."""
+        by_block = means.unflatten(1, (self.blocks, -1)).transpose(0, 1)
+        return batched_product(by_block, matrix).transpose(0, 1).flatten(1)
 
     def _matrices_of(self, edge_types: Tensor) -> Tensor:
         """The blocks of each of these edge types, as (types, blocks, rows, columns)."""

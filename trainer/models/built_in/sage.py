@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.hop.recipe import Aggregation
 from graphshard.trainer.loaders.subgraph import Block
+from graphshard.trainer.models.built_in.stored_hop import stored_mean
 from graphshard.trainer.models.layer import (
     Collected,
     Layer,
@@ -16,6 +18,7 @@ class Sage(Layer):
     """A linear map of the node itself, plus one of the mean of its neighbours."""
 
     sums_inputs = True
+    aggregation = Aggregation("mean")
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -27,6 +30,8 @@ class Sage(Layer):
         return 2
 
     def collect(self, block: Block, h: Tensor) -> Collected:
+        if block.stored:
+            return stored_mean(block)
         return neighbour_sum(block, h, None, block.indptr.diff())
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
