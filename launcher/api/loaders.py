@@ -18,16 +18,17 @@ from graphshard.trainer.config.settings import MAX_NEGATIVES, Exclusion, Negativ
 from graphshard.trainer.config.times import are_timed, history_windows, require_times
 from graphshard.trainer.history.layout import layout_for
 from graphshard.trainer.history.reader import History
-from graphshard.trainer.loaders.assembler import Assembler, Needs
+from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
 from graphshard.trainer.loaders.loader import B, Loader
+from graphshard.trainer.loaders.stored_hop import HopRequest, UserReduction
 from graphshard.trainer.sampling.seed_order import SeedOrder
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.targets.base import Target
 from graphshard.trainer.targets.graph import GraphTarget
 from graphshard.trainer.targets.link import LinkTarget, PairSettings
 from graphshard.trainer.targets.node import NodeTarget
-from graphshard.trainer.targets.pipelines import LoaderSettings, training_pipeline
+from graphshard.trainer.targets.pipelines import LoaderSettings, make_assembler, training_pipeline
 from graphshard.trainer.targets.times import SeedTimes, edge_times, in_time, node_times
 
 UserFanout = Sequence[int | str | Mapping[str, int | str]]
@@ -47,6 +48,7 @@ class _TargetLoader(Loader[B]):
         seed: int,
         ignore_time: bool,
         sampling: Sampling = "uniform",
+        stored_hop: UserReduction | None = None,
     ) -> None:
         chosen_split = choices.choose_split(split)
         batch_size = choices.require_count("batch_size", batch_size, 1)
@@ -61,7 +63,9 @@ class _TargetLoader(Loader[B]):
         is_training = chosen_split == Split.TRAIN
         order = SeedOrder(target.source(chosen_split), features.placement, shuffle, seed)
         settings = LoaderSettings(batch_size, sampling, is_training=is_training)
-        pipeline = training_pipeline(target, order, Assembler(features, Needs()), components.ranks, settings)
+        needs = Needs(outermost_hop=None if stored_hop is None else HopRequest.of_user(stored_hop))
+        assembler = make_assembler(target, target.seen.training_queries(), needs, features, components.scratch)
+        pipeline = training_pipeline(target, order, assembler, components.ranks, settings)
         super().__init__(order, pipeline, features, batch_size, on_step=self._seed_torch if is_training else None)
 
 
@@ -110,6 +114,8 @@ class NodeLoader(_TargetLoader[Batch]):
         job: From `connect`.
         split: "train", "val", "test" or "all".
         fanout: For each hop from the seeds outward, the neighbours to draw: a count, "all", or a dict by edge type.
+        stored_hop: "mean", "sum" or "max", if the last fan-out is "all". That hop is then computed once for the graph,
+            and a batch has it as `neighbour_x` in place of its outermost block. Every rank must make the loader.
         node_type: The seeds' type. By default the one that has labels.
         inductive: Use only edges among training nodes.
         weighted: Draw edges in proportion to their stored weight.
@@ -143,6 +149,7 @@ class NodeLoader(_TargetLoader[Batch]):
         split: str = "train",
         *,
         fanout: UserFanout,
+        stored_hop: UserReduction | None = None,
         batch_size: int = 1000,
         node_type: str | None = None,
         shuffle: Shuffle = "local",
@@ -182,7 +189,7 @@ class NodeLoader(_TargetLoader[Batch]):
         seen = SeenGraph.for_nodes(graph, fanout, inductive, weighted)
         seen = in_time(seen, graph, times, sampling, window, past)
         target = listed.target(features, seen) if listed else NodeTarget(features, (index,), seen, times)
-        super().__init__(components, target, split, batch_size, shuffle, seed, ignore_time, sampling)
+        super().__init__(components, target, split, batch_size, shuffle, seed, ignore_time, sampling, stored_hop)
 
 
 class LinkLoader(_TargetLoader[LinkBatch]):
@@ -192,6 +199,7 @@ class LinkLoader(_TargetLoader[LinkBatch]):
         job: From `connect`.
         split: "train", "val", "test" or "all".
         fanout: As for `NodeLoader`, counted from both ends of each edge.
+        stored_hop: As for `NodeLoader`. It leaves out the same edges as a sample does.
         edge_types: The types to predict. By default all that are not reverses.
         negatives: For each edge. A negative replaces one end by another node of its type; with times, the destination.
         negatives_from: How that node is drawn: "uniform", "degree", or "batch" for an end of another of its edges.
@@ -224,6 +232,7 @@ class LinkLoader(_TargetLoader[LinkBatch]):
         split: str = "train",
         *,
         fanout: UserFanout,
+        stored_hop: UserReduction | None = None,
         batch_size: int = 1000,
         edge_types: Sequence[str] | None = None,
         negatives: int = 5,
@@ -256,7 +265,7 @@ class LinkLoader(_TargetLoader[LinkBatch]):
         if split in ("val", "test"):
             seen = replace(seen, training_view=seen.evaluation_view)
         target = LinkTarget(components.features, types, seen, times, pairs)
-        super().__init__(components, target, split, batch_size, shuffle, seed, ignore_time, sampling)
+        super().__init__(components, target, split, batch_size, shuffle, seed, ignore_time, sampling, stored_hop)
 
 
 class GraphLoader(_TargetLoader[GraphBatch]):

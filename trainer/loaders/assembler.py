@@ -1,5 +1,6 @@
 """Fetches a sample's features, degrees and labels, and moves them to the device."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -141,6 +142,15 @@ class Assembler:
         self._featured_sets = [
             index for index, table in enumerate(self._trained_on.edge_sets) if table.features and needs.edge_features
         ]
+
+    def without_stored_hop(self) -> "Assembler":
+        """An assembler for samples that have every hop. This one, if its model cannot take the outermost's edges."""
+        request = self.needs.outermost_hop
+        if request is None or request.is_input:
+            return self
+        plain = copy.copy(self)
+        plain.stored_hop = None
+        return plain
 
     @property
     def fetched_tables(self) -> dict[int, Table]:

@@ -6,6 +6,7 @@ The rows come from the stored hop's tables. Where there are none, the same rows 
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from graphshard.errors import InputError
 from graphshard.partition.store.manifest import Manifest
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.tables import Table, TableName
+from graphshard.trainer.config.schema import Schema
 from graphshard.trainer.features.columns.inputs import InputForm
 from graphshard.trainer.features.columns.widening import widen
 from graphshard.trainer.features.hop.build import store
@@ -23,13 +25,13 @@ from graphshard.trainer.features.hop.recipe import Aggregation, Recipe, Relation
 from graphshard.trainer.features.mover import Mover
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
-from graphshard.trainer.loaders.subgraph import Aggregate
+from graphshard.trainer.loaders.subgraph import Aggregate, Subgraph
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.sampling.neighbourhood import Excluded
 from graphshard.trainer.sampling.seen_graph import every_edge
 
 MOST_RELATIONS = 16  # into one node type. A row has room for each, though most nodes then have edges of few
-_USERS_REDUCTIONS = ("mean", "sum", "max")
+UserReduction = Literal["mean", "sum", "max"]
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,11 @@ class HopRequest:
     may_store: bool = True
 
     @classmethod
-    def of_user(cls, reduction: object, may_store: bool = True) -> "HopRequest":
+    def of_user(cls, reduction: UserReduction, may_store: bool = True) -> "HopRequest":
         """From the `stored_hop` of a user's loader or model."""
-        for name in _USERS_REDUCTIONS:
-            if reduction == name:
-                return cls(Aggregation(name, by_edge_type=True), is_input=True, may_store=may_store)  # type: ignore[arg-type]
-        raise InputError(f"stored_hop must be 'mean', 'sum' or 'max', not {reduction!r}.")
+        if reduction not in get_args(UserReduction):
+            raise InputError(f"stored_hop must be 'mean', 'sum' or 'max', not {reduction!r}.")
+        return cls(Aggregation(reduction, by_edge_type=True), is_input=True, may_store=may_store)
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,32 @@ class StoredHop:
         if values.is_cuda:  # finding the rows would make the host wait
             return values.masked_fill_(count[:, None] == 0, 0)
         return values.index_fill_(0, (count == 0).nonzero()[:, 0], 0)
+
+
+class NeighbourColumns:
+    """The columns that a stored hop adds to a user's model's inputs: some for each edge type whose source has features."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._widths: dict[str, dict[str, int]] = {name: {} for name in schema.num_nodes}  # by node type and edge type
+        for source, edge_type, destination in schema.edge_types:
+            if source in schema.feature_widths:
+                self._widths[destination][edge_type] = schema.feature_widths[source]
+
+    def widths(self, own_widths: dict[str, int]) -> dict[str, int]:
+        """The width of each node type's inputs, from that without these columns."""
+        return {name: width + sum(self._widths[name].values()) for name, width in own_widths.items()}
+
+    def added_to(self, inputs: dict[str, Tensor], subgraph: Subgraph) -> dict[str, Tensor]:
+        """Each node type's inputs, and then these columns. They are zeros for an edge type that the hop leaves out."""
+        found = subgraph.neighbour_features
+        joined = {}
+        for name, own in inputs.items():
+            columns = [
+                found[edge_type] if edge_type in found else own.new_zeros((len(own), width))
+                for edge_type, width in self._widths[name].items()
+            ]
+            joined[name] = torch.cat([own, *columns], 1)
+        return joined
 
 
 def takes_every_edge(fanout: tuple[int, ...]) -> bool:

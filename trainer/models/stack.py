@@ -60,6 +60,7 @@ class Stack(Encoder):
         self.layers = list(layers)
         self.hops = nn.ModuleList(layers)
         first = layers[0]
+        may_store = plan.config.stored_hop and not plan.model.embeds_every_node
         self.needs = Needs(
             degrees=first.reads_degrees,
             edge_types=first.reads_edge_types,
@@ -68,7 +69,7 @@ class Stack(Encoder):
             edge_codes=True,
             takes_sums=takes_sums and not any(columns.has_codes for columns in self.columns),
             source_scale=first.source_scale,
-            outermost_hop=self._hop_request(first) if plan.config.stored_hop else None,
+            outermost_hop=self._hop_request(first) if may_store else None,
         )
 
     def _hop_request(self, first: Layer) -> HopRequest:

@@ -54,7 +54,7 @@ def training_pipeline(
     sampler = _training_sampler(target, queries, assembler, ranks, settings)
     fetches_ahead = settings.is_training and not isinstance(target, GraphTarget)  # a small graph lies within one part
     if fetches_ahead:
-        features.fill_caches(order.typical, settings.batch_size, queries)
+        features.fill_caches(order.typical, settings.batch_size, queries, assembler.fetched_tables)
     announces = fetches_ahead and bool(features.cache)
     sums = fetches_ahead and isinstance(sampler, NeighbourSampler) and stages.gains_from_remote_sums(assembler)
 

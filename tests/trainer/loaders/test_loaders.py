@@ -178,11 +178,13 @@ def test_the_whole_graph_is_the_input(dgl, plain, job):
 
 def test_resident_rows_change_no_batch(plain):
     """The GPU's resident rows, here on the CPU."""
+    from graphshard.trainer.features.popularity import feature_tables
     from graphshard.trainer.features.resident import load_resident
 
     with gs.connect(plain.parts(2)) as job:
         features = job._components.features
-        features.resident = load_resident(features.client, {}, np.arange(239, 170, -1), 3200, job.device)
+        tables = feature_tables(features.client.manifest)
+        features.resident = load_resident(features.client, tables, {}, np.arange(239, 170, -1), 3200, job.device)
         assert [len(resident.rows) for resident in features.resident.values()] == [100]
         for batch in gs.NodeLoader(job, "all", fanout=[3], batch_size=50):
             assert np.array_equal(batch.x.cpu(), plain.x[keys_of(job, batch)])
