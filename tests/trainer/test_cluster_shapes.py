@@ -91,6 +91,7 @@ def nodes(plain, tmp_path_factory):
         "inductive": {**EXACT, "inductive": True, "batch_size": 8, "epochs": 1},
         "averaged": {**EXACT, "global_batch_size": 27, "epochs": 2, "weight_averaging": 0.9, "optimizer": "adamw"},
         "residual": {**EXACT, "model": "residual", "batch_size": 8, "epochs": 1},
+        "stored hop": {**EXACT, "model": "gcn", "fanout": [3, "all"], "batch_size": 8, "epochs": 1},
         "trial": {"precision": "float64", "hidden": 8, "epochs": 8, "eval_every": 2, "rivals": RIVALS},
         "defaults": {**DEFAULTS, "epochs": 3},
         "cached": dropout,
@@ -121,7 +122,7 @@ class TestNodes:
         assert_alike(nodes, "long")
 
     @pytest.mark.parametrize(
-        "name", ["gcn", "gat", "gin", "cheb", "residual", "labor", "inductive", "averaged", "defaults"]
+        "name", ["gcn", "gat", "gin", "cheb", "residual", "labor", "inductive", "averaged", "defaults", "stored hop"]
     )
     def test_every_model_agrees(self, nodes, name):
         assert_alike(nodes, name)
