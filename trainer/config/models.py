@@ -68,6 +68,7 @@ MODELS = {
     ),
 }
 OWN_MODEL = ModelSpec(None, options=("model_args",), reads_edge_types=True)
+WIDEST_DIRECT_INPUTS = 2  # times --hidden: up to here, the first block of `residual` reads the inputs as they are
 DEFAULT_MODEL = "sage"
 DEFAULT_TYPED_MODEL = "rgcn"
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from graphshard.trainer.config.models import WIDEST_DIRECT_INPUTS
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.features.hop.recipe import Aggregation
@@ -22,8 +23,6 @@ from graphshard.trainer.models.layer import Collected, Layer, ReluDropout
 from graphshard.trainer.models.ops import mean_and_max
 from graphshard.trainer.models.stack import Stack
 
-_WIDEST_DIRECT_INPUTS = 2  # times --hidden
-
 
 class Residual(Stack):
     """Each block reads the mean, the maximum and the count of a node's neighbours in each relation.
@@ -40,7 +39,7 @@ class Residual(Stack):
         hidden = config.hidden
         edge_types = len(plan.graph.edge_types)
         inputs = next(iter(self.widths.values()))
-        if len(widths) > 1 or inputs > _WIDEST_DIRECT_INPUTS * hidden:
+        if len(widths) > 1 or inputs > WIDEST_DIRECT_INPUTS * hidden:
             self.entries.extend(input_encoder(width, config) for width in self.widths.values())
             inputs = hidden
 
