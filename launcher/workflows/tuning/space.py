@@ -9,7 +9,7 @@ from pydantic import model_validator
 from graphshard.common.settings import Settings, flag, validate
 from graphshard.common.yaml_files import read_yaml
 from graphshard.errors import InputError
-from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.config.settings import ALL, TrainConfig
 
 MODEL_ARGUMENT = "model_args."  # followed by the name of an argument of the user's own model
 # With another value of any of these, a trial's score would answer another question.
@@ -72,7 +72,9 @@ def default_space(config: TrainConfig, fixed: Collection[str]) -> Space:
         space["dropout"] = Range(low=0.0, high=0.7)
         space["weight_decay"] = _around(config.weight_decay) if config.weight_decay else [0, 1e-5, 1e-4, 1e-3]
     if not config.init_from:
-        narrower = [config.hidden // 2] if config.hidden % 16 == 0 else []
+        # A narrower `residual` may need an input encoder, and would then read every edge of its stored hop.
+        keeps_width = config.model == "residual" and config.stored_hop and config.fanout[-1:] == [ALL]
+        narrower = [config.hidden // 2] if config.hidden % 16 == 0 and not keeps_width else []
         space["hidden"] = [*narrower, config.hidden, 2 * config.hidden]
     return {name: values for name, values in space.items() if name not in fixed}
 
