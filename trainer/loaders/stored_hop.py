@@ -132,7 +132,9 @@ class StoredHop:
         manifest = self.recipe.manifest
         record = self.recipe.records[node_type]
         for relation in self.recipe.relations_into(node_type):
-            count, weight, loops = (_figure(rows, record, relation.field(name)) for name in ("count", "weight", "loops"))
+            count, weight, loops = (
+                _figure(rows, record, relation.field(name)) for name in ("count", "weight", "loops")
+            )
             values = _field(rows, record, relation.field("results"))
             assert values is not None
             if values.dtype == torch.int8:
@@ -150,7 +152,9 @@ class StoredHop:
                 loops=loops,
             )
 
-    def _widened(self, narrow: Tensor, relation: Relation, count: Tensor, weight: Tensor | None, mover: Mover) -> Tensor:
+    def _widened(
+        self, narrow: Tensor, relation: Relation, count: Tensor, weight: Tensor | None, mover: Mover
+    ) -> Tensor:
         out = mover.empty(relation, narrow.shape, torch.float32)
         values = widen(narrow, self.recipe.narrow_scales[relation.src], out)
         if weight is not None:
@@ -161,7 +165,7 @@ class StoredHop:
 
 
 class NeighbourColumns:
-    """The columns that a stored hop adds to a user's model's inputs: some for each edge type whose source has features."""
+    """The columns that a stored hop adds to the inputs of a user's model, for each edge type from featured nodes."""
 
     def __init__(self, schema: Schema) -> None:
         self._widths: dict[str, dict[str, int]] = {name: {} for name in schema.num_nodes}  # by node type and edge type

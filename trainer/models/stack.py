@@ -116,7 +116,7 @@ class Stack(Encoder):
         return subgraph.joined(h, len(subgraph.nodes))
 
     def blocks_of(self, subgraph: Subgraph) -> list[Block]:
-        """The subgraph's blocks, after that of any stored hop. Its aggregates are then of the rows that `enter` gives."""
+        """The subgraph's blocks, after that of any stored hop, whose aggregates are of the rows that `enter` gives."""
         hop = subgraph.stored_hop
         if hop is None:
             return subgraph.blocks

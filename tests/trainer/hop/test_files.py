@@ -118,7 +118,9 @@ def test_a_full_disk_changes_no_result_and_leaves_nothing(graph, parts, tmp_path
     monkeypatch.setattr(*failing, fail)
     assert means(parts, scratch=tmp_path / "scratch") == expected
     assert "(no space left on device), so each batch computes it" in capsys.readouterr().err
-    assert not list(parts.glob("*/hops/*")) and not [path for path in (tmp_path / "scratch").rglob("*") if path.is_file()]
+    assert not list(parts.glob("*/hops/*")) and not [
+        path for path in (tmp_path / "scratch").rglob("*") if path.is_file()
+    ]
 
 
 def test_the_draft_of_a_killed_build_is_removed(graph, parts):

@@ -77,7 +77,9 @@ def test_codes_of_categories_are_never_averaged(tmp_path, capsys):
     count = 1200
     kinds = [f"k{kind}" for kind in np.arange(count) % 300]
     files = {
-        "n.csv": table("id,kind,label,split", range(count), kinds, np.arange(count) % 2, ["train", "val"] * (count // 2)),
+        "n.csv": table(
+            "id,kind,label,split", range(count), kinds, np.arange(count) % 2, ["train", "val"] * (count // 2)
+        ),
         "e.csv": table("src,dst", *random.integers(count, size=(2, 4 * count))),
         "graph.yaml": "nodes: {n: {file: n.csv, encode: {kind: category}}}\nedges: {e: {file: e.csv}}",
     }
@@ -135,7 +137,9 @@ def test_a_users_loader_gets_each_edge_types_aggregate(graphs, reduction):
 def test_with_int8_features_it_is_narrow_too(tmp_path, reduction, device):
     """A column of years has no byte for 0, and a mean of flags needs finer steps than the flags."""
     random = np.random.default_rng(0)
-    x = np.stack([random.uniform(1990, 2020, NODES), random.integers(2, size=NODES), *random.normal(size=(30, NODES))], 1)
+    x = np.stack(
+        [random.uniform(1990, 2020, NODES), random.integers(2, size=NODES), *random.normal(size=(30, NODES))], 1
+    )
     src, dst = random.integers(NODES - 5, size=(2, 300))
     files = {"nodes.csv": table("id", range(NODES)), "edges.csv": table("src,dst", src, dst), "x.npy": x}
     with gs.connect(cut_files(tmp_path, files, 2, feature_dtype="int8"), device=device) as job:
@@ -186,7 +190,10 @@ def test_a_users_model_takes_it_as_further_columns(graphs, dgl):
 def test_a_run_resumes_and_predicts_on_a_graph_with_other_columns(tmp_path):
     random = np.random.default_rng(0)
     columns = (range(NODES), *random.normal(size=(2, NODES)), np.arange(NODES) % 2, ["train", "val"] * (NODES // 2))
-    files = {"n.csv": table("id,a,b,label,split", *columns), "e.csv": table("src,dst", *random.integers(50, size=(2, 200)))}
+    files = {
+        "n.csv": table("id,a,b,label,split", *columns),
+        "e.csv": table("src,dst", *random.integers(50, size=(2, 200))),
+    }
     spec = "nodes: {n: {file: n.csv, features: [%s]}}\nedges: {e: {file: e.csv}}"
     parts, swapped = (cut_files(tmp_path, {**files, "graph.yaml": spec % order}) for order in ("a, b", "b, a"))
     settings = {"model": "gcn", "fanout": [3, "all"], "hidden": 8, "batch_size": 8}

@@ -75,7 +75,7 @@ class Recipe:
     """All that decides a stored hop's bytes.
 
     Each node type that a relation ends at has one table. A row starts with the node's own stored features, so that a
-    batch fetches one row for a node and not two. Each relation's results follow, and then the figures that go with them.
+    batch fetches one row for a node and not two. Each relation's results and figures follow.
 
     Attributes:
         manifest: Of the graph.

@@ -50,7 +50,9 @@ class Rgcn(Layer):
     def collect(self, block: Block, h: Tensor) -> Collected:
         if block.stored:
             stored = zip(block.stored, self._matrices_of(edge_types_of(block)).unbind(), strict=True)
-            return (over_relations(block, [self._messages(each.values, matrix).to(h.dtype) for each, matrix in stored]),)
+            return (
+                over_relations(block, [self._messages(each.values, matrix).to(h.dtype) for each, matrix in stored]),
+            )
         runs = block.runs
         assert runs
         means = segment_sum(h, block.src, runs.indptr, block.type_share)
