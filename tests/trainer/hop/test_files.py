@@ -167,7 +167,7 @@ def test_its_bits_depend_on_neither_the_cluster_nor_the_memory(graph, tmp_path, 
     monkeypatch.setattr(compute, "PIECE_BYTES", 100)
     monkeypatch.setattr(build, "PIECE_BYTES", 1000)
     received = []
-    for budget in (0, 60, 1 << 20):
+    for budget in (0, 24, 1 << 20):
         monkeypatch.setattr(build, "MOST_COPIED_BYTES", budget)
         rows, size = built_by_first_host(graph.parts(3), 3, tmp_path / str(budget), model)
         assert len(rows) > 10 and rows.items() <= alone.items()
