@@ -10,7 +10,7 @@ from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.features.hop.recipe import Aggregation
 from graphshard.trainer.loaders.remote_sums import Scale
 from graphshard.trainer.loaders.subgraph import Block
-from graphshard.trainer.models.ops import WithLeadingRows, relu_dropout, segment_sum
+from graphshard.trainer.models.ops import Term, WithLeadingRows, linear, relu_dropout, segment_sum
 
 Collected = tuple[Any, ...]  # usually tensors with a row for each destination node
 
@@ -66,9 +66,17 @@ class Layer(nn.Module):
         """The layer's output, from the aggregated messages and the destinations' own inputs."""
         raise NotImplementedError
 
-    def forward(self, block: Block, h: Tensor) -> Tensor:
+    def activated(self, collected: Collected, block: Block, own: Tensor, rate: float) -> Tensor:
+        """`update`, followed by a ReLU and dropout. A layer may override it to do all three in one pass."""
+        return relu_dropout(self.update(collected, block, own), rate)
+
+    def forward(self, block: Block, h: Tensor, rate: float | None = None) -> Tensor:
+        """The layer's output. With a `rate`, after a ReLU and dropout."""
         h, own = WithLeadingRows.apply(h, block.num_dst)
-        return self.update(self.collect(block, h), block, own)
+        collected = self.collect(block, h)
+        if rate is None:
+            return self.update(collected, block, own)
+        return self.activated(collected, block, own, rate)
 
 
 class ReluDropout(nn.Module):
@@ -82,13 +90,21 @@ class ReluDropout(nn.Module):
         return relu_dropout(h, self.rate if self.training else 0)
 
 
-def glorot_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+class Linear(nn.Linear):
+    """`nn.Linear`, by way of `linear`. With a `rate`, a ReLU and dropout follow in the same pass."""
+
+    def forward(self, rows: Tensor, rate: float | None = None) -> Tensor:
+        out = linear([Term(rows.flatten(0, -2), self.weight)], self.bias, rate)
+        return out if rows.dim() == 2 else out.unflatten(0, rows.shape[:-1])
+
+
+def glorot_linear(inputs: int, outputs: int, bias: bool = True) -> Linear:
     """A linear map with Glorot's initial weights and a bias of zero."""
-    linear = nn.Linear(inputs, outputs, bias)
-    nn.init.xavier_uniform_(linear.weight)
+    module = Linear(inputs, outputs, bias)
+    nn.init.xavier_uniform_(module.weight)
     if bias:
-        nn.init.zeros_(linear.bias)
-    return linear
+        nn.init.zeros_(module.bias)
+    return module
 
 
 def neighbour_sum(block: Block, h: Tensor, weights: Tensor | None, count: Tensor) -> Collected:

@@ -1,19 +1,44 @@
-"""The primitives that the built-in layers are made of."""
+"""The primitives that the built-in layers are made of: kernels of `fused` on a CPU, and plain torch elsewhere."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from graphshard.common.compiled.hashing import mix, scramble
-from graphshard.common.compiled.kernel import kernel
+from graphshard.trainer.models.fused.dropout import Drop, ReluDrop, draw_mask
+from graphshard.trainer.models.fused.linear import ChunkedLinear, Recipe
+from graphshard.trainer.models.fused.norm import NormReluDrop
+from graphshard.trainer.models.fused.products import prefers_onednn
+from graphshard.trainer.models.fused.segments import MeanAndMax, SegmentSum
+from graphshard.trainer.models.fused.values import DTYPES
+
+LEAST_FUSED_ROWS = 2048  # fewer stay in the CPU's cache anyway, and are not worth compiling a kernel for
+
+
+class Term(NamedTuple):
+    """One term of a linear map: `(rows / divisor[:, None]) @ weight.T`."""
+
+    rows: Tensor
+    weight: Tensor
+    divisor: Tensor | None = None  # it gets no gradient
+
+
+def _has_kernels(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.dtype in DTYPES
+
+
+def _is_worth_fusing(rows: Tensor) -> bool:
+    return _has_kernels(rows) and len(rows) >= LEAST_FUSED_ROWS
 
 
 def segment_sum(rows: Tensor, index: Tensor, indptr: Tensor, weights: Tensor | None = None) -> Tensor:
     """For each segment of `indptr`, the weighted sum of `rows[index]`, without ever building those rows."""
-    if weights is not None and weights.requires_grad and rows.dtype == torch.bfloat16:
+    learns_weights = weights is not None and weights.requires_grad
+    if _is_worth_fusing(rows) and not learns_weights:
+        return SegmentSum.apply(rows.contiguous(), index, indptr, weights)
+    if learns_weights and rows.dtype == torch.bfloat16:
         rows = rows.float()  # before torch 2.13, CUDA has no bf16 kernel for the weights' gradient
     if weights is not None:
         weights = weights.to(rows.dtype)
@@ -22,88 +47,44 @@ def segment_sum(rows: Tensor, index: Tensor, indptr: Tensor, weights: Tensor | N
 
 def mean_and_max(rows: Tensor, index: Tensor, indptr: Tensor) -> Tensor:
     """For each segment of `indptr`, the mean of `rows[index]` and then their maximum. Zeros for an empty segment."""
+    rows = rows.contiguous()
+    if _has_kernels(rows):
+        return MeanAndMax.apply(rows, index, indptr)
     if rows.dtype == torch.bfloat16:
         rows = rows.float()
-    rows = rows.contiguous()
-    if rows.is_cuda:
-        return torch.cat([F.embedding_bag(index, rows, indptr[:-1], mode=mode) for mode in ("mean", "max")], 1)
-    return _MeanAndMax.apply(rows, index, indptr)
+    return torch.cat([F.embedding_bag(index, rows, indptr[:-1], mode=mode) for mode in ("mean", "max")], 1)
 
 
-class _MeanAndMax(torch.autograd.Function):
-    """On a CPU, torch's maximum over segments takes one value at a time. This takes both results in one pass."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor, indptr: Tensor) -> Tensor:
-        segments = len(indptr) - 1
-        out = rows.new_empty((segments, 2 * rows.shape[1]))
-        winners = torch.empty((segments if ctx.needs_input_grad[0] else 0, rows.shape[1]), dtype=torch.int32)
-        _mean_and_max(rows.detach().numpy(), index.numpy(), indptr.numpy(), out.numpy(), winners.numpy())
-        ctx.save_for_backward(index, indptr, winners)
-        ctx.shape = rows.shape
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        index, indptr, winners = (saved.numpy() for saved in ctx.saved_tensors)
-        of_rows = gradient.new_zeros(ctx.shape)
-        _spread_gradient(gradient.detach().contiguous().numpy(), index, indptr, winners, of_rows.numpy())
-        return of_rows, None, None
+def linear(terms: Sequence[Term], bias: Tensor | None, rate: float | None = None) -> Tensor:
+    """The sum of `terms` and `bias`. With a `rate`, its `relu_dropout`. Under autocast, it is of autocast's type."""
+    first, *others = terms
+    has_gain = bool(others) or rate is not None or torch.is_autocast_enabled("cpu") or prefers_onednn()
+    if has_gain and _is_worth_fusing(first.rows) and first.weight.numel():
+        return _fused_linear(terms, bias, rate)
+    out = F.linear(_divided(first), first.weight, bias)
+    for term in others:
+        # Adding in place saves two passes over the rows.
+        out = out.addmm_(_divided(term).to(out.dtype), term.weight.T.to(out.dtype))
+    return out if rate is None else relu_dropout(out, rate)
 
 
-@kernel
-def _mean_and_max(
-    rows: np.ndarray, index: np.ndarray, indptr: np.ndarray, out: np.ndarray, winners: np.ndarray
-) -> None:
-    """Fill `out`, and unless it is empty `winners`: the position in its segment of each maximum's first row."""
-    width = rows.shape[1]
-    total = np.empty(width, rows.dtype)
-    largest = np.empty(width, rows.dtype)
-    winner = np.empty(width, np.int32)
-    for segment in range(len(out)):
-        start = indptr[segment]
-        size = indptr[segment + 1] - start
-        total[:] = 0
-        largest[:] = -np.inf if size else 0
-        winner[:] = 0
-        for nth in range(size):
-            row = index[start + nth]
-            for column in range(width):
-                value = rows[row, column]
-                is_larger = value > largest[column]
-                total[column] += value
-                largest[column] = value if is_larger else largest[column]
-                winner[column] = np.int32(nth) if is_larger else winner[column]
-        share = rows.dtype.type(1 / max(size, 1))
-        means = out[segment, :width]
-        maxima = out[segment, width:]
-        for column in range(width):
-            means[column] = total[column] * share
-            maxima[column] = largest[column]
-        if len(winners):
-            for column in range(width):
-                winners[segment, column] = winner[column]
+def _divided(term: Term) -> Tensor:
+    if term.divisor is None:
+        return term.rows
+    return term.rows / term.divisor[:, None].to(term.rows.dtype)
 
 
-@kernel
-def _spread_gradient(
-    gradient: np.ndarray, index: np.ndarray, indptr: np.ndarray, winners: np.ndarray, out: np.ndarray
-) -> None:
-    """Add to `out` the gradient of the rows that `_mean_and_max` read."""
-    width = out.shape[1]
-    zero = out.dtype.type(0)
-    for segment in range(len(gradient)):
-        start = indptr[segment]
-        size = indptr[segment + 1] - start
-        share = out.dtype.type(1 / max(size, 1))
-        of_mean = gradient[segment, :width]
-        of_maximum = gradient[segment, width:]
-        for nth in range(size):
-            row = index[start + nth]
-            for column in range(width):
-                if_largest = of_maximum[column]
-                won = if_largest if winners[segment, column] == np.int32(nth) else zero
-                out[row, column] += of_mean[column] * share + won
+def _fused_linear(terms: Sequence[Term], bias: Tensor | None, rate: float | None) -> Tensor:
+    weight = torch.cat([term.weight for term in terms], 1)
+    dtype = weight.dtype
+    if torch.is_autocast_enabled("cpu") and dtype == torch.float32:
+        dtype = torch.get_autocast_dtype("cpu")
+    if bias is None:
+        bias = weight.new_zeros(len(weight))
+    divisors = [None if term.divisor is None else term.divisor.to(term.rows.dtype) for term in terms]
+    has_relu = rate is not None
+    recipe = Recipe(divisors, dtype, draw_mask(rate or 0, dtype, has_relu), has_relu)
+    return ChunkedLinear.apply(recipe, weight, bias, *(term.rows for term in terms))
 
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
@@ -134,62 +115,24 @@ class WithLeadingRows(torch.autograd.Function):
 
 
 def dropout(h: Tensor, rate: float) -> Tensor:
-    """`F.dropout(h, rate)`, but several times as fast for fixed inputs on a CPU."""
-    if h.is_cuda or h.requires_grad:
+    """`F.dropout(h, rate)`, but many times as fast on a CPU."""
+    if not (_has_kernels(h) and 0 < rate < 1 and h.dim() and h.numel()):
         return F.dropout(h, rate)
-    dropped = h.clone(memory_format=torch.contiguous_format)
-    _drop(dropped.numpy(), rate, floor=-np.inf)
-    return dropped
+    return Drop.apply(h, draw_mask(rate, h.dtype, with_relu=False))
 
 
 def relu_dropout(h: Tensor, rate: float) -> Tensor:
     """`F.dropout(h.relu(), rate)`. It may overwrite `h`, and the gradient of its result."""
     if not rate:
         return h.relu_()
-    if h.is_cuda:
+    if not _has_kernels(h):
         return F.dropout(h.relu_(), rate)
-    return _ReluDropout.apply(h.float() if h.dtype == torch.bfloat16 else h, rate)
+    return ReluDrop.apply(h, draw_mask(rate, h.dtype, with_relu=True))
 
 
-class _ReluDropout(torch.autograd.Function):
-    """On a CPU, torch's dropout costs as much as the layer. This takes one pass each way, and saves no mask."""
-
-    @staticmethod
-    def forward(ctx: Any, h: Tensor, rate: float) -> Tensor:
-        ctx.scale = _drop(h.detach().numpy(), rate, floor=0)
-        ctx.mark_dirty(h)
-        ctx.save_for_backward(h)
-        return h
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        gradient = gradient.contiguous()
-        _where_kept(gradient.detach().numpy(), ctx.saved_tensors[0].detach().numpy(), ctx.scale)
-        return gradient, None
-
-
-def _drop(rows: np.ndarray, rate: float, floor: float) -> np.floating:
-    """Zero the values below `floor`, and a share `rate` of all. Scale up the rest, and return by how much."""
-    scale = rows.dtype.type(1 / (1 - rate))
-    _drop_values(rows, int(torch.randint(2**62, ())), np.uint32(rate * 2**32), scale, rows.dtype.type(floor))
-    return scale
-
-
-@kernel
-def _drop_values(rows: np.ndarray, state: int, dropped: np.uint32, scale: np.floating, floor: np.floating) -> None:
-    zero = rows.dtype.type(0)
-    for row in range(len(rows)):
-        bits = mix(state, row)
-        first = np.uint32(bits)
-        second = np.uint32(bits >> 31)
-        for column in range(rows.shape[1]):
-            is_dropped = scramble(np.uint32(column), first, second) < dropped
-            rows[row, column] = zero if is_dropped | (rows[row, column] < floor) else rows[row, column] * scale
-
-
-@kernel
-def _where_kept(gradient: np.ndarray, outputs: np.ndarray, scale: np.floating) -> None:
-    zero = gradient.dtype.type(0)
-    for row in range(len(gradient)):
-        for column in range(gradient.shape[1]):
-            gradient[row, column] = gradient[row, column] * scale if outputs[row, column] > zero else zero
+def norm_relu_dropout(h: Tensor, norm: nn.LayerNorm, rate: float) -> Tensor:
+    """`relu_dropout(norm(h), rate)`."""
+    if not _is_worth_fusing(h):
+        return relu_dropout(norm(h), rate)
+    mask = draw_mask(rate, h.dtype, with_relu=True)
+    return NormReluDrop.apply(h.contiguous(), norm.weight, norm.bias, norm.eps, mask)

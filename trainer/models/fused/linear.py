@@ -1,0 +1,141 @@
+"""A linear map of several matrices side by side, with its bias, ReLU and dropout.
+
+It works on chunks of rows that stay in the CPU's cache, so the joined and narrowed inputs, the products and their
+gradients never go to memory. Chunks also have few shapes, and oneDNN compiles a kernel for each shape that it meets.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from graphshard.common.compiled.kernel import kernel
+from graphshard.trainer.models.fused.dropout import Mask, masked, row_key, through_relu
+from graphshard.trainer.models.fused.products import product, transposed_product
+from graphshard.trainer.models.fused.threads import over_rows
+from graphshard.trainer.models.fused.values import array_of, narrowed, wide_array, wide_dtype, widened
+
+CHUNK_ROWS = 1024  # for each of torch's threads. A multiple of _SHAPES times `products.IMAGES`
+_SHAPES = 8  # the last chunk is padded to one of this many sizes
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What `ChunkedLinear` needs besides tensors that get gradients."""
+
+    divisors: Sequence[Tensor | None]  # for each matrix of inputs: what to divide each of its rows by
+    dtype: torch.dtype  # of the products and the result
+    mask: Mask
+    has_relu: bool
+
+
+class ChunkedLinear(torch.autograd.Function):
+    """`mask(cat(inputs / divisors, 1) @ weight.T + bias)`."""
+
+    @staticmethod
+    def forward(ctx: Any, recipe: Recipe, weight: Tensor, bias: Tensor, *inputs: Tensor) -> Tensor:
+        weight = weight.to(recipe.dtype).contiguous()
+        biases = wide_array(bias, recipe.dtype)
+        out = weight.new_empty((len(inputs[0]), len(weight)))
+        for span, joined in _joined_chunks(inputs, recipe):
+            products = array_of(product(joined, weight))
+            rows = array_of(out[span])
+            over_rows(_finish, rows.shape, products, biases, recipe.mask, span.start, rows)
+        ctx.recipe = recipe
+        ctx.save_for_backward(weight, out if recipe.has_relu else None, *inputs)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, outputs, *inputs = ctx.saved_tensors
+        recipe = ctx.recipe
+        _, wants_weight, _, *wants_inputs = ctx.needs_input_grad
+        of_weight = torch.zeros_like(weight, dtype=wide_dtype(weight.dtype))
+        of_bias = of_weight.new_zeros(len(weight))
+        of_inputs = [
+            rows.new_empty(rows.shape) if wants else None for rows, wants in zip(inputs, wants_inputs, strict=True)
+        ]
+        transposed = weight.T.contiguous()
+        widths = [rows.shape[1] for rows in inputs]
+
+        chunks = zip(_joined_chunks(inputs, recipe), _chunks(len(gradient), len(weight), weight.dtype), strict=True)
+        for (span, joined), (_, of_products) in chunks:
+            of_bias += _gradient_of_products(gradient, outputs, span, recipe.mask, of_products)
+            if wants_weight:
+                of_weight += transposed_product(of_products, joined)
+            if any(wants_inputs):
+                pieces = product(of_products, transposed)[: span.stop - span.start].split(widths, 1)
+                for piece, divisor, of_rows in zip(pieces, recipe.divisors, of_inputs, strict=True):
+                    if of_rows is not None:
+                        _copy_divided(piece, divisor, span, of_rows[span])
+        return None, of_weight, of_bias, *of_inputs
+
+
+def _chunks(count: int, width: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Yield spans that cover `count` rows, each with a buffer for its rows. Any further rows of that are zero."""
+    size = CHUNK_ROWS * torch.get_num_threads()
+    step = size // _SHAPES
+    buffer = torch.empty((min(size, count + step), width), dtype=dtype)
+    for start in range(0, count, size):
+        rows = min(size, count - start)
+        padded = buffer[: rows + -rows % step]
+        padded[rows:] = 0
+        yield slice(start, start + rows), padded
+
+
+def _joined_chunks(inputs: Sequence[Tensor], recipe: Recipe) -> Iterator[tuple[slice, Tensor]]:
+    """As `_chunks`, with the span's inputs in the buffer: divided, side by side and in the recipe's type."""
+    widths = [rows.shape[1] for rows in inputs]
+    for span, joined in _chunks(len(inputs[0]), sum(widths), recipe.dtype):
+        places = joined[: span.stop - span.start].split(widths, 1)
+        for rows, divisor, place in zip(inputs, recipe.divisors, places, strict=True):
+            _copy_divided(rows[span], divisor, span, place)
+        yield span, joined
+
+
+def _copy_divided(rows: Tensor, divisor: Tensor | None, span: slice, out: Tensor) -> None:
+    if divisor is None:
+        out.copy_(rows)
+    else:
+        torch.div(rows, divisor[span, None], out=out)
+
+
+def _gradient_of_products(gradient: Tensor, outputs: Tensor | None, span: slice, mask: Mask, out: Tensor) -> Tensor:
+    """Write the gradient of the span's products to the first rows of `out`, and return its sum over them."""
+    rows = gradient[span].contiguous()
+    if outputs is None:
+        out[: len(rows)] = rows
+        return out.sum(0, dtype=wide_dtype(out.dtype))
+    sums = over_rows(_unmask, rows.shape, array_of(rows), array_of(outputs[span]), mask, array_of(out))
+    return torch.from_numpy(np.sum(sums, axis=0))
+
+
+@kernel
+def _finish(
+    start: int, stop: int, products: np.ndarray, bias: np.ndarray, mask: Mask, first_row: int, out: np.ndarray
+) -> None:
+    """Add the bias and apply the mask. The chunk begins at `first_row` of the whole result."""
+    for row in range(start, stop):
+        key = row_key(mask, first_row + row)
+        for column in range(out.shape[1]):
+            value = widened(products[row, column]) + bias[column]
+            out[row, column] = narrowed(masked(value, column, key, mask), out.dtype)
+
+
+@kernel
+def _unmask(
+    start: int, stop: int, gradient: np.ndarray, outputs: np.ndarray, mask: Mask, out: np.ndarray
+) -> np.ndarray:
+    """Fill `out` with the gradient from before the ReLU and dropout, and return its sum over the rows."""
+    total = np.zeros(out.shape[1], type(mask.scale))
+    for row in range(start, stop):
+        for column in range(out.shape[1]):
+            value = through_relu(gradient[row, column], outputs[row, column], mask)
+            out[row, column] = narrowed(value, out.dtype)
+            total[column] += value
+    return total
