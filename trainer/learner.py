@@ -18,12 +18,14 @@ from graphshard.trainer.models.wrapping import wrap
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.lr_schedule import lr_scale
 from graphshard.trainer.run.timing import BatchCost, StepClock
+from graphshard.trainer.runtime.device import has_fast_bf16
 from graphshard.trainer.runtime.torch_seeds import set_seed
 from graphshard.trainer.sampling.seed_order import Step
 from graphshard.trainer.tasks.factory import make_task
 from graphshard.trainer.tasks.task import Task
 
 _AVERAGE_WARMUP = 10  # early on, the average spans about a tenth of the steps so far
+_SLOW_CPU_STEP_SECONDS = 0.05  # a quicker step is mostly Python, which no precision speeds up
 
 
 class Learner:
@@ -79,6 +81,18 @@ class Learner:
         self._average.update(self._step.after.step)
         self._clock.end("compute")
         return loss
+
+    def _faster_precision(self, step_seconds: float) -> str | None:
+        """A collective: the --precision that would make a step much faster, if any. It now computes for this long."""
+        lacks_bf16 = self._ranks.largest(not has_fast_bf16(self._device))  # the slowest rank sets the pace
+        is_on_cpu = self._device.type == "cpu"
+        if is_on_cpu and (step_seconds < _SLOW_CPU_STEP_SECONDS or not self._task.encoder.is_built_in):
+            return None
+        if self._config.precision == "bf16":
+            return "float32" if lacks_bf16 else None
+        if self._config.precision == "float32":
+            return None if lacks_bf16 else "bf16"
+        return "float32"
 
     def _measure(self, split: Split) -> Metrics:
         """The metrics of the network's present weights on a split. Empty if the split is."""

@@ -38,10 +38,14 @@ class BufferPool:
         self._free: Mailbox[np.ndarray] = Mailbox()  # safe in a finaliser, which may run anywhere
         self._lent: weakref.WeakSet[_Lease] = weakref.WeakSet()
         self._turn = threading.Lock()
+        self._latest_return: weakref.finalize | None = None  # gives back the buffer that was lent last
 
     @contextmanager
-    def filling(self, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
-        """Yield an uninitialised array to fill. It stays valid after the context ends."""
+    def filling(self, shape: tuple[int, ...], dtype: np.dtype, keeps_spare: bool = True) -> Iterator[np.ndarray]:
+        """Yield an uninitialised array to fill. It stays valid after the context ends.
+
+        Unless it `keeps_spare`, an earlier large buffer that is still in use will go back to the system, not the pool.
+        """
         size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
         if size < _SMALLEST:
             yield np.empty(shape, dtype)
@@ -50,16 +54,19 @@ class BufferPool:
             yield self._lend(self._take(size, 0), shape, dtype)
             return
         with self._turn:
+            if self._latest_return and not keeps_spare:
+                self._latest_return.detach()
             if len(self._lent) < 2 < len(self._lent) + len(self._free):
                 self._take(0, 0)  # drop a third buffer that was needed only once
             # Wait no longer than a new buffer would take: the user may be keeping every batch.
-            patience = size / _FAULTED_BYTES_PER_SECOND if len(self._lent) == 2 else 0
+            patience = size / _FAULTED_BYTES_PER_SECOND if len(self._lent) == 2 and keeps_spare else 0
             yield self._lend(self._take(size, patience), shape, dtype)
 
     def _lend(self, buffer: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         lease = _Lease(buffer, shape, dtype)
         self._lent.add(lease)
-        weakref.finalize(lease, self._give_back, buffer).atexit = False
+        self._latest_return = weakref.finalize(lease, self._give_back, buffer)
+        self._latest_return.atexit = False
         return np.asarray(lease)
 
     def _take(self, size: int, patience: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What loaders yield. A batch's tensors are on the job's device, and stay valid while they are held."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -90,7 +91,11 @@ class Batch:
             for conv, block in zip(convs, batch.dgl_blocks()):
                 h = conv(block, h)
         """
-        return [convert.dgl_block(self._subgraph, block, homogeneous) for block in self._subgraph.blocks]
+        return self._dgl_blocks.take(homogeneous)
+
+    @cached_property
+    def _dgl_blocks(self) -> convert.DglBlocks:
+        return convert.DglBlocks(self._subgraph)
 
     def dgl_graph(self, *, homogeneous: bool = False) -> Any:
         """One DGL graph over all input nodes, seeds first, for layers that cannot take blocks.
@@ -202,6 +207,14 @@ def no_labels(index: Tensor) -> Tensor:
 def subgraph_of(batch: Batch) -> Subgraph:
     """Internal access to a batch's tensors. It is a function so that `Batch` has only its public methods."""
     return batch._subgraph  # noqa: SLF001
+
+
+def prepare_dgl_blocks(batch: Batch, taken_forms: set[bool], makes_ahead: bool) -> None:
+    """Have `batch.dgl_blocks` note its form in a loader's `taken_forms`. If `makes_ahead`, make those forms now."""
+    blocks = batch._dgl_blocks  # noqa: SLF001
+    blocks.taken_forms = taken_forms
+    if makes_ahead:
+        blocks.make_ahead()
 
 
 def pairs_of(batch: LinkBatch) -> tuple[Tensor, Tensor]:

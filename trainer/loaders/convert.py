@@ -22,6 +22,34 @@ class EdgesOfType(NamedTuple):
     data: dict[str, Tensor]  # `x` for the features, and the block's `edge_data`
 
 
+class DglBlocks:
+    """A subgraph's DGL blocks. A loader thread may make them ahead, in the forms that the loop took of earlier batches.
+
+    A form is a value of `homogeneous`.
+    """
+
+    def __init__(self, subgraph: Subgraph) -> None:
+        self.taken_forms: set[bool] = set()  # a loader gives all its batches the same set
+        self._subgraph = subgraph
+        self._made_ahead: dict[bool, list[Any]] = {}
+
+    def make_ahead(self) -> None:
+        """Make the blocks, with the sparse formats that DGL would otherwise derive in the middle of the step."""
+        for homogeneous in self.taken_forms.copy():
+            blocks = self._new(homogeneous)
+            for block in blocks:
+                block.create_formats_()  # sums read CSC, their gradients CSR, and attention COO
+            self._made_ahead[homogeneous] = blocks
+
+    def take(self, homogeneous: bool) -> list[Any]:
+        """Blocks that no other caller has, so that the model may write to their data."""
+        self.taken_forms.add(homogeneous)
+        return self._made_ahead.pop(homogeneous, None) or self._new(homogeneous)
+
+    def _new(self, homogeneous: bool) -> list[Any]:
+        return [dgl_block(self._subgraph, block, homogeneous) for block in self._subgraph.blocks]
+
+
 def typed_edges(subgraph: Subgraph, block: Block) -> list[EdgesOfType]:
     """The block's edges for every edge type, even one that has none."""
     device = block.src.device

@@ -4,23 +4,37 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Generic, TypeVar
+
+from graphshard.trainer.runtime.overlap import Overlap
 
 A = TypeVar("A")
 B = TypeVar("B")
 
 
-def run_ahead(make: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
-    """Like `map`, in `threads` threads. At most `threads` results exist at once, counting the one last yielded."""
+def run_ahead(make: Callable[[A], B], items: Iterable[A], threads: int, overlap: Overlap | None = None) -> Iterator[B]:
+    """Like `map`, in `threads` threads. At most `threads` results exist at once, counting the one last yielded.
+
+    While `overlap` is off, a result is made only when it is asked for.
+    """
     pending: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(threads, "graphshard-loader")
+
+    def oldest() -> B:
+        with overlap.waiting() if overlap else nullcontext():
+            return pending.popleft().result()
+
+    def most_pending() -> int:
+        return 1 if overlap and not overlap.is_on else threads
+
     try:
         for item in items:
             pending.append(pool.submit(make, item))
-            if len(pending) >= threads:
-                yield pending.popleft().result()
+            while len(pending) >= most_pending():
+                yield oldest()
         while pending:
-            yield pending.popleft().result()
+            yield oldest()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
