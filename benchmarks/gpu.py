@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,7 +31,10 @@ from graphshard.trainer.runtime.device import to_device
 from graphshard.trainer.tasks.factory import make_task
 from graphshard.trainer.tasks.task import Task
 
-FANOUT, BATCH_SIZE, BATCHES_HELD = [15, 10, 5], 1000, 8
+FANOUT = [15, 10, 5]
+BATCH_SIZE = 1000
+BATCHES_HELD = 8
+PRECISIONS = ("float32", "bf16")
 Losses = Callable[[], Iterable[torch.Tensor]]  # one epoch: each seed's loss, for each step
 
 
@@ -75,21 +78,42 @@ def dgls(task: Task) -> Losses:
     return epoch
 
 
-LIMIT = "Batches already on the GPU"
-CASES: list[tuple[str, Callable[[Task], Losses], str, str]] = [  # with --gpu-cache and --sample-on
-    (LIMIT, already_there, "0", "host"),
-    ("DGL's sampler, in workers", dgls, "0", "host"),
-    ("graphshard, --gpu-cache 0", ours, "0", "host"),
-    ("graphshard", ours, "50%", "host"),
-    ("graphshard, --sample-on device", ours, "50%", "device"),
+class Case(NamedTuple):
+    name: str
+    feed: Callable[[Task], Losses]
+    gpu_cache: str = "0"
+    sample_on: Any = "host"
+    dtype: str = "float32"  # of the stored features
+
+
+# Each list starts with its limit. With the stored hop a step does less, so that has a limit of its own.
+LIMIT = Case("Batches already on the GPU", already_there)
+OUR_LOADERS = [
+    Case("graphshard, --gpu-cache 0", ours),
+    Case("graphshard, --gpu-cache 0, int8", ours, dtype="int8"),
+    Case("graphshard", ours, "50%"),
+    Case("graphshard, int8", ours, "50%", dtype="int8"),
+    Case("graphshard, --sample-on device", ours, "50%", "device"),
 ]
+CASES_BY_FANOUT = {
+    "15,10,5": [LIMIT, Case("DGL's sampler, in workers", dgls), *OUR_LOADERS],
+    "15,10,all": [LIMIT, *OUR_LOADERS],
+}
+
+
+def parts_of(nodes: int, dtype: str) -> Path:
+    source = once(WORK / f"gpu-{nodes}", lambda folder: write_graph(folder, nodes)) / "graph.yaml"
+    return once(
+        WORK / f"gpu-{nodes}-{dtype}", lambda out: gs.partition_graph(source, parts=1, out=out, feature_dtype=dtype)
+    )
 
 
 @contextmanager
-def new_task(parts: Path, gpu_cache: str, sample_on: Any) -> Iterator[Task]:
-    with gs.connect(parts) as job:
-        own, config = job._components, TrainConfig(fanout=FANOUT, batch_size=BATCH_SIZE, sample_on=sample_on)
-        own.features.placement = replace(own.features.placement, gpu_cache=gpu_cache)
+def new_task(case: Case, fanout: str, nodes: int) -> Iterator[Task]:
+    with gs.connect(parts_of(nodes, case.dtype)) as job:
+        own = job._components
+        own.features.placement = replace(own.features.placement, gpu_cache=case.gpu_cache)
+        config = TrainConfig(model="sage", fanout=fanout, batch_size=BATCH_SIZE, sample_on=case.sample_on)
         yield make_task(plan_run(config, own.manifest), own.features, own.scratch)
 
 
@@ -111,6 +135,25 @@ def seeds_per_second(task: Task, epoch: Losses, precision: str, epochs: int) -> 
     return median(rates[1:])
 
 
+def print_rates(fanout: str, cases: list[Case], nodes: int, epochs: int) -> None:
+    rates: dict[Case, list[float]] = {}
+    for case in cases:
+        with new_task(case, fanout, nodes) as task:
+            try:
+                epoch = case.feed(task)
+            except gs.InputError as error:  # DGL is not installed
+                print(f"Skipping {case.name}: {error}")
+                continue
+            rates[case] = [seeds_per_second(task, epoch, precision, epochs) for precision in PRECISIONS]
+    rows = []
+    for case, found in rates.items():
+        cells = [case.name]
+        for rate, most in zip(found, rates[LIMIT], strict=True):
+            cells += [f"{rate:,.0f}", f"{rate / most:.0%}"]
+        rows.append(cells)
+    print_table([f"--fanout {fanout}", "Seeds/s, float32", "GPU busy", "Seeds/s, bf16", "GPU busy"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=3)
@@ -118,31 +161,9 @@ def main() -> None:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device, and a build of torch for it.")
-    source = once(WORK / f"gpu-{args.nodes}", lambda folder: write_graph(folder, args.nodes)) / "graph.yaml"
-    parts = once(WORK / f"gpu-{args.nodes}-parts", lambda out: gs.partition_graph(source, parts=1, out=out))
-
-    rates: dict[str, list[float]] = {}
-    for name, feed, *settings in CASES:
-        with new_task(parts, *settings) as task:
-            try:
-                epoch = feed(task)
-            except gs.InputError as error:  # DGL is not installed
-                print(f"Skipping {name}: {error}")
-                continue
-            rates[name] = [seeds_per_second(task, epoch, precision, args.epochs) for precision in ("float32", "bf16")]
-    rows = [
-        [
-            name,
-            *(
-                cell
-                for rate, most in zip(both, rates[LIMIT], strict=True)
-                for cell in (f"{rate:,.0f}", f"{rate / most:.0%}")
-            ),
-        ]
-        for name, both in rates.items()
-    ]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {usable_cores()} cores\n")
-    print_table(["Batches from", "Seeds/s, float32", "GPU busy", "Seeds/s, bf16", "GPU busy"], rows)
+    for fanout, cases in CASES_BY_FANOUT.items():
+        print_rates(fanout, cases, args.nodes, args.epochs)
 
 
 if __name__ == "__main__":

@@ -3,231 +3,259 @@
 import argparse
 import json
 import os
-import shlex
-import subprocess
+import shutil
 import sys
-import tempfile
-import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks import common
-from benchmarks.common import GRAPHSHARD, HERE, WORK, MemoryMeter, once, print_table, run
-from benchmarks.namespaces import Namespace, cluster_flags, namespaces
+from benchmarks.common import WORK, print_table
+from benchmarks.speed_graph import MEDIUM_NODES, NoisyGraph, cut_in_two
+from benchmarks.speed_runs import Figures, System, forget_stored_hops, measure, new_trial, peer_accuracies, train_until
 
-LINKS = {"plain": None, "1 Gbit/s": "1gbit"}
-CACHED, UNCACHED = "graphshard, cache 15%", "graphshard, cache 0"
-LABOR, HALF, BUILT_IN = f"{CACHED}, LABOR", f"{CACHED}, float16", f"{CACHED}, built-in sage"
-PEERS = {"DistDGL": "classic", "DistDGL, GraphBolt": "graphbolt"}
-# What graphshard sets in its own processes. Both systems get it.
-ALLOCATOR = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
-    "MALLOC_ARENA_MAX": "2",
-    "THP_MEM_ALLOC_ENABLE": "1",
-}
+PEERS = [System(is_peer=True), System(is_peer=True, graphbolt=True)]
+OURS = System()
+HOP = System(stored_hop=True)
+HOP_INT8 = replace(HOP, dtype="int8")
+BF16 = replace(OURS, precision="bf16")
+HOP_BF16 = replace(HOP, precision="bf16")
+SLOW = "1gbit"
+DROPOUT = "torch's dropout"
+PEER_EPOCHS = 4  # of the DGL model; the accuracy after the last is the one to reach
 LONG_RUN = 20  # epochs
-Figures = dict[str, list[float]]
-Results = dict[str, dict[str, Figures]]  # by link, then by system
+
+# Each job is a system, and its epochs of each phase. The systems take turns, as a machine's speed drifts.
+JOBS: dict[str, list[tuple[System, dict[str, int]]]] = {
+    "loader": [
+        (PEERS[0], {"loader": 2}),
+        (OURS, {"loader": 5}),
+        (PEERS[1], {"loader": 2}),
+        (HOP, {"loader": 5}),
+        (replace(OURS, cache="0"), {"loader": 5}),
+        (replace(PEERS[0], rate=SLOW), {"loader": 1}),
+        (replace(OURS, rate=SLOW), {"loader": 2}),
+        (replace(PEERS[1], rate=SLOW), {"loader": 1}),
+        (replace(HOP_INT8, rate=SLOW), {"loader": 5}),
+    ],
+    "training": [
+        (PEERS[0], {DROPOUT: PEER_EPOCHS, "no dropout": 1}),
+        (OURS, {DROPOUT: 1, "no dropout": 1, "gs.Dropout": 1}),
+        (OURS, {"built-in": 1}),
+        (HOP, {"built-in": 1}),
+        (PEERS[1], {DROPOUT: PEER_EPOCHS, "no dropout": 1}),
+        (BF16, {"built-in": 2}),
+        (HOP_BF16, {"built-in": 2}),
+        (HOP_INT8, {"built-in": 1}),
+    ],
+    "options": [
+        (replace(system, rate=rate), {"loader": 3})
+        for rate in (None, SLOW)
+        for system in (System(sampling="labor"), System(dtype="float16"), System(dtype="int8"))
+    ],
+}
 
 
-@dataclass(frozen=True)
-class Trial:
-    hosts: list[Namespace]
-    folder: Path
-    loader_epochs: int
-    train_epochs: int
-    parts: Path | None  # in place of the medium graph's
+class Row(NamedTuple):
+    """One of our figures, to set against that of DistDGL's better sampler on the same link."""
 
-    @property
-    def environment(self) -> dict[str, str]:
-        return {**os.environ, **ALLOCATOR, "BENCHMARK_RESULTS": str(self.folder / "results.jsonl")}
+    title: str
+    system: System
+    phase: str
+    peer_phase: str
+    figure: str = "seconds"
+    goal: float | None = None  # the least speed-up, or the largest share of memory or bytes
+
+
+LIKE_FOR_LIKE = [
+    Row("Loader, 15,10,5, default cache", OURS, "loader", "loader", goal=4),
+    Row("Loader at 1 Gbit/s", replace(OURS, rate=SLOW), "loader", "loader"),
+    Row("Training epoch, built-in `sage`", OURS, "built-in", DROPOUT, goal=2.5),
+    Row("The same DGL model, torch's dropout", OURS, DROPOUT, DROPOUT, goal=1),
+    Row("The same DGL model, no dropout", OURS, "no dropout", "no dropout", goal=1.3),
+    Row("Peak memory with that model, torch's dropout", OURS, DROPOUT, DROPOUT, "gb", goal=1),
+    Row("Peak memory with that model, no dropout", OURS, "no dropout", "no dropout", "gb", goal=1),
+    Row("Bytes received in training, built-in `sage`", OURS, "built-in", DROPOUT, "mb"),
+]
+OTHER_WORK = [
+    Row("Loader, 15,10,all", HOP, "loader", "loader", goal=8),
+    Row("Loader at 1 Gbit/s, 15,10,all and int8", replace(HOP_INT8, rate=SLOW), "loader", "loader", goal=12),
+    Row("The DGL model with `gs.Dropout`", OURS, "gs.Dropout", DROPOUT),
+    Row("Training epoch, built-in `sage`, 15,10,all", HOP, "built-in", DROPOUT, goal=2.5),
+    Row("Training epoch, built-in `sage`, bf16", BF16, "built-in", DROPOUT, goal=5),
+    Row("Training epoch, built-in `sage`, 15,10,all and bf16", HOP_BF16, "built-in", DROPOUT, goal=5),
+    Row("Bytes received in training, 15,10,all and int8", HOP_INT8, "built-in", DROPOUT, "mb", goal=0.1),
+]
+ACCURACY_GOAL = 4
+_UNITS = {"seconds": "{:.2f} s", "gb": "{:.2f} GB", "mb": "{:.0f} MB"}
+Results = dict[System, Figures]
 
 
 def our_parts(dtype: str) -> Path:
-    flags = ["--parts", 2, "--feature-dtype", dtype]
-    graph = common.generated_graph("medium")
-    return once(WORK / f"medium-2-{dtype}", lambda out: run(*GRAPHSHARD, "partition", graph, "--out", out, *flags))
+    """The medium graph in two parts, for the benchmarks that need no noise."""
+    return cut_in_two(common.generated_graph("medium"), WORK / f"medium-2-{dtype}", dtype)
 
 
-def peer_parts(sampler: str) -> Path:
-    flags = ["--graphbolt"] if sampler == "graphbolt" else []
-    return once(WORK / f"medium-2-{sampler}", lambda out: common.distdgl_cut(common.medium_arrays(), out, 2, *flags))
+def parts_for(system: System, graph: NoisyGraph) -> Path:
+    return graph.peer_parts(system.graphbolt) if system.is_peer else graph.our_parts(system.dtype)
 
 
-def run_graphshard(trial: Trial, system: str) -> None:
-    parts = trial.parts or our_parts("float16" if system == HALF else "float32")
-    flags = [*cluster_flags(trial.hosts, trial.folder), "--cache", "0" if system == UNCACHED else "15%"]
-    epochs = [0, 0, trial.train_epochs] if system == BUILT_IN else [trial.loader_epochs, trial.train_epochs, 0]
-    script = [HERE / "speed_trainer.py", "labor" if system == LABOR else "uniform", *epochs]
-    run(*GRAPHSHARD, "launch", parts, "--out", trial.folder / "run", *flags, "--", *script, env=trial.environment)
+def weights_folder(peer: System) -> Path:
+    return WORK / f"weights of {peer}"
 
 
-def run_distdgl(trial: Trial, sampler: str) -> None:
-    (trial.folder / "ip_config.txt").write_text("".join(f"{host.ip}\n" for host in trial.hosts))
-    shared = {
-        **trial.environment,
-        "DGLBACKEND": "pytorch",
-        "DGL_CONF_PATH": str(peer_parts(sampler) / "g.json"),
-        "DGL_DIST_MODE": "distributed",
-        "DGL_GRAPH_FORMAT": "csc",
-        "DGL_IP_CONFIG": str(trial.folder / "ip_config.txt"),
-        "DGL_NUM_CLIENT": "2",
-        "DGL_NUM_SAMPLER": "0",
-        "DGL_NUM_SERVER": "1",
-        "GLOO_SOCKET_IFNAME": "eth0",
-        "MASTER_ADDR": trial.hosts[0].ip,
-        "MASTER_PORT": "29500",
-        "OMP_NUM_THREADS": "1",
-        "WORLD_SIZE": "2",
-    }
-    epochs = trial.loader_epochs, trial.train_epochs
-    program = shlex.join(map(str, [common.peer_python(), HERE / "distdgl/process.py", sampler, *epochs]))
-    # Each host needs a /dev/shm of its own, since both name their shared graph alike.
-    script = f"mount -t tmpfs none /dev/shm; DGL_ROLE=server {program} & DGL_ROLE=client {program} && wait"
-    with open(trial.folder / "log", "w") as log:
-        hosts = [
-            subprocess.Popen(
-                [*trial.hosts[index].pinned(), "unshare", "--mount", "sh", "-c", script],
-                env={**shared, "DGL_SERVER_ID": str(index), "RANK": str(index)},
-                stdout=log,
-                stderr=log,
-            )
-            for index in range(2)
-        ]
-        if any(host.wait(common.LIMIT_SECONDS) for host in hosts):
-            sys.exit("DistDGL failed:\n" + (trial.folder / "log").read_text()[-4000:])
-
-
-def measure(
-    system: str,
-    link: str,
-    loader_epochs: int,
-    train_epochs: int,
-    figures: Figures,
-    parts: Path | None = None,
-    every: float = 1,
-) -> None:
-    """`every` is the seconds between looks at the memory."""
-    with namespaces(2, LINKS[link]) as hosts, tempfile.TemporaryDirectory(dir=WORK) as folder:
-        trial, started = Trial(hosts, Path(folder), loader_epochs, train_epochs, parts), time.time()
-        with MemoryMeter([host.processes for host in hosts], every, with_mapped=True) as memory:
-            run_distdgl(trial, PEERS[system]) if system in PEERS else run_graphshard(trial, system)
-        records = [json.loads(line) for line in (trial.folder / "results.jsonl").read_text().splitlines()]
-    for both in zip(*([record for record in records if record["rank"] == rank] for rank in (0, 1)), strict=True):
-        first, received = both[0], sum(record["received"] for record in both) / 2e6
-        if first["kind"] == "ready":
-            figures["start"].append(first["at"] - started)
-            figures["start_mb"].append(received)
-            continue
-        kind = "loader" if first["kind"] == "loader" else "train"
-        figures[kind].append(first["seconds"])
-        figures[f"{kind}_gb"].append(memory.peak(first["at"] - first["seconds"], first["at"]) / 1e9)
-        figures[f"{kind}_mb"].append(received)
-        figures[f"{kind}_inputs"].append(sum(record["inputs"] for record in both) / 2)
+def run_job(system: System, phases: dict[str, int], graph: NoisyGraph, results: Results) -> None:
+    """Add the job's figures to `results`, and keep DistDGL's weights."""
+    with new_trial(system, parts_for(system, graph)) as trial:
+        figures = measure(trial, phases)
+        if system.is_peer and DROPOUT in phases:
+            shutil.copytree(trial.folder, weights_folder(system), dirs_exist_ok=True)
+    for phase, by_name in figures.items():
+        for name, values in by_name.items():
+            results[system][phase][name] += values
+    (WORK / "speed.json").write_text(json.dumps({str(each): found for each, found in results.items()}))
+    times = [f"{phase} {spread(by_name['seconds'], 2)} s" for phase, by_name in figures.items()]
+    print(f"{system}: {'; '.join(times)}", file=sys.stderr, flush=True)
 
 
 def spread(values: list[float], digits: int) -> str:
     if not values:
         return ""
-    return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+    middle = f"{median(values):.{digits}f}"
+    return middle if len(values) == 1 else f"{middle} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def print_results(results: Results) -> None:
-    columns = {
-        "Loader epoch, s": ("loader", 2),
-        "MB": ("loader_mb", 0),
-        "Input nodes a step": ("loader_inputs", 0),
-        "Peak GB, loading": ("loader_gb", 2),
-        "Training epoch, s": ("train", 1),
-        "MB, training": ("train_mb", 0),
-        "Peak GB, training": ("train_gb", 2),
-        "Start-up, s": ("start", 1),
-        "Start-up MB": ("start_mb", 0),
-    }
-    for link, systems in results.items():
-        print(f"Link: {link}. Memory includes mapped files.\n")
-        rows = [[name, *(spread(f[key], digits) for key, digits in columns.values())] for name, f in systems.items()]
-        print_table(["System", *columns], rows)
+def print_figures(results: Results) -> None:
+    columns = {"Seconds": ("seconds", 2), "Received, MB": ("mb", 0), "Peak GB": ("gb", 2), "Inputs": ("inputs", 0)}
+    rows = [
+        [phase, str(system), *(spread(by_name[name], digits) for name, digits in columns.values())]
+        for system, figures in results.items()
+        for phase, by_name in figures.items()
+    ]
+    print("Memory includes mapped files. Inputs are the input nodes of a step.\n")
+    print_table(["Phase", "System", *columns], sorted(rows))
 
 
-def print_shares(results: Results) -> None:
-    """Our figures as shares of those of DistDGL's better sampler."""
-    rows = []
-    for link, system, figure in [
-        ("plain", CACHED, "loader"),
-        ("plain", UNCACHED, "loader"),
-        ("plain", LABOR, "loader"),
-        ("1 Gbit/s", CACHED, "loader"),
-        ("plain", BUILT_IN, "train"),
-        ("plain", CACHED, "train"),
-        ("plain", CACHED, "loader_mb"),
-        ("plain", BUILT_IN, "train_mb"),
-    ]:
-        best_peer = min(median(results[link][peer][figure]) for peer in PEERS)
-        rows.append([link, system, figure, f"{median(results[link][system][figure]) / best_peer:.1%}"])
-    print_table(["Link", "System", "Figure", "Share of DistDGL's"], rows)
+def print_ratios(title: str, rows: list[Row], results: Results) -> None:
+    """Print the rows that were measured. Times are speed-ups, and the rest shares of DistDGL's."""
+    cells = []
+    for row in rows:
+        peers = [replace(peer, rate=row.system.rate) for peer in PEERS]
+        if row.phase not in results.get(row.system, {}):
+            continue
+        ours = median(results[row.system][row.phase][row.figure])
+        theirs = min(median(results[peer][row.peer_phase][row.figure]) for peer in peers)
+        amounts = [_UNITS[row.figure].format(amount) for amount in (theirs, ours)]
+        cells.append([row.title, *amounts, *verdict(ours, theirs, row.goal, row.figure == "seconds")])
+    print_table([title, "DistDGL", "graphshard", "Ratio", "Goal"], cells)
 
 
-def print_memory_by_epoch() -> None:
+def verdict(ours: float, theirs: float, goal: float | None, is_time: bool) -> list[str]:
+    """The ratio, and the goal with whether it is met."""
+    ratio = theirs / ours if is_time else ours / theirs
+    form = "{:.2f}x" if is_time else "{:.0%}"
+    if goal is None:
+        return [form.format(ratio), ""]
+    is_met = ratio >= goal if is_time else ratio <= goal
+    return [form.format(ratio), f"{form.format(goal)}, {'met' if is_met else 'MISSED'}"]
+
+
+def print_time_to_accuracy(graph: NoisyGraph, results: Results) -> None:
+    """DistDGL's faster sampler sets the accuracy to reach. Its clock stops when it first has that, and never validates."""
+    peer = min(PEERS, key=lambda each: results[each][DROPOUT]["ended"][-1])
+    weights = [weights_folder(peer) / f"{DROPOUT}-{epoch}.pt" for epoch in range(PEER_EPOCHS)]
+    accuracies = peer_accuracies(graph.arrays(), weights)
+    wanted = accuracies[-1]
+    first = next(epoch for epoch, accuracy in enumerate(accuracies) if accuracy >= wanted)
+    theirs = results[peer][DROPOUT]["ended"][first - PEER_EPOCHS]  # of the last round, as the weights are
+    rows = [[str(peer), by_epoch(accuracies), f"{theirs:.1f}", "", "", "", ""]]
+    for system in (HOP, HOP_BF16):
+        parts = parts_for(system, graph)
+        forget_stored_hops(parts)
+        with new_trial(system, parts) as trial:
+            figures = train_until(trial, wanted, 3 * PEER_EPOCHS)
+        cells = ["not reached", "", f"{ACCURACY_GOAL:.2f}x, MISSED", "", ""]
+        if figures["accuracy"][-1] >= wanted:
+            ours = figures["ended"][-1]
+            training = ours - sum(figures["validating"])
+            cells = [f"{ours:.1f}", *verdict(ours, theirs, ACCURACY_GOAL, is_time=True)]
+            cells += [f"{training:.1f}", f"{theirs / training:.2f}x"]
+        rows.append([str(system), by_epoch(figures["accuracy"]), *cells])
+    print(f"From the command to a validation accuracy of {wanted:.4f}. Ours includes storing the hop, and validating.\n")
+    print_table(["System", "Accuracy by epoch", "Seconds", "Ratio", "Goal", "Without validating", "Ratio"], rows)
+
+
+def by_epoch(accuracies: list[float]) -> str:
+    return ", ".join(f"{accuracy:.3f}" for accuracy in accuracies)
+
+
+def print_memory_by_epoch(graph: NoisyGraph) -> None:
     """Each figure is the epoch's peak, with mapped files. Nothing is timed, so the meter can look more often."""
-    figures: Figures = defaultdict(list)
-    measure(CACHED, "plain", LONG_RUN, 0, figures, every=0.1)
-    measure(BUILT_IN, "plain", 0, LONG_RUN, figures, every=0.1)
-    for kind in ("loader", "train"):
-        print(f"{kind}, GB in each epoch:", *(f"{size:.3f}" for size in figures[f"{kind}_gb"]))
+    for phase in ("loader", "built-in"):
+        with new_trial(OURS, parts_for(OURS, graph)) as trial:
+            sizes = measure(trial, {phase: LONG_RUN}, every=0.1)[phase]["gb"]
+        print(f"{phase}, GB in each epoch:", *(f"{size:.3f}" for size in sizes))
 
 
 def draw(results: Results, path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure, panels = plt.subplots(1, len(results), figsize=(9, 2.4), sharey=True, sharex=True, squeeze=False)
-    for panel, (link, found) in zip(panels[0], results.items(), strict=True):
-        systems = {name: figures for name, figures in found.items() if figures["loader"]}
-        times = [median(figures["loader"]) for figures in systems.values()]
-        bars = panel.barh(list(systems), times, color=["#999" if name in PEERS else "#2a6fb0" for name in systems])
+    figure, panels = plt.subplots(1, 2, figsize=(11, 2.4), sharex=True, layout="constrained")
+    for panel, (link, rate) in zip(panels, {"plain": None, "1 Gbit/s": SLOW}.items(), strict=True):
+        times = {
+            replace(system, rate=None): median(figures["loader"]["seconds"])
+            for system, figures in results.items()
+            if system.rate == rate and "loader" in figures
+        }
+        systems = sorted(times, key=times.__getitem__)
+        colours = ["#999" if system.is_peer else "#2a6fb0" for system in systems]
+        bars = panel.barh(list(map(str, systems)), [times[system] for system in systems], color=colours)
         panel.bar_label(bars, fmt="%.1f s", padding=3)
         panel.set(title=f"Loader epoch, {link} link", xticks=[])
         panel.margins(x=0.15)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0][0].invert_yaxis()
-    figure.savefig(path, bbox_inches="tight", dpi=110)
+    figure.savefig(path, dpi=110)
 
 
-def side_by_side(rounds: int, with_peers: bool) -> None:
-    order = [CACHED, UNCACHED, LABOR]
-    if with_peers:
-        order = ["DistDGL", CACHED, BUILT_IN, "DistDGL, GraphBolt", UNCACHED, LABOR, HALF]
-    for system in order:  # before any clock starts
-        peer_parts(PEERS[system]) if system in PEERS else our_parts("float16" if system == HALF else "float32")
-    links = list(LINKS) if with_peers else ["plain"]
-    results: Results = {link: {system: defaultdict(list) for system in sorted(order)} for link in links}
-    for turn in range(rounds):
-        for link in ["plain"] if turn else links:  # on the slow link the rate sets the time, and one round will do
-            for system in order:
-                trains = with_peers and link == "plain" and system in (*PEERS, CACHED, BUILT_IN)
-                if trains or system != BUILT_IN:
-                    measure(system, link, 2 if system in PEERS else 5, int(trains), results[link][system])
-                    (WORK / "speed.json").write_text(json.dumps(results))
-    draw(results, WORK / "speed.png")
-    print_results(results)
-    if with_peers:
-        print_shares(results)
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    flags = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in facts.get("flags", "").split()]
+    return f"{facts.get('model name', 'An unnamed processor')}, family {facts.get('cpu family')}, with {', '.join(flags)}"
 
 
 def main() -> None:
+    sections = [*JOBS, "flat"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--only", choices=["ours", "both", "flat"], help="ours skips DistDGL and training, for tuning")
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections, help="goals: loader and training")
+    parser.add_argument("--rounds", type=int, default=1, help="how often to run each job")
+    parser.add_argument("--nodes", type=int, default=MEDIUM_NODES, help="use a smaller graph of the same kind")
+    parser.add_argument("--set-up", action="store_true", help="only install DistDGL and cut the graph")
     args = parser.parse_args()
     if os.geteuid():
         sys.exit("This benchmark makes network namespaces, so it must run as root.")
-    if args.only != "flat":
-        side_by_side(args.rounds, with_peers=args.only != "ours")
-    if args.only in (None, "flat"):
-        print_memory_by_epoch()
+    graph = NoisyGraph(args.nodes)
+    jobs = [job for section, listed in JOBS.items() if section in args.only for job in listed]
+    for system, _ in jobs:  # before any clock starts
+        parts_for(system, graph)
+    if args.set_up:
+        return
+
+    print(processor() + "\n")
+    results: Results = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for system, phases in jobs * args.rounds:
+        run_job(system, phases, graph, results)
+    print_figures(results)
+    print_ratios("Like for like", LIKE_FOR_LIKE, results)
+    print_ratios("Other work or precision", OTHER_WORK, results)
+    if "training" in args.only:
+        print_time_to_accuracy(graph, results)
+    if "loader" in args.only:
+        draw(results, WORK / "speed.png")
+    if "flat" in args.only:
+        print_memory_by_epoch(graph)
 
 
 if __name__ == "__main__":

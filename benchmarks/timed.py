@@ -4,7 +4,6 @@ import os
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
@@ -16,6 +15,7 @@ import yaml
 import graphshard as gs
 from benchmarks import common, speed
 from benchmarks.common import GRAPHSHARD, WORK, check, once, print_table, run
+from benchmarks.speed_runs import System, measure, new_trial
 from graphshard.partition.store.manifest import Split, read_manifest
 
 SPAN = 10**9  # of the times
@@ -41,10 +41,11 @@ def timed_parts(out: Path) -> None:
 
 def loader_cost(parts: Path) -> tuple[float, float]:
     """The input nodes of a step, and the nanoseconds for each."""
-    speed.measure(speed.CACHED, "plain", 5, 0, figures := defaultdict(list), parts)
+    with new_trial(System(), parts) as trial:
+        figures = measure(trial, {"loader": 5})["loader"]
     steps = -(-read_manifest(parts).split_size(0, Split.TRAIN) // 2000)
-    inputs = median(figures["loader_inputs"])
-    return inputs, 1e9 * median(figures["loader"]) / steps / inputs
+    inputs = median(figures["inputs"])
+    return inputs, 1e9 * median(figures["seconds"]) / steps / inputs
 
 
 def hub_cost(edges: int) -> float:

@@ -1,5 +1,6 @@
 """DistDGL's server or trainer, as DGL_ROLE says. Runs in DistDGL's own environment."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -13,19 +14,20 @@ import workload
 
 
 def main() -> None:
-    sampler, loader_epochs, train_epochs = sys.argv[1:]
-    dgl.distributed.initialize(os.environ["DGL_IP_CONFIG"], use_graphbolt=sampler == "graphbolt")  # servers stay here
+    settings = json.loads(sys.argv[1])
+    dgl.distributed.initialize(os.environ["DGL_IP_CONFIG"], use_graphbolt=settings["graphbolt"])  # servers stay here
+    torch.manual_seed(int(os.environ["RANK"]))
     torch.distributed.init_process_group("gloo")
     graph = dgl.distributed.DistGraph("g", part_config=os.environ["DGL_CONF_PATH"])
     seeds = dgl.distributed.node_split(graph.ndata["train"], graph.get_partition_book(), force_even=True)
-    neighbours = dgl.dataloading.NeighborSampler(workload.FANOUT[::-1])  # DGL lists the outermost hop first
-    loader = dgl.dataloading.DistNodeDataLoader(graph, seeds, neighbours, batch_size=workload.BATCH, shuffle=True)
+    neighbours = dgl.dataloading.NeighborSampler(settings["fanout"][::-1])  # DGL lists the outermost hop first
+    loader = dgl.dataloading.DistNodeDataLoader(graph, seeds, neighbours, batch_size=settings["batch_size"], shuffle=True)
 
     def epoch() -> Iterator[tuple]:
         for inputs, outputs, blocks in loader:
             yield blocks, graph.ndata["x"][inputs], graph.ndata["y"][outputs]
 
-    workload.run(epoch, int(loader_epochs), int(train_epochs))
+    workload.run(epoch, settings, workload.TORCH_DROPOUTS)
 
 
 if __name__ == "__main__":

@@ -114,4 +114,5 @@ def test_the_gpu_benchmark_runs(dgl, tmp_path):
     command = [sys.executable, *words("-m benchmarks.gpu --nodes 1000 --epochs 1")]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=380)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert len(re.findall(r"^\|.*( [\d,]+ \| \d+% \|){2}$", done.stdout, re.MULTILINE)) == 5
+    assert len(re.findall(r"^\|.*( [\d,]+ \| \d+% \|){2}$", done.stdout, re.MULTILINE)) == 13
+    assert all(list(tmp_path.glob(f"gpu-1000-{dtype}/part-*/hops/*")) for dtype in ("float32", "int8"))
