@@ -55,6 +55,20 @@ class Batch:
         return next(iter(self.features.values()))
 
     @property
+    def neighbour_features(self) -> dict[str, Tensor]:
+        """With `stored_hop`: by edge type, the neighbours' aggregate for each input node that it ends at."""
+        return self._subgraph.neighbour_features
+
+    @property
+    def neighbour_x(self) -> Tensor:
+        """With `stored_hop` and one edge type: for each row of `x`, the aggregate of its neighbours' rows."""
+        if not self.neighbour_features:
+            raise InputError("This batch has no stored hop. Give its loader stored_hop='mean', 'sum' or 'max'.")
+        if len(self._subgraph.manifest.edge_types) > 1:
+            raise InputError("This graph has several edge types. Use batch.neighbour_features, a dict by type.")
+        return next(iter(self.neighbour_features.values()))
+
+    @property
     def time(self) -> Tensor | None:
         """Each seed's time as float64, if seeds have times: in seconds since 1970 UTC, or in your own numbers."""
         return self._subgraph.seed_times

@@ -15,6 +15,7 @@ from graphshard.trainer.config.schema import schema_of
 from graphshard.trainer.loaders import convert
 from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, node_batch, subgraph_of, without_labels
+from graphshard.trainer.loaders.stored_hop import HopRequest, NeighbourColumns
 from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.own_class import construct, load_class
@@ -52,11 +53,13 @@ class OwnModel(Encoder):
         config = plan.config
         self.name = config.model or ""
         model_class = load_class(self.name, placement)
-        hops_per_layer = getattr(model_class, "hops_per_layer", 1)
-        if len(config.fanout) % hops_per_layer:
-            raise InputError(f"A layer of {self.name} spans {hops_per_layer} hops: give --fanout a multiple of that.")
-        self._depth = len(config.fanout) // hops_per_layer
+        reduction = getattr(model_class, "stored_hop", None)
+        stored_hop = None if reduction is None else HopRequest.of_user(reduction, config.stored_hop)
+        self._depth = _depth(self.name, model_class, len(config.fanout), stored_hop is not None)
         schema = schema_of(plan.graph)
+        self._neighbour_columns = NeighbourColumns(schema) if stored_hop else None
+        if self._neighbour_columns:
+            widths = self._neighbour_columns.widths(widths)
         offered = {
             "in_features": widths if len(widths) > 1 else next(iter(widths.values())),
             "hidden": config.hidden,
@@ -79,7 +82,9 @@ class OwnModel(Encoder):
         self.splits_edge_types = self._is_typed and not self._flattens
         self.is_pyg = self._takes in (_Takes.EDGE_INDEX, _Takes.PYG_DATA)
         has_batch_norm = any(isinstance(layer, _BATCH_NORMS) for layer in self.model.modules())
-        self.needs = Needs(least_seeds=2 if has_batch_norm else 1, index=self._takes is _Takes.BATCH)
+        self.needs = Needs(
+            outermost_hop=stored_hop, least_seeds=2 if has_batch_norm else 1, index=self._takes is _Takes.BATCH
+        )
 
     def require_support(self, device: torch.device) -> None:
         """Raise now, not at the first batch, if the model takes DGL graphs and DGL cannot make them on `device`."""
@@ -95,7 +100,7 @@ class OwnModel(Encoder):
     def with_returned(self, batch: Batch, inputs: Inputs) -> tuple[Tensor, Any]:
         """The output that the task scores, and all that the user's `forward` returned."""
         subgraph = subgraph_of(batch)
-        returned = self._call(batch, subgraph.with_history(inputs))
+        returned = self._call(batch, self._all_columns(subgraph, inputs))
         out = first_output(returned, self.node_types)
         self._require_tensors(out)
         if self._pools:
@@ -113,6 +118,8 @@ class OwnModel(Encoder):
     def layer_step(self, hop: int, subgraph: Subgraph, h: Inputs | Tensor) -> Tensor:
         """One hop, counted from the inputs, over a subgraph with one block. Hop 0 gets the inputs by node type."""
         block = convert.dgl_block(subgraph, subgraph.blocks[0], self._flattens)
+        if isinstance(h, dict):
+            h = self._all_columns(subgraph, h)
         out = self.model.layer_step(hop, block, self._in_models_form(subgraph, h, self._is_typed))
         return subgraph.joined(out, subgraph.num_outputs).flatten(1)
 
@@ -122,6 +129,11 @@ class OwnModel(Encoder):
             return outputs
         assert isinstance(last_input, Tensor)
         return last_input[: len(outputs)]
+
+    def _all_columns(self, subgraph: Subgraph, inputs: Inputs) -> Inputs:
+        """The nodes' own inputs, and then any history or stored hop."""
+        inputs = subgraph.with_history(inputs)
+        return self._neighbour_columns.added_to(inputs, subgraph) if self._neighbour_columns else inputs
 
     def _call(self, batch: Batch, inputs: Inputs) -> Any:
         if self._takes is _Takes.EDGE_INDEX:
@@ -158,6 +170,18 @@ class OwnModel(Encoder):
             f"{self.name}.forward returned a {type(out).__name__}, and must return {allowed}. "
             "Further outputs may follow that in a tuple."
         )
+
+
+def _depth(model: str, model_class: type, hops: int, has_stored_hop: bool) -> int:
+    """The number of layers over the `hops` of --fanout. A stored hop is an input, and takes none."""
+    if has_stored_hop and hops < 2:
+        raise InputError(f"{model} has a stored_hop, so --fanout needs a hop before its last, as in 10,all.")
+    hops_per_layer = getattr(model_class, "hops_per_layer", 1)
+    depth, surplus = divmod(hops - has_stored_hop, hops_per_layer)
+    if surplus:
+        besides = ", and then `all`" if has_stored_hop else ""
+        raise InputError(f"A layer of {model} spans {hops_per_layer} hops: give --fanout a multiple of that{besides}.")
+    return depth
 
 
 def _form_of(model: str, parameters: Mapping[str, inspect.Parameter], pools: bool) -> _Takes:
