@@ -163,7 +163,7 @@ def verdict(ours: float, theirs: float, goal: float | None, is_time: bool) -> li
 
 
 def print_time_to_accuracy(graph: NoisyGraph, results: Results) -> None:
-    """DistDGL's faster sampler sets the accuracy to reach. Its clock stops when it first has that, and never validates."""
+    """DistDGL's faster sampler sets the accuracy. Its time runs until it first has that, and includes no validation."""
     peer = min(PEERS, key=lambda each: results[each][DROPOUT]["ended"][-1])
     weights = [weights_folder(peer) / f"{DROPOUT}-{epoch}.pt" for epoch in range(PEER_EPOCHS)]
     accuracies = peer_accuracies(graph.arrays(), weights)
@@ -183,7 +183,9 @@ def print_time_to_accuracy(graph: NoisyGraph, results: Results) -> None:
             cells = [f"{ours:.1f}", *verdict(ours, theirs, ACCURACY_GOAL, is_time=True)]
             cells += [f"{training:.1f}", f"{theirs / training:.2f}x"]
         rows.append([str(system), by_epoch(figures["accuracy"]), *cells])
-    print(f"From the command to a validation accuracy of {wanted:.4f}. Ours includes storing the hop, and validating.\n")
+    print(
+        f"From the command to a validation accuracy of {wanted:.4f}. Ours includes storing the hop, and validating.\n"
+    )
     print_table(["System", "Accuracy by epoch", "Seconds", "Ratio", "Goal", "Without validating", "Ratio"], rows)
 
 
@@ -223,7 +225,9 @@ def processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
     flags = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in facts.get("flags", "").split()]
-    return f"{facts.get('model name', 'An unnamed processor')}, family {facts.get('cpu family')}, with {', '.join(flags)}"
+    return (
+        f"{facts.get('model name', 'An unnamed processor')}, family {facts.get('cpu family')}, with {', '.join(flags)}"
+    )
 
 
 def main() -> None:

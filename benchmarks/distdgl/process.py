@@ -21,7 +21,9 @@ def main() -> None:
     graph = dgl.distributed.DistGraph("g", part_config=os.environ["DGL_CONF_PATH"])
     seeds = dgl.distributed.node_split(graph.ndata["train"], graph.get_partition_book(), force_even=True)
     neighbours = dgl.dataloading.NeighborSampler(settings["fanout"][::-1])  # DGL lists the outermost hop first
-    loader = dgl.dataloading.DistNodeDataLoader(graph, seeds, neighbours, batch_size=settings["batch_size"], shuffle=True)
+    loader = dgl.dataloading.DistNodeDataLoader(
+        graph, seeds, neighbours, batch_size=settings["batch_size"], shuffle=True
+    )
 
     def epoch() -> Iterator[tuple]:
         for inputs, outputs, blocks in loader:

@@ -20,7 +20,9 @@ def main() -> None:
     parser.add_argument("hidden", type=int)
     parser.add_argument("weights", type=Path, nargs="+")
     args = parser.parse_args()
-    edges, x, y, is_val = (torch.from_numpy(np.load(args.arrays / f"{name}.npy")) for name in ("edges", "x", "y", "val"))
+    edges, x, y, is_val = (
+        torch.from_numpy(np.load(args.arrays / f"{name}.npy")) for name in ("edges", "x", "y", "val")
+    )
 
     graph = dgl.graph((edges[0], edges[1]), num_nodes=len(x))
     inputs, seeds, blocks = dgl.dataloading.MultiLayerFullNeighborSampler(3).sample(graph, is_val.nonzero()[:, 0])
