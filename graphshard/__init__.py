@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graphshard.launcher.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.launcher.api.model import Model, load
     from graphshard.launcher.api.partitioning import describe, inspect, partition_graph
+    from graphshard.trainer.api.dropout import Dropout
     from graphshard.trainer.api.job import Embeddings, Job
     from graphshard.trainer.config.schema import Schema
     from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "ClusterError",
+    "Dropout",
     "Embeddings",
     "GraphBatch",
     "GraphLoader",
@@ -55,6 +57,7 @@ ensure_kernel_cache()
 _NAMES_IN = {
     "common.dgl_import": ["import_dgl"],
     "launcher.api.partitioning": ["describe", "inspect", "partition_graph"],
+    "trainer.api.dropout": ["Dropout"],
     "trainer.api.job": ["Embeddings", "Job"],
     "launcher.api.commands": ["Run", "evaluate", "labels", "predict", "train", "tune"],
     "launcher.api.connection": ["connect"],
