@@ -49,6 +49,7 @@ class Mover:
     def __init__(self, device: torch.device, buffers_kept: int) -> None:
         self.device = device
         self._is_gpu = device.type == "cuda"
+        self.keeps_spare = True  # a second large buffer, to fill while the first is in use
         self._keep = buffers_kept
         self._pools: dict[object, BufferPool] = {}
         self._streams = _side_streams(device) if self._is_gpu else None
@@ -59,7 +60,7 @@ class Mover:
         if self._is_gpu:  # torch's allocator of pinned memory is such a pool already
             yield torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
             return
-        with self._pools.setdefault(purpose, BufferPool(self._keep)).filling(shape, dtype) as array:
+        with self._pools.setdefault(purpose, BufferPool(self._keep)).filling(shape, dtype, self.keeps_spare) as array:
             yield torch.from_numpy(array)
 
     def empty(self, purpose: object, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

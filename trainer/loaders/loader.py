@@ -12,10 +12,11 @@ from typing import Any, Generic, TypeVar, cast
 from graphshard.errors import InputError
 from graphshard.trainer.features.mover import InFlight
 from graphshard.trainer.features.stack import FeatureStack
-from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.loaders.batch import Batch, prepare_dgl_blocks
 from graphshard.trainer.loaders.early_exit import is_left_by_exception
 from graphshard.trainer.loaders.mini_batch import MiniBatch, Pipeline
 from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.overlap import Overlap
 from graphshard.trainer.runtime.prefetch import Once, run_ahead
 from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
 from graphshard.trainer.sampling.seed_order import Position, SeedOrder, Step
@@ -56,6 +57,8 @@ class Loader(Generic[B]):
         self._batch_size = batch_size
         self._least_seeds = least_seeds
         self._on_step = on_step
+        self._overlap = Overlap(features.placement, features.device)
+        self._dgl_forms: set[bool] = set()  # those in which the loop has taken a batch's DGL blocks
         self._position = order.epoch_start(0, 0)
         self._pass: object | None = None  # identifies the pass that is under way
         self._samples_ahead: dict[Position, _Sample] = {}  # of the next steps, even of the next epoch
@@ -77,7 +80,8 @@ class Loader(Generic[B]):
         self._pass = this_pass
         ends_epoch = False
         try:
-            for step, cost, in_flight in run_ahead(self._make_batch, self._work_left(), self._features.threads):
+            batches = run_ahead(self._make_batch, self._work_left(), self._features.threads, self._overlap)
+            for step, cost, in_flight in batches:
                 self._position = step.after
                 self._pass = this_pass
                 if self._on_step:
@@ -162,7 +166,10 @@ class Loader(Generic[B]):
             work.samples.clear()
             if self._features.device.type == "cpu":  # a later step must not take the buffer that this one needs
                 work.previous_fetched.wait(self._placement.patience)
+            self._pipeline.mover.keeps_spare = self._overlap.is_on
             done = self._pipeline.fetch(sampled)
+            self._overlap.batch_bytes = sum(rows.nbytes for rows in done.value.batch.features.values())
+            prepare_dgl_blocks(done.value.batch, self._dgl_forms, self._overlap.has_core_for_loader)
             return work.step, done.value.cost, InFlight(cast(B, done.value.batch), done.copied)
         finally:
             work.fetched.set()
