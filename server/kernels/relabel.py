@@ -56,7 +56,7 @@ def _by_hashing(nodes: np.ndarray, known: int, reached: np.ndarray, out: np.ndar
         slot = node * _HASH_FACTOR >> 30 & mask
         while table[slot] and nodes[table[slot] - 1] != node:
             slot = (slot + 1) & mask
-        if not table[slot]:
+        if not table[slot] or i < 0:  # a known node keeps its position if it is a repeat, as in `_by_array`
             nodes[count] = node
             count += 1
             table[slot] = count
