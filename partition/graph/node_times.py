@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from graphshard.common.arrays import ArrayWriter
-from graphshard.common.compiled.kernel import kernel
+from graphshard.common.compiled.descendants import Children
 from graphshard.partition.graph.clock import RowTimes
 from graphshard.partition.graph.edges import EdgeRows, spill
 from graphshard.partition.graph.nodes import NodeSet, key_starts, node_keys, own_starts, times_by_key
@@ -34,7 +34,7 @@ def inherit_times(nodes: list[NodeSet], tables: list[EdgeRows], work: Work) -> N
     a key points at nothing, or if no key leads to a time. A row with a time of its own keeps it as a seed, but others
     see it only once all rows that it points at are known. An exchange.
     """
-    links = [table for table in tables if table.is_link] + _keys_of_junctions(nodes, tables)
+    links = [table for table in tables if table.is_link] + keys_of_junctions(nodes, tables)
     with_own_times = {index for index, node_set in enumerate(nodes) if node_set.times}
     timed = timed_types(with_own_times, [link.ends for link in links])
     links = [link for link in links if link.ends[1] in timed]
@@ -71,7 +71,7 @@ def inherit_times(nodes: list[NodeSet], tables: list[EdgeRows], work: Work) -> N
             )
 
 
-def _keys_of_junctions(nodes: list[NodeSet], tables: list[EdgeRows]) -> list[EdgeRows]:
+def keys_of_junctions(nodes: list[NodeSet], tables: list[EdgeRows]) -> list[EdgeRows]:
     """Foreign keys that were exported as edge tables, each turned to run from the row to its parent.
 
     They are those of an untimed table whose rows each have at most one edge to each of two or more other types, as an
@@ -144,13 +144,7 @@ class _Parents:
         self._keys = keys
         self._far = far.finish()
         self._far_rows = Ranges.of(keys.group, len(self._far))
-
-        pairs = near.finish()
-        self._indptr = np.zeros(keys.own_count + 1, np.int64)
-        _count_children(pairs, self._indptr[1:])
-        np.cumsum(self._indptr, out=self._indptr)
-        self._children = np.empty(len(pairs), pairs.dtype)
-        _list_children(pairs, self._indptr[:-1].copy(), self._children)
+        self._near = Children(near.finish(), keys.own_count)
 
     def pass_on(self, times: np.ndarray) -> np.ndarray:
         """For each own node, the latest of `times` among itself and all nodes that its keys lead to. An exchange.
@@ -158,11 +152,9 @@ class _Parents:
         Each round takes the times through any number of near links, and then through one far link.
         """
         raised = times.copy()
-        has_children = np.diff(self._indptr) > 0
         is_news = times != ALWAYS
         while self._keys.count(is_news):
-            parents = np.flatnonzero(has_children & is_news)
-            _raise_descendants(self._indptr, self._children, parents[np.argsort(-raised[parents])], raised)
+            self._near.raise_descendants(raised, is_news)
             is_news[:] = False
             for rows in self._far_rows.slices():
                 children, parent_keys = self._far[rows].T
@@ -170,34 +162,3 @@ class _Parents:
                 is_news[children[parent_times > raised[children]]] = True
                 np.maximum.at(raised, children, parent_times)
         return raised
-
-
-@kernel
-def _count_children(pairs: np.ndarray, counts: np.ndarray) -> None:
-    for row in range(len(pairs)):
-        counts[pairs[row, 1]] += 1
-
-
-@kernel
-def _list_children(pairs: np.ndarray, next_slot: np.ndarray, children: np.ndarray) -> None:
-    for row in range(len(pairs)):
-        parent = pairs[row, 1]
-        children[next_slot[parent]] = pairs[row, 0]
-        next_slot[parent] += 1
-
-
-@kernel
-def _raise_descendants(indptr: np.ndarray, children: np.ndarray, latest_first: np.ndarray, times: np.ndarray) -> None:
-    """Raise each node's time to that of its ancestors. Since the latest go first, a node is raised at most once."""
-    stack = np.empty(len(times), np.int64)
-    for start in latest_first:
-        stack[0] = start
-        size = 1
-        while size:
-            size -= 1
-            node = stack[size]
-            for child in children[indptr[node] : indptr[node + 1]]:
-                if times[child] < times[node]:
-                    times[child] = times[node]
-                    stack[size] = child
-                    size += 1

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from graphshard.errors import InputError
-from graphshard.partition.store.manifest import UNIT_DECIMALS, Clock, Features, Manifest, TimeUnit
+from graphshard.partition.store.manifest import NEVER, UNIT_DECIMALS, Clock, Features, Manifest, TimeUnit
 from graphshard.partition.tables.numbers import as_floats
 from graphshard.partition.tables.table import Chunk, Table
 from graphshard.partition.values.cells import as_text, matches, name_words
@@ -19,7 +19,6 @@ from graphshard.partition.values.times import (
     Times,
     describe_cell,
     kinds_of,
-    read_ticks,
     read_times,
     scaled_ticks,
 )
@@ -126,13 +125,29 @@ def read_seed_ticks(chunk: Chunk, name: str, clock: Clock) -> np.ndarray:
 
     Dates and Unix times of any unit are converted, if the graph's times are either.
     """
+    times, decimals = _read_on_clock(chunk, name, clock)
+    return scaled_ticks(times, chunk, name, decimals)
+
+
+def read_row_ticks(chunk: Chunk, name: str, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
+    """As `read_seed_ticks`, for rows of the graph: where each stands as a seed, and after which time it is known.
+
+    Both are `NEVER` for an empty cell.
+    """
+    times, decimals = _read_on_clock(chunk, name, clock)
+    own = np.where(times.known, scaled_ticks(times, chunk, name, decimals), NEVER)
+    if not times.is_day.any():
+        return own, own
+    return own, own + times.is_day * (DAY * 10**decimals - 1)
+
+
+def _read_on_clock(chunk: Chunk, name: str, clock: Clock) -> tuple[Times, int]:
+    """The column's times, and how many of their decimals make a tick."""
     kind = chunk.table.decided(f"kind {name}", lambda: _kind(chunk.table, name, clock))
-    if kind == clock.kind == "date":
-        return read_ticks(chunk, name, clock)
     times = read_times(chunk, name, kind)
     unit = "s" if kind == "date" else _unit_of_numbers(chunk, name, times, clock)
     shift = UNIT_DECIMALS[clock.unit] - UNIT_DECIMALS[unit] if clock.unit and unit else 0
-    return scaled_ticks(times, chunk, name, clock.decimals + shift)
+    return times, clock.decimals + shift
 
 
 def _seconds(clock: Clock, ticks: int) -> float:

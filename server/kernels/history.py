@@ -75,6 +75,13 @@ def figures(
     return found.reshape(len(rows), periods.width(timeline.sums.shape[1]))
 
 
+def without_events(count: int, columns: int, periods: Periods) -> np.ndarray:
+    """The `figures` of `count` rows that have no events."""
+    empty = np.full((count, len(periods), STATISTICS + columns), np.nan)
+    empty[:, :, :AGE] = 0
+    return empty.reshape(count, periods.width(columns))
+
+
 @kernel
 def _figures(
     timeline: Timeline,
