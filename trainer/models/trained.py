@@ -33,7 +33,7 @@ def load_best(
     """
     content = checkpoints.state(saved)
     best = content["values"]["best"]
-    weights = best["weights"] if best["epoch"] else content["objects"]["model"]
+    weights = best["weights"] if best["epoch"] or best["val"] else content["objects"]["model"]
     saved_labels = RunPlan(plan.config, Manifest.model_validate(saved.manifest["trained_on"])).labels
     if saved_labels and plan.labels and len(plan.labels.names) > len(saved_labels.names):
         weights = _with_new_classes(weights, network.state_dict())
