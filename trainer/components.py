@@ -1,5 +1,7 @@
 """Builds the components of one trainer process. Each is then given only the others that it needs."""
 
+from copy import copy
+
 import torch
 
 from graphshard.partition.store.manifest import Manifest, read_manifest
@@ -8,6 +10,7 @@ from graphshard.server.host import HostParts
 from graphshard.server.rpc.peer import Peer
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
+from graphshard.trainer.overlay.lookup import JobLookup
 from graphshard.trainer.run.checkpoint import Checkpoints
 from graphshard.trainer.run.events import Notice
 from graphshard.trainer.run.supervisor import Supervisor
@@ -28,6 +31,18 @@ class Components:
         self.checkpoints = Checkpoints(ranks, supervisor, self.client.local)
         if supervisor.shared:
             self.checkpoints.require_shared()
+
+    def with_overlay(self) -> "Components":
+        """The same components, but for a client that takes new rows: an `Overlay`."""
+        from graphshard.trainer.overlay.graph import Overlay  # loads pyarrow
+        from graphshard.trainer.overlay.scratch import JobScratch
+
+        placement = self.ranks.placement
+        grown = copy(self)
+        grown.client = Overlay(self.client, JobLookup(self.client, self.ranks), placement)
+        grown.scratch = JobScratch(grown.client, self.ranks)
+        grown.features = FeatureStack(grown.client, placement, self.features.device)
+        return grown
 
     def tell(self, text: str | None) -> None:
         """Show the user `text`, if there is any. Every rank may call this, and only rank 0 is heard."""

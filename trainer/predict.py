@@ -6,13 +6,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+from graphshard.errors import InputError
+from graphshard.partition.store.new_rows import unpack_rows
 from graphshard.trainer.components import Components
 from graphshard.trainer.config.plan import RunPlan
-from graphshard.trainer.config.settings import QUERIES_FILE, PredictConfig, TrainConfig
-from graphshard.trainer.models.trained import describe_embeddings, load_best
+from graphshard.trainer.config.settings import NEW_ROWS_FILE, QUERIES_FILE, PredictConfig, TrainConfig
+from graphshard.trainer.models.trained import load_best, remark_on_new_nodes
 from graphshard.trainer.models.wrapping import allow_zero_in_degree
+from graphshard.trainer.on_demand.task import require_own_outputs, without_stored_hop
+from graphshard.trainer.on_demand.unknown_ids import settle
+from graphshard.trainer.overlay.adding.resolving import Rules, resolve
+from graphshard.trainer.overlay.graph import Overlay
+from graphshard.trainer.overlay.lookup import lookup_of
 from graphshard.trainer.run.checkpoint import Checkpoints
 from graphshard.trainer.run.run_labels import RunLabels
+from graphshard.trainer.targets.queries import find_ends
 from graphshard.trainer.targets.times import given_times
 from graphshard.trainer.tasks.factory import make_task
 from graphshard.trainer.tasks.task import Task
@@ -28,11 +36,7 @@ def trained_task(components: Components, config: TrainConfig) -> Task:
     earlier = RunLabels.read(supervisor.source) if supervisor.source and config.label_window else None
     task = make_task(plan, components.features, components.scratch, earlier=earlier)
     counts = load_best(task.network, task.embeddings, plan, checkpoints, saved, supervisor.exchange)
-    if any(new for _, new in counts.values()):
-        components.tell(
-            f"Learned embeddings of {describe_embeddings(counts)}. A new node has no learned vector, so only its "
-            "neighbours decide its result. To train one, use --init-from."
-        )
+    components.tell(remark_on_new_nodes(counts))
     allow_zero_in_degree(task.network.eval())
     return task
 
@@ -40,8 +44,15 @@ def trained_task(components: Components, config: TrainConfig) -> Task:
 def predict(components: Components, config: TrainConfig, request: PredictConfig) -> None:
     """A collective: write this rank's predictions to the exchange folder, where the launcher merges them."""
     exchange = components.supervisor.exchange
-    task = trained_task(components, config)
-    asked = pq.read_table(pa.BufferReader(exchange.read(QUERIES_FILE))) if request.queries else None
+    if request.has_new_rows or request.unknown == "new":
+        components = components.with_overlay()
+        task = trained_task(components, without_stored_hop(config))
+        _add_new_rows(components, task, request)
+    else:
+        task = trained_task(components, config)
+    asked = None
+    if request.queries:
+        asked = _with_nodes(components, task, request, pq.read_table(pa.BufferReader(exchange.read(QUERIES_FILE))))
     components.tell(task.target.times.remark(given_times(asked)))
     components.tell(task.remark())
     with torch.no_grad():
@@ -50,3 +61,29 @@ def predict(components: Components, config: TrainConfig, request: PredictConfig)
             pq.write_table(table, content, compression="none", use_dictionary=False)
             exchange.write(f"rows/{components.ranks.rank:06d}-{number:09d}.parquet", content.getvalue())
     components.client.local.require_not_overwritten()
+
+
+def _add_new_rows(components: Components, task: Task, request: PredictConfig) -> None:
+    """A collective: give this rank's overlay all rows of --new."""
+    graph = components.client
+    assert isinstance(graph, Overlay)
+    with torch.no_grad():
+        task.inference.keep_inputs()  # what it prepares is of the stored nodes, so it comes first
+    require_own_outputs(task.inference)
+    if request.has_new_rows:
+        tables = unpack_rows(components.supervisor.exchange.read(NEW_ROWS_FILE))
+        addition = resolve(graph, tables, Rules(request.unknown))
+        graph.add(addition)
+        for remark in addition.remarks:
+            components.tell(remark)
+
+
+def _with_nodes(components: Components, task: Task, request: PredictConfig, asked: pa.Table) -> pa.Table:
+    """A collective: the queries with their nodes, once unknown IDs have been dealt with."""
+    assert request.queries
+    ends = find_ends(asked, task.plan, task.alignment, lookup_of(task.client, task.ranks).find)
+    settled = settle(task.client, asked, ends, request.unknown, request.queries)
+    if not len(settled.table):
+        raise InputError(f"{settled.remark} No row is left. Check the IDs, or give --unknown new.")
+    components.tell(settled.remark)
+    return settled.table

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,13 @@ from graphshard.launcher.workflows.running import Runner, follow, is_follower, l
 from graphshard.launcher.workflows.settings import PredictFlags, settings_from
 from graphshard.launcher.workflows.trained_run import model_file, open_run
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.store.manifest import Manifest
+from graphshard.partition.new_rows.reader import find_table, read_new_rows
+from graphshard.partition.store.manifest import Clock, Manifest
+from graphshard.partition.store.new_rows import latest_time, pack_rows
 from graphshard.trainer.config.alignment import Alignment, align
 from graphshard.trainer.config.plan import RunPlan
-from graphshard.trainer.config.settings import DEFAULT_TOP_K, QUERIES_FILE, PredictConfig
+from graphshard.trainer.config.settings import DEFAULT_TOP_K, NEW_ROWS_FILE, QUERIES_FILE, PredictConfig
+from graphshard.trainer.run.store import FolderStore
 
 _LEFT_OUT = {
     "all": "Left out partners from the train, val and test edges (--known all). For recall on held-out edges, "
@@ -46,6 +49,8 @@ class Asked:
     model: str | None = None
     force: bool = False
     allow_formulas: bool = False
+    unknown: str = "error"
+    new: Sequence[tuple[str, str]] = ()  # each table's name, with a file of its new rows
 
     @property
     def queries(self) -> Path | None:
@@ -69,7 +74,8 @@ def predict(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner
 
         with locked_folder(out.absolute().parent, f".{out.name}.partial-") as exchange:
             trained.supply_old_ids(graph.manifest, exchange)
-            remarks = _supply_queries(plan, graph.manifest, asked, text, exchange)
+            clock, remarks = _supply_new_rows(graph.manifest, asked, text, exchange)
+            remarks += _supply_queries(plan, clock, asked, text, exchange)
             if not asked.allow_formulas:
                 _refuse_formulas(out, plan, graph, alignment, asked, exchange)
             for remark in alignment.remarks + trained.remarks + remarks:
@@ -88,10 +94,13 @@ def predict(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner
 def _read_flags(flags: Mapping[str, Any], asked: Asked) -> tuple[JobConfig, TextOptions]:
     settings = settings_from(PredictFlags, flags)
     text = only(TextOptions, settings)
-    if text.model_fields_set and not asked.queries:
+    if text.model_fields_set and not (asked.queries or asked.new):
         raise InputError(
-            f"{flag(min(text.model_fields_set))} describes the file of --pairs or --nodes, and none is given."
+            f"{flag(min(text.model_fields_set))} describes the file of --pairs or --nodes, or those of --new, and none "
+            "is given."
         )
+    if asked.unknown != "error" and not (asked.queries or asked.new):
+        raise InputError("--unknown is for the IDs in --pairs, --nodes or --new, and none is given.")
     return only(JobConfig, settings), text
 
 
@@ -116,6 +125,8 @@ def _request(plan: RunPlan, asked: Asked) -> PredictConfig:
         "top_k": DEFAULT_TOP_K if finds_partners and not has_top_k else asked.top_k,
         "queries": str(asked.queries) if asked.queries else None,
         "known": asked.known or "all",
+        "unknown": asked.unknown,
+        "has_new_rows": bool(asked.new),
     }
     return validate(PredictConfig, values)
 
@@ -129,12 +140,29 @@ def _listed_types(plan: RunPlan, graph: Manifest, alignment: Alignment, asked: A
     return [alignment.stored_node_type[plan.node_type]]
 
 
-def _supply_queries(plan: RunPlan, graph: Manifest, asked: Asked, text: TextOptions, exchange: Path) -> list[str]:
+def _supply_new_rows(
+    graph: Manifest, asked: Asked, text: TextOptions, exchange: Path
+) -> tuple[Clock | None, list[str]]:
+    """Read and encode the files of --new into `exchange`. Returns the graph's clock with their times, and remarks."""
+    if not asked.new:
+        return graph.clock, []
+    tables = []
+    remarks = []
+    for name, file in asked.new:
+        rows, own_remarks = read_new_rows(graph, find_table(graph, name), file, text)
+        tables += filter(None, [rows])
+        remarks += own_remarks
+    FolderStore(exchange).write(NEW_ROWS_FILE, pack_rows(tables))
+    clock = graph.clock
+    return clock and clock.model_copy(update={"latest": max(clock.latest, latest_time(tables))}), remarks
+
+
+def _supply_queries(plan: RunPlan, clock: Clock | None, asked: Asked, text: TextOptions, exchange: Path) -> list[str]:
     """Read the user's pairs or nodes into `exchange`, for the trainers. Returns remarks."""
     if not asked.queries:
         return []
     target = exchange / QUERIES_FILE
-    return write_queries(asked.queries, bool(asked.pairs), plan.graph, plan.config, target, text, graph.clock)
+    return write_queries(asked.queries, bool(asked.pairs), plan.graph, plan.config, target, text, clock)
 
 
 def _refuse_formulas(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from graphshard.trainer.config.settings import OLD_IDS_FILE, TrainConfig
 from graphshard.trainer.run import checkpoint_index
 from graphshard.trainer.run.store import METRICS_FILE, RUN_FILE
 from graphshard.trainer.run.url_store import DEFAULT_TIMEOUT, is_url, open_store
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 def model_file(config: TrainConfig) -> Path | None:
@@ -86,14 +90,23 @@ class TrainedRun:
         return graph
 
     def supply_old_ids(self, graph: Manifest, exchange: Path) -> None:
-        """Write the learned embeddings' IDs in `exchange`, if `graph` has other nodes and the checkpoint no IDs."""
+        """Write the table of `old_ids` in `exchange`, if there is one."""
+        table = self.old_ids(graph)
+        if table is not None:
+            import pyarrow.parquet as pq
+
+            with needing_room(exchange):
+                pq.write_table(table, exchange / OLD_IDS_FILE)
+
+    def old_ids(self, graph: Manifest) -> "pa.Table | None":
+        """The learned embeddings' keys and IDs, if `graph` has other nodes and the checkpoint no IDs."""
         if self.saved.manifest["embeddings_have_ids"] or self.plan.config.featureless != "learned":
-            return
+            return None
         id_digests = {kind.name: kind.ids_sha256 for kind in graph.node_types}
         learned = [self.plan.graph.node_types[index] for index in self.plan.graph.featureless_types]
         changed = [kind.name for kind in learned if kind.ids_sha256 != id_digests[kind.name]]
         if not changed:
-            return
+            return None
         folder = Path(about_run(self.folder).get("parts") or self.folder)
         try:
             old = read_manifest(folder, self.saved.manifest["graph"])
@@ -102,13 +115,12 @@ class TrainedRun:
                 f"This graph has other {changed[0]} nodes than {self.folder} learned embeddings for, and that run is "
                 f"from a release that kept their IDs only in its parts. Put those back in {folder}."
             ) from None
-        _write_featureless_ids(folder, old, exchange / OLD_IDS_FILE)
+        return _featureless_ids(folder, old)
 
 
-def _write_featureless_ids(folder: Path, manifest: Manifest, target: Path) -> None:
-    """Write a table with the `key` and the user's `id` of each node without features, in the order of the keys."""
+def _featureless_ids(folder: Path, manifest: Manifest) -> "pa.Table":
+    """A table with the `key` and the user's `id` of each node without features, in the order of the keys."""
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
     pieces = []
     for part_index in range(len(manifest.parts)):
@@ -117,21 +129,22 @@ def _write_featureless_ids(folder: Path, manifest: Manifest, target: Path) -> No
             nodes = manifest.node_range(part_index, node_type)
             keys = part["node_key"][nodes.start - part.start : nodes.stop - part.start].astype(np.int64)
             pieces.append(pa.table({"key": keys, "id": part.user_ids(node_type).cast(pa.large_string())}))
-    with needing_room(target.parent):
-        pq.write_table(pa.concat_tables(pieces).sort_by("key"), target)
+    return pa.concat_tables(pieces).sort_by("key")
 
 
 @contextmanager
-def open_run(run: Path, checkpoints: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Iterator[TrainedRun]:
+def open_run(
+    run: Path, checkpoints: str | None = None, timeout: float = DEFAULT_TIMEOUT, pins: bool = True
+) -> Iterator[TrainedRun]:
     """Open the run in the folder `run`. `checkpoints` is their place, if they have moved.
 
-    Checkpoints in a folder stay readable within the context, even if `train` goes on and deletes them.
+    If it `pins` them, checkpoints in a folder stay readable within the context, even if `train` goes on and deletes them.
     """
     place = CheckpointPlace(run, checkpoints or checkpoints_of(run), timeout)
     place.require_readable()
     with ExitStack() as stack:
         location = str(place)
-        if not is_url(location):
+        if pins and not is_url(location):
             location = str(stack.enter_context(pinned_run(Path(location))))
         saved = checkpoint_index.latest(open_store(location, timeout), verify=False)
         if saved is None or saved.is_of_script:

@@ -2,16 +2,20 @@
 
 import unicodedata
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.common.columns import exact_integers, is_text
+from graphshard.common.compiled.hashing import mix
+from graphshard.common.compiled.kernel import kernel
 from graphshard.errors import InputError
 
 MAX_NODES_PER_TYPE = 2**31 - 1  # Arrow's hash lookups return int32
 ZERO_FRACTION = r"^(-?\d{1,15})\.0+$"  # longer ones may have lost digits as floats
+_SCANNED_UP_TO = 1024  # IDs
 
 
 class IdIndex:
@@ -22,6 +26,7 @@ class IdIndex:
             raise InputError(f"A node type has {len(ids):,} nodes, and the limit is {MAX_NODES_PER_TYPE:,}.")
         self.ids = ids
         self._row_at: np.ndarray | None = None
+        self._small_requests = 0
         self._counts_up = False  # the IDs are consecutive and in order, so a subtraction finds each
         if len(ids) and ids.type == pa.int64():
             values = ids.to_numpy()
@@ -44,6 +49,30 @@ class IdIndex:
                 return (values - self._low).astype(np.int32)
             inside = np.clip(values, self._low, self._high)
             return np.where(inside == values, self._row_at[inside - self._low], -1)
+        if len(column) * 16 < len(self.ids) and len(self.ids) > _SCANNED_UP_TO:
+            self._small_requests += 1
+            if self._small_requests > 1:  # so more will come, which are worth an index
+                return self._by_hash(column.cast(pa.large_string()))
+        return self._by_scan(column)
+
+    def _by_hash(self, texts: pa.Array) -> np.ndarray:
+        hashes, order = self._sorted_hashes
+        wanted = _hashes_of(texts)
+        nearest = np.searchsorted(hashes[:-1], wanted)
+        rows = order[nearest]
+        is_found = np.asarray(pc.equal(self.ids.take(rows).cast(texts.type), texts).fill_null(False))
+        if (~is_found & (hashes[nearest] == wanted)).any():  # two IDs have one hash
+            return self._by_scan(texts)
+        return np.where(is_found, rows, np.int32(-1))
+
+    @cached_property
+    def _sorted_hashes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The hashes of the IDs as text, and the row of each."""
+        hashes = _hashes_of(self.ids.cast(pa.large_string()))
+        order = np.argsort(hashes, kind="stable").astype(np.int32)
+        return hashes[order], order
+
+    def _by_scan(self, column: pa.Array) -> np.ndarray:
         ids = self.ids
         if column.type != ids.type:
             column = column.cast(pa.large_string())
@@ -64,3 +93,18 @@ class IdIndex:
                 spellings += [str(int(number)), f"{int(number)}.0"]
         rows = self.rows_of(pa.array(spellings, pa.large_string()))
         return self.ids[rows[rows >= 0][0]].as_py() if rows.max() >= 0 else None
+
+
+def _hashes_of(texts: pa.Array) -> np.ndarray:
+    _, offsets, letters = texts.buffers()
+    bounds = np.frombuffer(offsets or bytes(8), np.int64)[texts.offset : texts.offset + len(texts) + 1]
+    return _hash_each(np.frombuffer(memoryview(letters or b"").toreadonly(), np.uint8), bounds.copy())
+
+
+@kernel
+def _hash_each(letters: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    hashes = np.zeros(len(bounds) - 1, np.int64)
+    for row in range(len(hashes)):
+        for at in range(bounds[row], bounds[row + 1]):
+            hashes[row] = mix(hashes[row], letters[at])
+    return hashes

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from graphshard.partition.store.encoders import Encoder
-from graphshard.partition.store.manifest import MAX_TICKS, UNIT_DECIMALS, Clock, Features, Manifest
+from graphshard.partition.store.manifest import ALWAYS, MAX_TICKS, NEVER, UNIT_DECIMALS, Clock, Features, Manifest
 from graphshard.partition.store.scales import to_stored
 
 _DAY = 86_400  # seconds
@@ -72,6 +72,12 @@ def unpack_rows(content: bytes) -> list[NewRows]:
         about = columns.schema.metadata
         tables.append(NewRows(int(about[b"index"]), about[b"origin"].decode(), columns))
     return tables
+
+
+def latest_time(tables: Sequence[NewRows]) -> int:
+    """The last time after which one of the rows is known, or `ALWAYS`."""
+    known = np.concatenate([[ALWAYS], *(rows.numbers("known") for rows in tables)])
+    return int(known[known < NEVER].max())
 
 
 def features_of(manifest: Manifest, index: int) -> Features | None:

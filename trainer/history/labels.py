@@ -19,7 +19,10 @@ from graphshard.server.kernels.history import (
 from graphshard.trainer.config.times import day_ticks, span_ticks
 from graphshard.trainer.history.columns import label_values
 
-if TYPE_CHECKING:  # it loads pyarrow, which other training does without
+if TYPE_CHECKING:  # they load pyarrow, which other training does without
+    import pyarrow as pa
+
+    from graphshard.partition.store.id_index import IdIndex
     from graphshard.trainer.run.run_labels import RunLabels
 
 
@@ -35,12 +38,22 @@ def known_times(times: np.ndarray, splits: np.ndarray, window: int) -> np.ndarra
     return known
 
 
+def absent_nodes(absent: "IdIndex", ids: "pa.Array") -> np.ndarray:
+    """A number from -2 down in place of a node for each of the `ids` that is among the `absent`, and else -1."""
+    return -2 - absent.rows_of(ids).astype(np.int64)
+
+
 @dataclass(frozen=True)
 class EarlierLabels:
-    """A timeline that every trainer has in memory, with a row for each of `nodes`, and an empty one for all others."""
+    """A timeline that every trainer has in memory, with a row for each of `nodes`, and an empty one for all others.
+
+    Attributes:
+        absent: The IDs that have labels, and that the parts lack. `absent_nodes` gives their entries of `nodes`.
+    """
 
     nodes: np.ndarray
     timeline: Timeline
+    absent: "IdIndex | None" = None
 
     @classmethod
     def of(cls, nodes: np.ndarray, known: np.ndarray, values: np.ndarray, day: int) -> "EarlierLabels":
@@ -58,7 +71,7 @@ class EarlierLabels:
     def of_run(
         cls, listed: "RunLabels", nodes: np.ndarray, window: str, windows: Sequence[str], trained: Clock, clock: Clock
     ) -> "EarlierLabels":
-        """From a run's labels and their stored `nodes`, which are -1 where the graph lacks one.
+        """From a run's labels and their `nodes`.
 
         `window` is --label-window, and `windows` are --history-windows. They and the labels' times are in the clock
         that the model was `trained` on, and the result is in `clock`.

@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from graphshard.partition.store.manifest import MAX_TICKS, Clock, View
 from graphshard.server.client import GraphClient
-from graphshard.server.kernels.history import AGE, NO_PARTNERS, STATISTICS, HistoryQuery, Periods
-from graphshard.server.kernels.timelines import Column, TimelineSpec, write_timeline
-from graphshard.server.tables import features_table, timeline_folder
+from graphshard.server.kernels.history import AGE, NO_PARTNERS, STATISTICS, HistoryQuery, Periods, without_events
+from graphshard.server.kernels.timelines import Column, TimelineSpec
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.times import day_ticks, span_ticks
-from graphshard.trainer.history.labels import EarlierLabels
+from graphshard.trainer.history.labels import EarlierLabels, absent_nodes
 from graphshard.trainer.history.layout import LATEST, HistoryLayout, Relation
-from graphshard.trainer.runtime.host_files import made_once
+from graphshard.trainer.overlay.lookup import Grown, lookup_of
 from graphshard.trainer.runtime.ranks import Ranks
 
 
@@ -81,12 +80,13 @@ class HistoryReader:
     """Gives the figures over the edges of one view. Making it is a collective. Safe to use from several threads."""
 
     def __init__(self, history: History, view: View, weighted: bool, horizon: int, ranks: Ranks) -> None:
-        """Write the timelines that this job does not have yet. `horizon` is --window in ticks, or 0."""
+        """Have the timelines made that this job does not have yet. `horizon` is --window in ticks, or 0."""
         layout = history.layout
         stored_type = history.alignment.stored_node_type
         self.has_pairs = bool(layout.pair_relations)
         self._history = history
         self._client = history.client
+        self._grown = history.client if isinstance(history.client, Grown) else None
         self._job = ranks.placement.job
         self._periods = Periods(LATEST, history.windows, horizon)
         self._labelled_type = None if layout.labelled_type is None else stored_type[layout.labelled_type]
@@ -102,7 +102,7 @@ class HistoryReader:
             for relation in layout.pair_relations
         ]
         of_nodes = [(node_type, spec) for node_type, specs in self._of_type.items() for spec in specs]
-        self._publish([*of_nodes, *self._of_pairs], ranks)
+        lookup_of(self._client, ranks).prepare_timelines(self._job, [*of_nodes, *self._of_pairs])
 
     def of_nodes(self, nodes: np.ndarray, times: np.ndarray) -> dict[str, np.ndarray]:
         """For each node type that has figures: a row for each of its nodes among `nodes`, in order."""
@@ -113,8 +113,7 @@ class HistoryReader:
             before = times[types == node_type]
             blocks = self._fetch(node_type, specs, own, before)
             if node_type == self._labelled_type:
-                assert self._history.labels
-                blocks.append(self._history.labels.figures(own, before, self._periods))
+                blocks.append(self._of_labels(node_type, own, before))
             found[self._names[node_type]] = self._joined(blocks)
         return found
 
@@ -127,7 +126,7 @@ class HistoryReader:
         blocks = []
         for node_type, spec in self._of_pairs:
             fits = types == node_type
-            both_ways = self._without_events(len(ends), spec)
+            both_ways = without_events(len(ends), spec.columns, self._periods)
             (both_ways[fits],) = self._fetch(node_type, [spec], ends[fits], before[fits], partners[fits])
             blocks += np.split(both_ways, 2)
         return self._joined(blocks)
@@ -136,18 +135,17 @@ class HistoryReader:
         """The stored edge types whose edges give a pair its history."""
         return [edge_type for _, spec in self._of_pairs for edge_type in spec.edge_types]
 
-    def _publish(self, timelines: list[tuple[int, TimelineSpec]], ranks: Ranks) -> None:
-        """The host's trainers write them, since an event's columns may be on another host, which no server calls."""
-        placement = ranks.placement
-        work = [(part, *timeline) for part in self._client.owned.values() for timeline in timelines]
-        for part, node_type, spec in work[placement.local_rank :: placement.trainers_per_host]:
-            if spec.edge_types:
-                folder = timeline_folder(placement.scratch, placement.job, spec.name, node_type, part.index)
-                made_once(folder, partial(write_timeline, part, spec, self._features), placement.patience)
-        ranks.barrier()
-
-    def _features(self, node_type: int, nodes: np.ndarray) -> np.ndarray:
-        return self._client.fetch(features_table(self._client.manifest, node_type), nodes)
+    def _of_labels(self, node_type: int, nodes: np.ndarray, before: np.ndarray) -> np.ndarray:
+        """The exact figures of the nodes' earlier labels. A new node may have some, if the parts have lost it."""
+        labels = self._history.labels
+        assert labels
+        if self._grown:
+            given = nodes
+            nodes = self._grown.stored_ids(given)
+            is_new = nodes < 0
+            if labels.absent and is_new.any():
+                nodes[is_new] = absent_nodes(labels.absent, self._client.user_ids(node_type, given[is_new]))
+        return labels.figures(nodes, before, self._periods)
 
     def _fetch(
         self,
@@ -164,12 +162,10 @@ class HistoryReader:
         side_by_side = self._client.history(nodes, before, query, partners)
         ends = np.cumsum([self._periods.width(spec.columns) for spec in stored], dtype=np.int64)
         pieces = iter(np.split(side_by_side, ends, axis=1))
-        return [next(pieces) if spec.edge_types else self._without_events(len(nodes), spec) for spec in specs]
-
-    def _without_events(self, count: int, spec: TimelineSpec) -> np.ndarray:
-        empty = np.full((count, len(self._periods), STATISTICS + spec.columns), np.nan)
-        empty[:, :, :AGE] = 0
-        return empty.reshape(count, self._periods.width(spec.columns))
+        return [
+            next(pieces) if spec.edge_types else without_events(len(nodes), spec.columns, self._periods)
+            for spec in specs
+        ]
 
     def _joined(self, blocks: list[np.ndarray]) -> np.ndarray:
         """The timelines' exact figures side by side: scaled, or else with their ages in the user's unit."""

@@ -69,16 +69,34 @@ class ByBatch(Inference):
         # Looking up learned embeddings is a collective, so every rank takes as many steps.
         steps = self._ranks.largest(-(-len(seeds) // size))
         spans = [slice(step * size, (step + 1) * size) for step in range(steps)]
-        batches = run_ahead(lambda span: self._pipeline.run(seeds[span]), spans, self._assembler.features.threads)
+        pieces = (seeds[span] for span in spans)
+        threads = self._assembler.features.threads
+        batches = run_ahead(self._pipeline.run, pieces, threads) if steps > 1 else map(self._pipeline.run, pieces)
         for span, in_flight in zip(spans, batches, strict=True):
             mini_batch = in_flight.claim()
             subgraph = mini_batch.subgraph
-            inputs = {**subgraph.features, **self._embeddings.look_up(subgraph.nodes, for_inference=True)}
+            inputs = {**subgraph.features, **self._learned_rows(subgraph.nodes)}
             if span.start >= len(seeds):
                 continue
             outputs, hidden = self._encoder.with_hidden(mini_batch.batch, inputs)
             positions = mini_batch.positions.flatten()
             yield span, outputs[positions], None if hidden is None else hidden[positions], subgraph.pair_history
+
+    def _learned_rows(self, nodes: np.ndarray) -> dict[str, Tensor]:
+        """A collective: the learned vectors of `nodes`, by type. Those of nodes that the parts lack are zeros."""
+        if not self._embeddings.types:
+            return {}
+        manifest = self._client.manifest
+        is_stored = nodes < manifest.part_starts[-1]
+        found = self._embeddings.look_up(nodes[is_stored], for_inference=True)
+        if is_stored.all():
+            return found
+        types = manifest.types_of(nodes)
+        for node_type, (name, rows) in zip(self._embeddings.types, list(found.items()), strict=True):
+            has_row = is_stored[types == node_type]
+            positions = self._assembler.mover.move(np.flatnonzero(has_row))
+            found[name] = rows.new_zeros((len(has_row), rows.shape[1])).index_copy_(0, positions, rows)
+        return found
 
     def _safe_batch_size(self) -> int:
         """1 if a trial shows that the model mixes the seeds of a batch, as a norm over all of its nodes does."""

@@ -35,12 +35,19 @@ class PairScores:
     def __init__(self, term: PairTerm, target: Target, ranks: Ranks, time: int | None = None) -> None:
         """`time` is in ticks, and by default that of the target's queries."""
         reader = history_reader(target.seen, target.seen.evaluation_view, ranks)
-        times = target.seeds_at(np.zeros(1, np.int64), time).times
-        assert reader and times is not None
+        assert reader
         self._term = term
         self._reader = reader
         self._client = target.client
-        self._time = int(times[0])
+        self._target = target
+        self._given_time = time
+
+    @property
+    def _time(self) -> int:
+        """Looked up for each use, since new rows move the default."""
+        times = self._target.seeds_at(np.zeros(1, np.int64), self._given_time).times
+        assert times is not None
+        return int(times[0])
 
     def of(self, src: np.ndarray, dst: np.ndarray, types: np.ndarray) -> Tensor:
         """The term of each pair. `types` are in the model's numbering."""

@@ -1,6 +1,7 @@
 """Gives a model the best weights of a run, which may have been trained on an earlier graph."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,14 @@ def load_best(
     If the checkpoint has no IDs and the nodes have changed, `exchange` holds those of the earlier graph.
     Returns for each type with learned embeddings how many carried over, and how many are new.
     """
+    header = load_best_weights(network, plan, checkpoints, saved)
+    is_same_graph = saved.manifest["graph"] == embeddings.manifest.fingerprint
+    shards = checkpoints.shards(saved, 0, embeddings.own_slots() if is_same_graph else None)
+    return embeddings.adopt(header, shards, SavedIds(partial(_read_old_ids, exchange)).of)
+
+
+def load_best_weights(network: nn.Module, plan: RunPlan, checkpoints: Checkpoints, saved: Saved) -> dict[str, Any]:
+    """As `load_best`, but for the learned embeddings. Returns their header."""
     content = checkpoints.state(saved)
     best = content["values"]["best"]
     weights = best["weights"] if best["epoch"] or best["val"] else content["objects"]["model"]
@@ -38,10 +47,7 @@ def load_best(
     if saved_labels and plan.labels and len(plan.labels.names) > len(saved_labels.names):
         weights = _with_new_classes(weights, network.state_dict())
     load_state("model", network, weights)
-
-    is_same_graph = saved.manifest["graph"] == embeddings.manifest.fingerprint
-    shards = checkpoints.shards(saved, 0, embeddings.own_slots() if is_same_graph else None)
-    return embeddings.adopt(content["sharded"]["embeddings"], shards, _SavedIds(exchange).of)
+    return dict(content["sharded"]["embeddings"])
 
 
 def describe_embeddings(counts: dict[str, tuple[int, int]]) -> str:
@@ -49,11 +55,22 @@ def describe_embeddings(counts: dict[str, tuple[int, int]]) -> str:
     return "; ".join(f"{name}: {taken:,} carried over, {new:,} new" for name, (taken, new) in counts.items())
 
 
-class _SavedIds:
+def remark_on_new_nodes(counts: dict[str, tuple[int, int]]) -> str | None:
+    """What a user who predicts must know of the result of `load_best`."""
+    if not any(new for _, new in counts.values()):
+        return None
+    return (
+        f"Learned embeddings of {describe_embeddings(counts)}. A new node has no learned vector, so only its "
+        "neighbours decide its result. To train one, use --init-from."
+    )
+
+
+class SavedIds:
     """The user's IDs for the rows of saved embeddings."""
 
-    def __init__(self, exchange: FileStore) -> None:
-        self._exchange = exchange
+    def __init__(self, old_ids: Callable[[], "pa.Table | None"]) -> None:
+        """For a checkpoint that has none, `old_ids` gives the `key` and `id` of its graph's nodes."""
+        self._old_ids = old_ids
 
     def of(self, shard: dict[str, Tensor]) -> "pa.Array":
         from graphshard.trainer.features.shard_ids import unpack_ids
@@ -65,10 +82,16 @@ class _SavedIds:
 
     @cached_property
     def _earlier_graph(self) -> "pa.Table":
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        table = self._old_ids()
+        assert table is not None
+        return table.combine_chunks()
 
-        return pq.read_table(pa.BufferReader(self._exchange.read(OLD_IDS_FILE))).combine_chunks()
+
+def _read_old_ids(exchange: FileStore) -> "pa.Table":
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    return pq.read_table(pa.BufferReader(exchange.read(OLD_IDS_FILE)))
 
 
 def _with_new_classes(saved: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:

@@ -103,6 +103,11 @@ class Overlay(GraphClient):
     def scopes_of(self, nodes: np.ndarray) -> np.ndarray:
         return nodes // self.numbering.stride
 
+    def stored_ids(self, nodes: np.ndarray) -> np.ndarray:
+        """Each node's ID in the parts, or -1 if it is new."""
+        in_first_scope, _ = self.numbering.split(nodes)
+        return np.where(in_first_scope < self.manifest.part_starts[-1], in_first_scope, -1)
+
     def some_node(self, node_type: int) -> np.ndarray:
         """One stored node of the type, or none if the parts have none."""
         ranges = (self.manifest.node_range(part, node_type) for part in range(len(self.manifest.parts)))

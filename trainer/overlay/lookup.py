@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 
-from graphshard.partition.store.manifest import Manifest
+from graphshard.partition.store.manifest import Clock, Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.host import HostParts
 from graphshard.server.kernels.timelines import TimelineSpec, build_timeline, write_timeline
@@ -28,6 +28,17 @@ class Lookup(Protocol):
 
     def prepare_timelines(self, job: str, timelines: Timelines) -> None:
         """Afterwards, the client's `history` can be asked for these."""
+
+
+@runtime_checkable
+class Grown(Protocol):
+    """What a client that has new rows adds. See `Overlay`, which training does not import."""
+
+    def clock(self, scope: int = 0) -> Clock | None: ...
+
+    def scopes_of(self, nodes: np.ndarray) -> np.ndarray: ...
+
+    def stored_ids(self, nodes: np.ndarray) -> np.ndarray: ...
 
 
 class JobLookup:

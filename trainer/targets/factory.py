@@ -1,5 +1,6 @@
 """Makes the `Target` that a run's settings name."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,9 +9,10 @@ from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.times import follows_order
 from graphshard.trainer.features.stack import FeatureStack
-from graphshard.trainer.history.labels import EarlierLabels
+from graphshard.trainer.history.labels import EarlierLabels, absent_nodes
 from graphshard.trainer.history.layout import history_layout
 from graphshard.trainer.history.reader import History
+from graphshard.trainer.overlay.lookup import lookup_of
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.sampling.seen_graph import SeenGraph
 from graphshard.trainer.targets.base import Target
@@ -62,11 +64,17 @@ def make_listed_target(plan: RunPlan, features: FeatureStack, ranks: Ranks, list
 def earlier_labels(
     plan: RunPlan, features: FeatureStack, alignment: Alignment, ranks: Ranks, listed: "RunLabels"
 ) -> EarlierLabels | None:
-    """A collective, for `predict`: the run's labels as history. Those of nodes that this graph lacks are left out."""
-    from graphshard.trainer.targets.user_ids import UserIds  # loads pyarrow
+    """A collective, for `predict`: the run's labels as history. Those of nodes that the parts lack wait for new rows."""
+    from graphshard.partition.store.id_index import IdIndex  # loads pyarrow
 
-    ids = UserIds(features.client, alignment.stored_node_type[listed.node_type])
-    return _as_history(plan, features, listed, ids.find(listed.columns["id"].combine_chunks(), ranks))
+    ids = listed.columns["id"].combine_chunks()
+    nodes = lookup_of(features.client, ranks).find(alignment.stored_node_type[listed.node_type], ids)
+    is_absent = nodes < 0
+    absent = IdIndex(ids.filter(is_absent)) if is_absent.any() else None
+    if absent:
+        nodes[is_absent] = absent_nodes(absent, absent.ids)
+    labels = _as_history(plan, features, listed, nodes)
+    return labels and replace(labels, absent=absent)
 
 
 def _as_history(plan: RunPlan, features: FeatureStack, listed: "RunLabels", nodes: np.ndarray) -> EarlierLabels | None:

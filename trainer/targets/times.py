@@ -12,6 +12,7 @@ from graphshard.server.kernels.sampling import Query
 from graphshard.server.tables import edge_draw_key_table, edge_time_table, node_own_time_table
 from graphshard.trainer.config.times import last_near_time, window_ticks
 from graphshard.trainer.history.reader import History, HistoryReader
+from graphshard.trainer.overlay.lookup import Grown
 from graphshard.trainer.runtime.ranks import Ranks
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 from graphshard.trainer.sampling.seen_graph import SeenGraph
@@ -39,8 +40,8 @@ class SeedTimes:
         """A sentence on the times that `of_queries` uses, and any `warning`."""
         return None
 
-    def warning(self, given: np.ndarray | int | None) -> str | None:
-        """What the user must know if one of the given times is far past the graph's end."""
+    def warning(self, given: np.ndarray | int | None, scope: int = 0) -> str | None:
+        """What the user must know if one of the given times is far past the end of the graph that `scope` sees."""
         return None
 
 
@@ -51,30 +52,41 @@ class _Timed(SeedTimes):
 
     def __init__(self, client: GraphClient, stops_at_end: bool) -> None:
         """With `stops_at_end`, so is a seed far past that event. Its history would tell of a silence that never was."""
-        assert client.manifest.clock
         self._stops_at_end = stops_at_end
         self._client = client
-        self._clock: Clock = client.manifest.clock
+        self._grown = client if isinstance(client, Grown) else None
 
     def of_queries(self, seeds: SeedBatch, given: np.ndarray | int | None) -> SeedBatch:
-        times = self._clock.latest + 1 if given is None else given
-        return replace(seeds, times=self._within_graph(np.full(len(seeds), times, np.int64)))
+        times = np.full(len(seeds), ALWAYS if given is None else given, np.int64)
+        scopes = self._grown.scopes_of(seeds.ids) if self._grown else np.zeros(len(seeds), np.int64)
+        for scope in np.flatnonzero(np.bincount(scopes)).tolist():
+            clock = self._clock(scope)
+            is_own = scopes == scope
+            times[is_own] = clock.latest + 1 if given is None else self._within_graph(times[is_own], clock)
+        return replace(seeds, times=times)
 
-    def _within_graph(self, times: np.ndarray) -> np.ndarray:
+    def _clock(self, scope: int = 0) -> Clock:
+        """The graph's clock. New rows may move its last time."""
+        clock = self._grown.clock(scope) if self._grown else self._client.manifest.clock
+        assert clock
+        return clock
+
+    def _within_graph(self, times: np.ndarray, clock: Clock) -> np.ndarray:
         if not self._stops_at_end:
             return times
-        return np.where(times > last_near_time(self._clock), self._clock.latest + 1, times)
+        return np.where(times > last_near_time(clock), clock.latest + 1, times)
 
     def remark(self, given: np.ndarray | None) -> str:
+        clock = self._clock()
         if given is None:
-            return f"Predicting as of just after the graph's last event, {self._clock.format(self._clock.latest)}."
-        first = self._clock.format(given.min())
-        last = self._clock.format(given.max())
+            return f"Predicting as of just after the graph's last event, {clock.format(clock.latest)}."
+        first = clock.format(given.min())
+        last = clock.format(given.max())
         when = first if first == last else f"each row's time, from {first} to {last}"
         return " ".join(filter(None, [f"Predicting as of {when}.", self.warning(given)]))
 
-    def warning(self, given: np.ndarray | int | None) -> str | None:
-        clock = self._clock
+    def warning(self, given: np.ndarray | int | None, scope: int = 0) -> str | None:
+        clock = self._clock(scope)
         if given is None or np.max(given, initial=ALWAYS) <= last_near_time(clock):
             return None
         effect = "The model takes that for a time in which nothing happened, which training never showed it"
@@ -82,7 +94,7 @@ class _Timed(SeedTimes):
             effect = "Forecasts so far ahead are made as of the graph's end"
         return (
             f"The graph ends at {clock.format(clock.latest)}, long before {clock.format(np.max(given))}. {effect}. "
-            "For better ones, predict on newer parts (--graph)."
+            "For better ones, predict on newer parts (--graph), or give the rows that came since (--new)."
         )
 
 
@@ -113,7 +125,7 @@ class _LabelTimes(_Timed):
 
     def __init__(self, client: GraphClient, ticks: np.ndarray, stops_at_end: bool) -> None:
         super().__init__(client, stops_at_end)
-        self._ticks = self._within_graph(ticks)
+        self._ticks = self._within_graph(ticks, self._clock())
 
     def of_seeds(self, seeds: SeedBatch) -> SeedBatch:
         return replace(seeds, times=self._ticks[seeds.keys])

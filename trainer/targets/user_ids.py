@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from graphshard.server.client import GraphClient
+from graphshard.trainer.overlay.graph import Overlay
+from graphshard.trainer.overlay.lookup import lookup_of
 from graphshard.trainer.runtime.ranks import Ranks
 
 
@@ -20,14 +22,11 @@ class UserIds:
 
     def nodes(self) -> np.ndarray:
         """The stored IDs of this host's nodes of the type."""
+        if isinstance(self._client, Overlay):
+            return self._client.own_nodes(self._type)
         ranges = [self._client.manifest.node_range(part, self._type) for part in self._client.owned]
         return np.concatenate([np.empty(0, np.int64), *(np.arange(span.start, span.stop) for span in ranges)])
 
     def find(self, ids: pa.Array, ranks: Ranks) -> np.ndarray:
         """A collective: the stored ID of each of the user's `ids`, on whichever host it is, or -1."""
-        found = np.full(len(ids), -1)
-        for index, part in self._client.owned.items():
-            rows = part.id_index(self._type).rows_of(ids)
-            first_id = np.int64(self._client.manifest.node_range(index, self._type).start)
-            found[rows >= 0] = rows[rows >= 0] + first_id
-        return ranks.max(found)
+        return lookup_of(self._client, ranks).find(self._type, ids)

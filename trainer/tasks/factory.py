@@ -21,6 +21,7 @@ def make_task(
     scratch: Scratch,
     listed: "RunLabels | None" = None,
     earlier: "RunLabels | None" = None,
+    maps_embeddings: bool = False,
 ) -> Task:
     """A collective: a task with a fresh model.
 
@@ -33,4 +34,4 @@ def make_task(
         history = earlier_labels(plan, features, alignment, scratch.ranks, earlier) if earlier else None
         target = make_target(plan, features, alignment, history)
     task_class = LabelTask if plan.labels else LinkTask
-    return task_class(plan, target, alignment, features, scratch)
+    return task_class(plan, target, alignment, features, scratch, maps_embeddings)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from graphshard.errors import InputError
 from graphshard.launcher.backends.config import JobConfig
 from graphshard.launcher.cli.flags import with_flags
 from graphshard.partition.config.text_options import TextOptions
@@ -27,6 +28,14 @@ def predict(
     known: Annotated[
         Literal["train", "all"] | None, typer.Option(help="link: the edges whose partners to leave out. Default: all.")
     ] = None,
+    new: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TABLE=FILE", help="Rows that the parts lack, with that table's columns. Repeatable."),
+    ] = None,
+    unknown: Annotated[
+        Literal["error", "skip", "new"],
+        typer.Option(help="For an ID that nothing describes: stop, leave its rows out, or take it as a new node."),
+    ] = "error",
     model: Annotated[str | None, typer.Option(help="FILE.py:Class, if your model's file has moved.")] = None,
     force: Annotated[bool, typer.Option(help="Replace --out.")] = False,
     allow_formulas: Annotated[
@@ -37,5 +46,15 @@ def predict(
     """Write a trained model's predictions, under your own IDs."""
     from graphshard.launcher.workflows import prediction
 
-    asked = prediction.Asked(graph, embeddings, pairs, nodes, top_k, known, model, force, allow_formulas)
+    files = [_table_and_file(text) for text in new or []]
+    asked = prediction.Asked(
+        graph, embeddings, pairs, nodes, top_k, known, model, force, allow_formulas, unknown=unknown, new=files
+    )
     prediction.predict(run, out, asked, flags)
+
+
+def _table_and_file(text: str) -> tuple[str, str]:
+    table, _, file = text.partition("=")
+    if not (table and file):
+        raise InputError(f"--new is {text!r}. Give the table's name in graph.yaml and a file, like orders=today.csv.")
+    return table, file

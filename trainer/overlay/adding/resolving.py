@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import ALWAYS, NEVER
-from graphshard.partition.store.new_rows import NewRows, features_at
+from graphshard.partition.store.new_rows import NewRows, features_at, latest_time
 from graphshard.trainer.config.settings import Unknown
 from graphshard.trainer.overlay.adding.draft import Draft
 from graphshard.trainer.overlay.adding.edges import directed, ends_of, find_repeats, select
@@ -78,10 +78,9 @@ class _Resolver:
             if table is not None:
                 edges = self._without_repeats(edges, table)
             addition.edges.append(directed(draft, edges))
+        addition.latest = latest_time(tables)
         for rows in tables:
-            known = rows.numbers("known")
-            addition.latest = int(known[known < NEVER].max(initial=addition.latest))
-            self._remark_on_unknown_times(rows, known)
+            self._remark_on_unknown_times(rows)
         return addition
 
     def _find(self, node_type: int, ids: pa.Array, may_be_new: np.ndarray | bool = True) -> np.ndarray:
@@ -199,8 +198,8 @@ class _Resolver:
         self._addition.lines[position] = self._addition.lines[position][is_kept]
         return select(edges, is_kept)
 
-    def _remark_on_unknown_times(self, rows: NewRows, known: np.ndarray) -> None:
-        undated = np.flatnonzero(known == NEVER)
+    def _remark_on_unknown_times(self, rows: NewRows) -> None:
+        undated = np.flatnonzero(rows.numbers("known") == NEVER)
         if len(undated):
             self._addition.remarks.append(
                 f"{rows.place(undated[0])} has no time ({len(undated):,} such row(s)). No seed with a time sees them."
