@@ -23,6 +23,7 @@ from graphshard.trainer.run.run_labels import RunLabels
 from graphshard.trainer.targets.queries import find_ends
 from graphshard.trainer.targets.times import given_times
 from graphshard.trainer.tasks.factory import make_task
+from graphshard.trainer.tasks.population import every_source
 from graphshard.trainer.tasks.task import Task
 
 
@@ -51,7 +52,10 @@ def predict(components: Components, config: TrainConfig, request: PredictConfig)
     else:
         task = trained_task(components, config)
     asked = None
-    if request.queries:
+    if request.top_k and not request.queries:
+        asked = every_source(task.plan, task.client, task.alignment)
+        request = request.model_copy(update={"queries": "the graph"})
+    elif request.queries:
         asked = _with_nodes(components, task, request, pq.read_table(pa.BufferReader(exchange.read(QUERIES_FILE))))
     components.tell(task.target.times.remark(given_times(asked)))
     components.tell(task.remark())

@@ -21,7 +21,6 @@ from graphshard.launcher.workflows.running import Runner, follow, is_follower, l
 from graphshard.launcher.workflows.settings import PredictFlags, settings_from
 from graphshard.launcher.workflows.trained_run import model_file, open_run
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.new_rows.reader import find_table, read_new_rows
 from graphshard.partition.store.manifest import Clock, Manifest
 from graphshard.partition.store.new_rows import latest_time, pack_rows
 from graphshard.trainer.config.alignment import Alignment, align
@@ -108,13 +107,15 @@ def _request(plan: RunPlan, asked: Asked) -> PredictConfig:
     """What to ask of the trainers. Refuses arguments that this kind of model has no use for."""
     task = plan.config.task
     has_top_k = asked.top_k is not None
-    finds_partners = task == "link" and asked.nodes is not None
+    finds_partners = task == "link" and (asked.nodes is not None or has_top_k)
     if asked.known and not finds_partners:
-        raise InputError("--known says which partners --nodes leaves out. Give both, for a link model.")
+        raise InputError("--known says which partners --top-k leaves out. Give both, for a link model.")
     if task == "link":
-        modes = [asked.embeddings, bool(asked.pairs), bool(asked.nodes)]
-        if sum(modes) != 1 or (has_top_k and not finds_partners):
-            raise InputError("For a link model give one of: --pairs FILE; --nodes FILE with --top-k K; --embeddings.")
+        if sum([asked.embeddings, bool(asked.pairs), finds_partners]) != 1:
+            raise InputError(
+                "For a link model give one of: --pairs FILE; --top-k K, for every source or for those in --nodes FILE; "
+                "--embeddings."
+            )
     elif task == "edge":
         if not asked.pairs or asked.nodes or asked.embeddings or has_top_k:
             raise InputError("For an edge model give --pairs FILE, and none of --nodes, --top-k and --embeddings.")
@@ -133,7 +134,7 @@ def _request(plan: RunPlan, asked: Asked) -> PredictConfig:
 
 def _listed_types(plan: RunPlan, graph: Manifest, alignment: Alignment, asked: Asked) -> list[int]:
     """The node types of `graph` of which every node gets a row. There are none if the user lists the rows."""
-    if asked.queries:
+    if asked.queries or asked.top_k:
         return []
     if plan.seeds_are_edges:
         return list(range(len(graph.vertex_types)))
@@ -146,6 +147,8 @@ def _supply_new_rows(
     """Read and encode the files of --new into `exchange`. Returns the graph's clock with their times, and remarks."""
     if not asked.new:
         return graph.clock, []
+    from graphshard.partition.new_rows.reader import find_table, read_new_rows  # loads the encoders
+
     tables = []
     remarks = []
     for name, file in asked.new:
@@ -170,8 +173,9 @@ def _refuse_formulas(
 ) -> None:
     """Refuse a .csv that would hold an ID or a class name which a spreadsheet runs as a formula."""
     node_types = _listed_types(plan, graph.manifest, alignment, asked)
-    if plan.seeds_are_edges and asked.nodes:  # any destination may be a partner
-        node_types = sorted({alignment.stored_node_type[plan.graph.edge_types[i].dst] for i in plan.edge_types})
+    if plan.seeds_are_edges and (asked.nodes or asked.top_k):  # any destination may be a partner
+        ends = plan.graph.end_types[list(plan.edge_types), int(bool(asked.nodes)) :]
+        node_types = sorted({alignment.stored_node_type[end] for end in ends.ravel()})
     names = plan.labels.names if plan.labels else []
     formulas.check_before_job(out, names, exchange / QUERIES_FILE, graph.folder, graph.manifest, node_types)
 

@@ -9,8 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.common.columns import exact_integers, is_text
-from graphshard.common.compiled.hashing import mix
-from graphshard.common.compiled.kernel import kernel
 from graphshard.errors import InputError
 
 MAX_NODES_PER_TYPE = 2**31 - 1  # Arrow's hash lookups return int32
@@ -96,15 +94,6 @@ class IdIndex:
 
 
 def _hashes_of(texts: pa.Array) -> np.ndarray:
-    _, offsets, letters = texts.buffers()
-    bounds = np.frombuffer(offsets or bytes(8), np.int64)[texts.offset : texts.offset + len(texts) + 1]
-    return _hash_each(np.frombuffer(memoryview(letters or b"").toreadonly(), np.uint8), bounds.copy())
+    from graphshard.common.compiled.text_hashes import hashes_of  # loads numba
 
-
-@kernel
-def _hash_each(letters: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    hashes = np.zeros(len(bounds) - 1, np.int64)
-    for row in range(len(hashes)):
-        for at in range(bounds[row], bounds[row + 1]):
-            hashes[row] = mix(hashes[row], letters[at])
-    return hashes
+    return hashes_of(texts)

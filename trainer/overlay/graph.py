@@ -37,6 +37,12 @@ class Overlay(GraphClient):
     Rows are added to a scope, and are seen only from the node IDs of that scope: see `Numbering`. So the samples of
     several scopes can share a batch. An overlay can lie on another, which must then keep to scope 0, and take no rows
     until this one is cleared. Reading is safe from several threads, but not while rows are added.
+
+    Attributes:
+        stored: The client of the parts alone.
+        is_empty: Whether it has no rows and no further scopes.
+        nodes: Its own new nodes.
+        edges: Its own new edges.
     """
 
     def __init__(self, base: GraphClient, lookup: Lookup, placement: Placement) -> None:
@@ -61,15 +67,15 @@ class Overlay(GraphClient):
         manifest = self.stored.manifest
         types = len(manifest.edge_types)
         self.is_empty = True
-        self._nodes = NodeRecords(manifest)
-        self._edges = EdgeRecords(manifest)
+        self.nodes = NodeRecords(manifest)
+        self.edges = EdgeRecords(manifest)
         self._members = EdgeRecords(manifest)  # from each new node to its small graph
-        self._incoming = EdgeIndex(self._edges, types)
-        self._outgoing = EdgeIndex(self._edges, types, is_outgoing=True)
+        self._incoming = EdgeIndex(self.edges, types)
+        self._outgoing = EdgeIndex(self.edges, types, is_outgoing=True)
         self._of_graphs = EdgeIndex(self._members, types)
         self._latest = [ALWAYS]  # by scope
-        self.numbering.types = self._nodes.types
-        self._histories.start(self._edges)
+        self.numbering.types = self.nodes.types
+        self._histories.start(self.edges)
 
     def new_scope(self) -> int:
         self.is_empty = False
@@ -78,15 +84,15 @@ class Overlay(GraphClient):
 
     def next_node(self, scope: int) -> int:
         """The ID that the next node added to `scope` will get."""
-        return self.numbering.offset(scope) + self.numbering.first_node + len(self._nodes)
+        return self.numbering.offset(scope) + self.numbering.first_node + len(self.nodes)
 
     def add(self, addition: Addition) -> None:
         scope = addition.scope
         self.is_empty = False
         for nodes in addition.nodes:
-            self._nodes.append(scope, nodes, self._count_below(nodes.node_type))
+            self.nodes.append(scope, nodes, self._count_below(nodes.node_type))
         for edges in addition.edges:
-            self._edges.append(edges)
+            self.edges.append(edges)
         for members, graphs in addition.members:
             always = np.full(len(members), ALWAYS)
             weights = np.ones(len(members))
@@ -122,14 +128,18 @@ class Overlay(GraphClient):
             ranges = [self.manifest.node_range(part, node_type) for part in parts]
             pieces = [np.empty(0, np.int64), *(np.arange(span.start, span.stop) for span in ranges)]
         if self._placement.host == 0:
-            pieces.append(self._nodes.all_of(0, node_type) + self.numbering.first_node)
+            pieces.append(self.new_nodes(node_type))
         return np.concatenate(pieces)
+
+    def new_nodes(self, node_type: int) -> np.ndarray:
+        """This overlay's own nodes of the type, in scope 0."""
+        return self.nodes.all_of(0, node_type) + self.numbering.first_node
 
     def find(self, node_type: int, ids: pa.Array, scope: int = 0) -> np.ndarray:
         found = self._lookup.find(node_type, ids)
-        if self._nodes.count(scope, node_type) and (found < 0).any():
+        if self.nodes.count(scope, node_type) and (found < 0).any():
             lacking = found < 0
-            numbers = self._nodes.find(scope, node_type, self.spelled(node_type, ids.filter(lacking)))
+            numbers = self.nodes.find(scope, node_type, self.spelled(node_type, ids.filter(lacking)))
             found[lacking] = np.where(numbers >= 0, numbers + self.numbering.first_node, -1)
         return np.where(found >= 0, found + self.numbering.offset(scope), -1) if scope else found
 
@@ -144,7 +154,7 @@ class Overlay(GraphClient):
         old = self.base.user_ids(node_type, below[~is_new])
         if not is_new.any():
             return old
-        new = pa.array(self._nodes.ids.values[below[is_new] - self.numbering.first_node], pa.large_string())
+        new = pa.array(self.nodes.ids.values[below[is_new] - self.numbering.first_node], pa.large_string())
         whole = exact_integers(new) if self._id_type(node_type) == pa.int64() and not is_text(old) else None
         pieces = [old.cast(new.type), new] if whole is None else [old, whole]
         return pa.concat_arrays(pieces).take(np.argsort(np.argsort(is_new, kind="stable")))
@@ -163,7 +173,7 @@ class Overlay(GraphClient):
             query=query,
             fanout=query.fanout_by_type(len(self.manifest.edge_types)),
             states=self._random_states(nodes[mixed], query, times),
-            edges=self._members if query.members else self._edges,
+            edges=self._members if query.members else self.edges,
             index=index,
             first_id=self.numbering.first_edge,
             weights_of=partial(self.fetch, edge_weight_table()),
@@ -233,7 +243,7 @@ class Overlay(GraphClient):
 
     def node_count(self, node_type: int) -> int:
         """How many nodes of the type scope 0 sees."""
-        return self._count_below(node_type) + self._nodes.count(0, node_type)
+        return self._count_below(node_type) + self.nodes.count(0, node_type)
 
     def _count_below(self, node_type: int) -> int:
         return self._below.node_count(node_type) if self._below else self.manifest.node_types[node_type].count
@@ -282,7 +292,7 @@ class Overlay(GraphClient):
             rows = np.empty((len(ids), *table.row_shape), table.dtype)
             rows[~is_new] = self._fetch_below(table, below[~is_new])
             numbers = below[is_new] - (numbering.first_edge if table.name.is_by_edge else numbering.first_node)
-            rows[is_new] = new_values(table.name, numbers, self._nodes, self._edges, self.manifest)
+            rows[is_new] = new_values(table.name, numbers, self.nodes, self.edges, self.manifest)
         else:
             rows = self._fetch_below(table, below)
 
