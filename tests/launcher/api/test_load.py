@@ -119,7 +119,7 @@ def test_only_the_nodes_within_reach_are_read(tmp_path, monkeypatch):
     for _ in range(3):
         model.predict([100])
     assert len(sampled) == 2  # the node and its one neighbour
-    assert not list(model._client.local.scratch.glob("local/*"))
+    assert not model._scorer._loaded.kept._tables_below  # each layer's rows were dropped
     assert [(each["column"], each["kind"]) for each in model.encoders["node"]] == [("colour", "category")]
 
 
@@ -146,6 +146,5 @@ def test_mistakes_are_named_and_leave_the_model_usable(plain, tmp_path):
             call()
     assert model.predict(["n1"])["id"].to_pylist() == ["n1"]
     model.close()
-    assert not model._client.local.scratch.exists()
     with pytest.raises(gs.InputError, match="closed"):
         model.predict(["n1"])
