@@ -1,6 +1,7 @@
 """A trainer's part of `graphshard predict`: its share of the rows, sent to the launcher as Parquet."""
 
 import io
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,14 +12,16 @@ from graphshard.partition.store.new_rows import unpack_rows
 from graphshard.trainer.components import Components
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import NEW_ROWS_FILE, QUERIES_FILE, PredictConfig, TrainConfig
-from graphshard.trainer.models.trained import load_best, remark_on_new_nodes
+from graphshard.trainer.models.trained import SavedIds, load_best, read_old_ids, remark_on_new_nodes
 from graphshard.trainer.models.wrapping import allow_zero_in_degree
+from graphshard.trainer.on_demand.embeddings import vectors_of_new_nodes
 from graphshard.trainer.on_demand.task import require_own_outputs, without_stored_hop
 from graphshard.trainer.on_demand.unknown_ids import settle
 from graphshard.trainer.overlay.adding.resolving import Rules, resolve
 from graphshard.trainer.overlay.graph import Overlay
 from graphshard.trainer.overlay.lookup import lookup_of
 from graphshard.trainer.run.checkpoint import Checkpoints
+from graphshard.trainer.run.checkpoint_index import Saved
 from graphshard.trainer.run.run_labels import RunLabels
 from graphshard.trainer.targets.queries import find_ends
 from graphshard.trainer.targets.times import given_times
@@ -30,9 +33,7 @@ from graphshard.trainer.tasks.task import Task
 def trained_task(components: Components, config: TrainConfig) -> Task:
     """A collective: the task of the supervisor's `source` run, with its best weights, in eval mode."""
     supervisor = components.supervisor
-    checkpoints = Checkpoints(components.ranks, supervisor, components.client.local, supervisor.source)
-    saved = checkpoints.choose(for_prediction=True)
-    assert saved
+    checkpoints, saved = _source_of(components)
     plan = RunPlan(config, saved.plan.graph)
     earlier = RunLabels.read(supervisor.source) if supervisor.source and config.label_window else None
     task = make_task(plan, components.features, components.scratch, earlier=earlier)
@@ -57,6 +58,8 @@ def predict(components: Components, config: TrainConfig, request: PredictConfig)
         request = request.model_copy(update={"queries": "the graph"})
     elif request.queries:
         asked = _with_nodes(components, task, request, pq.read_table(pa.BufferReader(exchange.read(QUERIES_FILE))))
+    if isinstance(task.client, Overlay):
+        _adopt_vectors_of_new_nodes(components, task, task.client)
     components.tell(task.target.times.remark(given_times(asked)))
     components.tell(task.remark())
     with torch.no_grad():
@@ -80,6 +83,28 @@ def _add_new_rows(components: Components, task: Task, request: PredictConfig) ->
         graph.add(addition)
         for remark in addition.remarks:
             components.tell(remark)
+
+
+def _adopt_vectors_of_new_nodes(components: Components, task: Task, graph: Overlay) -> None:
+    """A collective. A node that these parts lack has a learned vector if those of training had it."""
+    has_new_nodes = any(len(graph.new_nodes(node_type)) for node_type in task.embeddings.types)
+    if not has_new_nodes or task.plan.graph.fingerprint == graph.manifest.fingerprint:
+        return
+    checkpoints, saved = _source_of(components)
+    header = checkpoints.state(saved)["sharded"]["embeddings"]
+    ids = SavedIds(partial(read_old_ids, components.supervisor.exchange))
+    shards = checkpoints.shards(saved, 0, None)
+    embeddings = task.embeddings
+    graph.saved_vectors = vectors_of_new_nodes(graph, embeddings.types, embeddings.width, header, shards, ids.of)
+
+
+def _source_of(components: Components) -> tuple[Checkpoints, Saved]:
+    """A collective: the checkpoints of the supervisor's `source` run, and the one to predict with."""
+    supervisor = components.supervisor
+    checkpoints = Checkpoints(components.ranks, supervisor, components.client.local, supervisor.source)
+    saved = checkpoints.choose(for_prediction=True)
+    assert saved
+    return checkpoints, saved
 
 
 def _with_nodes(components: Components, task: Task, request: PredictConfig, asked: pa.Table) -> pa.Table:

@@ -35,7 +35,7 @@ def load_best(
     header = load_best_weights(network, plan, checkpoints, saved)
     is_same_graph = saved.manifest["graph"] == embeddings.manifest.fingerprint
     shards = checkpoints.shards(saved, 0, embeddings.own_slots() if is_same_graph else None)
-    return embeddings.adopt(header, shards, SavedIds(partial(_read_old_ids, exchange)).of)
+    return embeddings.adopt(header, shards, SavedIds(partial(read_old_ids, exchange)).of)
 
 
 def load_best_weights(network: nn.Module, plan: RunPlan, checkpoints: Checkpoints, saved: Saved) -> dict[str, Any]:
@@ -87,7 +87,8 @@ class SavedIds:
         return table.combine_chunks()
 
 
-def _read_old_ids(exchange: FileStore) -> "pa.Table":
+def read_old_ids(exchange: FileStore) -> "pa.Table":
+    """The table for `SavedIds` that the launcher has put in `exchange`."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

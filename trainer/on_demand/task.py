@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import torch
 
@@ -90,16 +88,16 @@ def load_task(
     allow_zero_in_degree(task.network.eval())
 
     types = learned_types(plan, manifest)
-    dtype = np.dtype(np.float64 if config.precision == "float64" else np.float32)
     counts = {}
     if types:
-        embeddings = MappedEmbeddings(kept, types, placement, location, saved, dtype)
+        width = embedding_width(config)
+        embeddings = MappedEmbeddings(kept, types, placement, location, saved, width)
         if saved.manifest["graph"] != manifest.fingerprint:
             counts = embeddings.match(header, SavedIds(old_ids).of)
-        width = embedding_width(config)
+            kept.saved_vectors = passing.saved_vectors = embeddings.of_absent
         for node_type in types:
-            table = Table(TableName("learned", node_type, placement.job), dtype, (width,))
-            kept.serve(table.name, partial(embeddings.rows_of, width=width))
+            table = Table(TableName("learned", node_type, placement.job), embeddings.dtype, (width,))
+            kept.serve(table.name, embeddings.of_nodes)
             task.assembler.stored_features[node_type] = table
 
     with torch.no_grad():

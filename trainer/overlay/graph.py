@@ -29,6 +29,7 @@ from graphshard.trainer.overlay.timelines import Histories
 from graphshard.trainer.runtime.placement import Placement
 
 RowsOf = Callable[[np.ndarray], np.ndarray]  # from IDs to their rows of a table
+VectorsOf = Callable[[int, pa.Array], np.ndarray]  # from a node type and the user's IDs, to learned vectors
 
 
 class Overlay(GraphClient):
@@ -43,6 +44,7 @@ class Overlay(GraphClient):
         is_empty: Whether it has no rows and no further scopes.
         nodes: Its own new nodes.
         edges: Its own new edges.
+        saved_vectors: Set if the model may have learned vectors for nodes that the parts lack.
     """
 
     def __init__(self, base: GraphClient, lookup: Lookup, placement: Placement) -> None:
@@ -53,6 +55,7 @@ class Overlay(GraphClient):
         self.stored: GraphClient = self._below.stored if self._below else base
         self.numbering: Numbering = Numbering.above(self._below.numbering if self._below else base.manifest)
         self.manifest = GrownManifest.of(base.manifest, self.numbering)
+        self.saved_vectors: VectorsOf | None = None
         self._lookup = lookup
         self._placement = placement
         self._histories = Histories(self.numbering, base, self.fetch)
@@ -158,6 +161,10 @@ class Overlay(GraphClient):
         whole = exact_integers(new) if self._id_type(node_type) == pa.int64() and not is_text(old) else None
         pieces = [old.cast(new.type), new] if whole is None else [old, whole]
         return pa.concat_arrays(pieces).take(np.argsort(np.argsort(is_new, kind="stable")))
+
+    def new_vectors(self, node_type: int, nodes: np.ndarray) -> np.ndarray | None:
+        """The learned vectors of some new nodes. None stands for zeros."""
+        return self.saved_vectors(node_type, self.user_ids(node_type, nodes)) if self.saved_vectors else None
 
     def sample(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> Neighbours:
         if self.is_empty:
@@ -293,6 +300,9 @@ class Overlay(GraphClient):
             rows[~is_new] = self._fetch_below(table, below[~is_new])
             numbers = below[is_new] - (numbering.first_edge if table.name.is_by_edge else numbering.first_node)
             rows[is_new] = new_values(table.name, numbers, self.nodes, self.edges, self.manifest)
+            learned_type = table.name.node_type if table.name.job else None  # no other table of a job has one type
+            if learned_type is not None and self.saved_vectors:
+                rows[is_new] = self.new_vectors(learned_type, ids[is_new])
         else:
             rows = self._fetch_below(table, below)
 

@@ -12,7 +12,7 @@ from graphshard.trainer.overlay.records import EdgeRecords, NodeRecords
 def new_values(
     table: TableName, numbers: np.ndarray, nodes: NodeRecords, edges: EdgeRecords, manifest: Manifest
 ) -> np.ndarray | int:
-    """The rows of the new nodes or edges with these numbers. A job's tables, such as learned vectors, give 0."""
+    """The rows of the new nodes or edges with these numbers. A job's tables give 0."""
     match "" if table.job else table.name:
         case "features":
             return nodes.features.of(table.index or 0, numbers)

@@ -36,9 +36,10 @@ def shop_runs(tmp_path_factory):
 
     @cache
     def parts_of(spec):
-        # All customers are there, so some have labels and learned vectors that the parts of a test lack.
+        # Training has customers with labels, and topics with learned vectors, that the parts of a test lack.
         shop = Shop(0, spec)
         shop.tables["customer"] = [(0, row) for _, row in shop.tables["customer"]]
+        shop.tables["follows"] = [(0, row) for _, row in shop.tables["follows"]]
         options = {"val_from": "2024-03-14"} if spec is TIMED else {}
         return shop.parts(folder / f"graph-{len(spec)}", 0, **options)
 

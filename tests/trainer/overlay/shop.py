@@ -18,7 +18,7 @@ nodes:
   line: {file: line.csv, encode: auto, links: {order: order, product: product}}
   topic:
 edges:
-  about: {file: about.csv, from: product, to: topic, reverse: true}
+  follows: {file: follows.csv, from: customer, to: topic, reverse: true}
   knows: {file: knows.csv, from: customer, to: customer, time: since, weight: strength, undirected: true}
   rates:
     {file: rates.csv, from: customer, to: product, src: who, dst: what, time: at, relation: how, reverse: true,
@@ -30,7 +30,7 @@ nodes:
   product: {file: product.csv, features: [price]}
   topic:
 edges:
-  about: {file: about.csv, from: product, to: topic, reverse: true}
+  follows: {file: follows.csv, from: customer, to: topic, reverse: true}
   knows: {file: knows.csv, from: customer, to: customer, weight: strength, undirected: true}
   rates: {file: rates.csv, from: customer, to: product, src: who, dst: what, features: [stars]}
 """
@@ -42,7 +42,7 @@ class Shop:
     def __init__(self, seed, spec=TIMED):
         self.spec = spec
         self._random = random = np.random.default_rng(seed)
-        self.tables = tables = {name: [] for name in ("customer", "product", "order", "line", "about", "knows", "rates")}
+        self.tables = tables = {name: [] for name in ("customer", "product", "order", "line", "follows", "knows", "rates")}
         for index in range(16):
             stage = self._stage() * (index > 3)
             earlier = [row["id"] for own, row in tables["customer"] if own <= stage]
@@ -70,9 +70,9 @@ class Shop:
             row = {"order": self._maybe(order, 0.95) if random.random() < 0.97 else 999, "product": product}
             made = str(START - random.integers(-25 * bool(stage), 9) * np.timedelta64(1, "D"))[:10]
             tables["line"].append((stage, row | {"count": float(random.integers(30)) / 4, "made": made}))
-        for _ in range(25):
-            stage, (product,) = self._parents("product")
-            tables["about"].append((stage, {"src": product, "dst": f"t{random.integers(3 + 3 * stage)}"}))
+        for _ in range(40):
+            stage, (customer,) = self._parents("customer")
+            tables["follows"].append((stage, {"src": customer, "dst": f"t{random.integers(3 + 3 * stage)}"}))
         for _ in range(260):
             stage, (src, dst) = self._parents("customer", "customer")
             row = {"src": src, "dst": dst, "since": self._time(6), "strength": self._one_of([0.0, 1.0, 1.0, 2.5])}

@@ -77,7 +77,7 @@ def test_rows_in_any_form_give_one_answer(model):
     ("bad", "message"),
     [
         ({"ratings": [RATING]}, "no table 'ratings' for new rows. It has customer, product"),
-        ({"edges": [RATING]}, "edges.about or edges.knows or edges.rates"),
+        ({"edges": [RATING]}, "edges.follows or edges.knows or edges.rates"),
         ({"rates": [{"who": "c1", "what": 100}]}, "no column 'how'. New rows of rates need who, what, how, at, stars"),
         ({"rates": [RATING | {"at": "soon"}]}, "row 1: the time in column 'at' is 'soon'"),
         ({"rates": [RATING | {"stars": "many"}]}, "row 1: column 'stars' has 'many'"),
@@ -154,7 +154,7 @@ def test_a_later_model_takes_the_kept_rows_that_its_parts_lack(shop_runs, tmp_pa
         "customer": [CUSTOMER],
         "order": [ORDER | {"placed": later}],
         "line": [{"order": 5000, "product": 100, "count": 2.0, "made": None}],
-        "about": [{"src": 100, "dst": "fresh"}],
+        "follows": [{"src": "c1", "dst": "fresh"}],
         "rates": [RATING | {"at": later}] * 2,
     }
     first = gs.load(run, graph=shop.parts(tmp_path / "first", 0, like=like))
