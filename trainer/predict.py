@@ -15,8 +15,9 @@ from graphshard.trainer.config.settings import NEW_ROWS_FILE, QUERIES_FILE, Pred
 from graphshard.trainer.models.trained import SavedIds, load_best, read_old_ids, remark_on_new_nodes
 from graphshard.trainer.models.wrapping import allow_zero_in_degree
 from graphshard.trainer.on_demand.embeddings import vectors_of_new_nodes
-from graphshard.trainer.on_demand.task import require_own_outputs, without_stored_hop
+from graphshard.trainer.on_demand.task import require_own_outputs, use_vectors, without_stored_hop
 from graphshard.trainer.on_demand.unknown_ids import settle
+from graphshard.trainer.on_demand.vectors import VectorsBesideNewNodes
 from graphshard.trainer.overlay.adding.resolving import Rules, resolve
 from graphshard.trainer.overlay.graph import Overlay
 from graphshard.trainer.overlay.lookup import lookup_of
@@ -74,6 +75,8 @@ def _add_new_rows(components: Components, task: Task, request: PredictConfig) ->
     """A collective: give this rank's overlay all rows of --new."""
     graph = components.client
     assert isinstance(graph, Overlay)
+    if task.embeddings.types:
+        use_vectors(task, components.scratch, VectorsBesideNewNodes(graph, task.embeddings))
     with torch.no_grad():
         task.inference.keep_inputs()  # what it prepares is of the stored nodes, so it comes first
     require_own_outputs(task.inference)

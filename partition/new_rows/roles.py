@@ -9,7 +9,7 @@ from graphshard.partition.graph.nodes import NodeSet
 from graphshard.partition.graph.readers.edge_reader import EdgeReader
 from graphshard.partition.graph.readers.inputs import Inputs
 from graphshard.partition.graph.readers.node_reader import NodeReader
-from graphshard.partition.store.manifest import NEVER, InputTable, Manifest
+from graphshard.partition.store.manifest import NEVER, InputTable
 from graphshard.partition.tables.numbers import feature_columns
 from graphshard.partition.tables.table import Table
 from graphshard.partition.workers.ranges import Ranges
@@ -39,8 +39,8 @@ def describe_inputs(inputs: Inputs, nodes: list[NodeSet], tables: list[EdgeRows]
     return described
 
 
-def with_inputs(manifest: Manifest, inputs: Inputs, described: list[InputTable]) -> Manifest:
-    """The manifest with the result of `describe_inputs`, and with what reading has since shown of the tables' dates."""
+def with_decisions(described: list[InputTable], inputs: Inputs) -> list[InputTable]:
+    """The result of `describe_inputs`, with what reading has since shown of the tables' dates."""
     completed = []
     for reader, roles in zip(inputs.table_readers, described, strict=True):
         found: dict[str, dict[str, object]] = {field: {} for field in _DECISIONS.values()}
@@ -50,7 +50,7 @@ def with_inputs(manifest: Manifest, inputs: Inputs, described: list[InputTable])
                 if topic in _DECISIONS:
                     found[_DECISIONS[topic]][column] = answer[0] if topic == "order" else answer
         completed.append(InputTable.model_validate(dict(roles) | found))
-    return manifest.model_copy(update={"inputs": completed}).with_fingerprint()
+    return completed
 
 
 def adopt_decisions(table: Table, roles: InputTable) -> None:

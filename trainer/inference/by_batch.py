@@ -13,7 +13,6 @@ from graphshard.trainer.inference.base import Inference, wanted_columns
 from graphshard.trainer.inference.probe import differ, trial_nodes
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.models.encoder import Encoder
-from graphshard.trainer.overlay.lookup import Grown
 from graphshard.trainer.runtime.prefetch import run_ahead
 from graphshard.trainer.sampling.seed_batch import SeedBatch
 from graphshard.trainer.targets.base import Target
@@ -76,33 +75,12 @@ class ByBatch(Inference):
         for span, in_flight in zip(spans, batches, strict=True):
             mini_batch = in_flight.claim()
             subgraph = mini_batch.subgraph
-            inputs = {**subgraph.features, **self._learned_rows(subgraph.nodes)}
+            inputs = {**subgraph.features, **self._embeddings.look_up(subgraph.nodes, for_inference=True)}
             if span.start >= len(seeds):
                 continue
             outputs, hidden = self._encoder.with_hidden(mini_batch.batch, inputs)
             positions = mini_batch.positions.flatten()
             yield span, outputs[positions], None if hidden is None else hidden[positions], subgraph.pair_history
-
-    def _learned_rows(self, nodes: np.ndarray) -> dict[str, Tensor]:
-        """A collective: the learned vectors of `nodes`, by type. The table has only those of stored nodes."""
-        if not self._embeddings.types:
-            return {}
-        manifest = self._client.manifest
-        is_stored = nodes < manifest.part_starts[-1]
-        found = self._embeddings.look_up(nodes[is_stored], for_inference=True)
-        if is_stored.all():
-            return found
-        assert isinstance(self._client, Grown)
-        move = self._assembler.mover.move
-        types = manifest.types_of(nodes)
-        for node_type, (name, rows) in zip(self._embeddings.types, list(found.items()), strict=True):
-            has_row = is_stored[types == node_type]
-            found[name] = rows.new_zeros((len(has_row), rows.shape[1]))
-            found[name].index_copy_(0, move(np.flatnonzero(has_row)), rows)
-            new = self._client.new_vectors(node_type, nodes[(types == node_type) & ~is_stored])
-            if new is not None:
-                found[name].index_copy_(0, move(np.flatnonzero(~has_row)), move(new).to(rows.dtype))
-        return found
 
     def _safe_batch_size(self) -> int:
         """1 if a trial shows that the model mixes the seeds of a batch, as a norm over all of its nodes does."""

@@ -14,12 +14,15 @@ from graphshard.server.rpc.peer import Endpoint
 from graphshard.server.tables import Table, TableName
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import TrainConfig
-from graphshard.trainer.features.embeddings import embedding_width, learned_types
+from graphshard.trainer.features.embeddings import EmbeddingTable, embedding_width, learned_types
+from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.inference.base import Inference
+from graphshard.trainer.inference.factory import make_inference
 from graphshard.trainer.models.trained import SavedIds, load_best_weights, remark_on_new_nodes
 from graphshard.trainer.models.wrapping import allow_zero_in_degree
 from graphshard.trainer.on_demand.embeddings import MappedEmbeddings
+from graphshard.trainer.on_demand.vectors import FetchedVectors
 from graphshard.trainer.overlay.graph import Overlay
 from graphshard.trainer.overlay.lookup import Lookup
 from graphshard.trainer.overlay.scratch import MemoryScratch
@@ -98,12 +101,19 @@ def load_task(
         for node_type in types:
             table = Table(TableName("learned", node_type, placement.job), embeddings.dtype, (width,))
             kept.serve(table.name, embeddings.of_nodes)
-            task.assembler.stored_features[node_type] = table
+            scratch.learned_tables[node_type] = table
+        use_vectors(task, scratch, FetchedVectors(passing, scratch.learned_tables, width, device))
 
     with torch.no_grad():
         task.inference.keep_inputs()
     scratch.keep_tables()
     return LoadedTask(task, kept, passing, scratch, remark_on_new_nodes(counts))
+
+
+def use_vectors(task: Task, scratch: Scratch, vectors: EmbeddingTable) -> None:
+    """A collective: make the task read `vectors` in place of its own embeddings."""
+    task.embeddings = vectors
+    task.inference = make_inference(task.target, task.assembler, scratch, task.encoder, vectors, task.plan)
 
 
 def without_stored_hop(config: TrainConfig) -> TrainConfig:

@@ -40,8 +40,6 @@ class Grown(Protocol):
 
     def stored_ids(self, nodes: np.ndarray) -> np.ndarray: ...
 
-    def new_vectors(self, node_type: int, nodes: np.ndarray) -> np.ndarray | None: ...
-
 
 class JobLookup:
     """A `Lookup` for the trainers of a job, each of which sees to its own host's parts. Its methods are collectives."""

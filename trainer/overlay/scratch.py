@@ -17,7 +17,11 @@ _ONE_EDGE_OF_EACH_TYPE = Query((1,), undrawn=True)
 
 
 class MemoryScratch(Scratch):
-    """For a lone process. It writes no file, and its work depends only on the nodes that it is given."""
+    """For a lone process. It writes no file, and its work depends only on the nodes that it is given.
+
+    Attributes:
+        learned_tables: By node type, those that the client serves already. A new table of that type is only this one.
+    """
 
     client: Overlay
 
@@ -25,9 +29,12 @@ class MemoryScratch(Scratch):
         self.client = client
         self.ranks = ranks
         self._numbers = itertools.count(1)
+        self.learned_tables: dict[int, Table] = {}
         self._made: list[TableName] = []
 
     def new_table(self, purpose: str, dtype: np.dtype, rows: int, node_type: int | None = None) -> ScratchTable:
+        if node_type in self.learned_tables:
+            return _ServedTable(self.learned_tables[node_type])
         self._made.append(TableName(f"{purpose}_{next(self._numbers)}", node_type, self.ranks.placement.job))
         return _TableInMemory(self.client, self._made[-1], dtype)
 
@@ -86,6 +93,22 @@ class _Rows:
 
     def of(self, nodes: np.ndarray) -> np.ndarray:
         return self._rows[self._order[np.searchsorted(self._nodes, nodes)]]
+
+
+class _ServedTable(ScratchTable):
+    """A table that has all its rows, and stays."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def write(self, nodes: np.ndarray, rows: np.ndarray) -> None:
+        assert not len(nodes)
+
+    def publish(self) -> Table:
+        return self._table
+
+    def remove(self) -> None:
+        pass
 
 
 class _TableInMemory(ScratchTable):

@@ -15,6 +15,7 @@ MODELS = {
     "link": (TIMED, {"model": "gcn", "task": "link", "target": "likes", "fanout": "all", "window": "7d", **HISTORY}),
     "weighted": (TIMED, {"model": "sage", "fanout": "all", "weighted": True, "featureless": "degree", **HISTORY}),
     "untimed": (UNTIMED, {"model": "gcn", "fanout": "all,all", "edge_features": True}),
+    "vectors": (UNTIMED, {"model": "embedding", "task": "link", "target": "rates", "fanout": "all"}),
     "untimed, weighted": (UNTIMED, {"model": "gcn", "fanout": "all,all", "weighted": True}),
 }
 

@@ -23,7 +23,8 @@ def graph(tmp_path_factory):
     dst = np.repeat(np.arange(HUBS) + 10, 6)
     is_new = src >= 4
     folder = tmp_path_factory.mktemp("hubs")
-    parts = cut_files(folder, {"edges.csv": table("src,dst,w", src[~is_new], dst[~is_new], src[~is_new])}, weight="w")
+    edges = table("src,dst,w", src[~is_new], dst[~is_new], src[~is_new])
+    parts = cut_files(folder, {"e.csv": edges, "graph.yaml": "edges: {e: {file: e.csv, weight: w}}"})
     stored = LocalGraph(parts, read_manifest(parts))
     overlay = Overlay(stored, stored, None)
     (given,), _ = read_given(stored.manifest, {"edges": {"src": src[is_new], "dst": dst[is_new], "w": src[is_new]}})

@@ -32,6 +32,8 @@ def cuts(tmp_path_factory):
 def questions_of(name, shop):
     """Columns that ask about every customer, old and new, at several times."""
     ids = [row["id"] for _, row in shop.tables["customer"]]
+    if name == "vectors":
+        return {"src": ids * 3, "dst": [100 + row % 10 for row in range(3 * len(ids))]}
     if shop.spec is not TIMED:
         return {"id": ids}
     hours = np.random.default_rng(0).integers(8, 4 * 20, 4 * len(ids)) * 6
@@ -44,7 +46,7 @@ def questions_of(name, shop):
 def ask(model, columns, **settings):
     if "id" in columns:
         return model.predict(columns["id"], time=columns.get("time"), **settings)
-    return model.predict_pairs(columns["src"], columns["dst"], time=columns["time"], **settings)
+    return model.predict_pairs(columns["src"], columns["dst"], time=columns.get("time"), **settings)
 
 
 def scores(rows):
