@@ -77,9 +77,10 @@ def _edges_between(draft: Draft, rows: Edges) -> Edges:
     is_near = np.isin(mix_each(0, dst) ^ found.src, mix_each(0, old.dst) ^ old.src)
     src, types, ids = (column[is_near] for column in found.columns[:3])
 
-    own_times = graph.fetch(edge_time_table(manifest), ids) if edge_set.timed else np.zeros_like(ids)
-    if edge_set.timed:
-        own_times[found.columns[3][is_near] == NEVER] = NEVER
+    own_times = np.zeros_like(ids)
+    if manifest.clock and edge_set.timed:
+        own_times = graph.fetch(edge_time_table(manifest), ids)
+        own_times[(ids < manifest.num_edges) & (own_times > manifest.clock.latest)] = NEVER  # as parts store it
     weights = graph.fetch(edge_weight_table(), ids) if edge_set.weighted else np.ones(len(ids))
     features = graph.fetch(edge_features_table(manifest, rows.edge_set), ids) if edge_set.features else None
     return Edges(rows.edge_set, src, dst[is_near], types, own_times, own_times, weights, features)

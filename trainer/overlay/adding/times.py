@@ -7,7 +7,10 @@ import numpy as np
 
 from graphshard.common.compiled.descendants import Children
 from graphshard.partition.store.manifest import ALWAYS, NEVER
+from graphshard.server.kernels.sampling import ALL, Query
+from graphshard.server.tables import node_time_table
 from graphshard.trainer.overlay.adding.draft import Draft
+from graphshard.trainer.overlay.graph import Overlay
 
 DANGLING = -1
 
@@ -35,15 +38,17 @@ def inherit_times(draft: Draft, keys: Sequence[Keys]) -> None:
     own = draft.own_times.values
     own[children[(parents == DANGLING) & is_heir[children]]] = NEVER
 
-    # Each key into the graph gets a stand-in for its parent, after the draft's nodes.
-    pairs = np.column_stack([children, parents])[parents != DANGLING]
-    is_outer = pairs[:, 1] < draft.first
-    outer_own, outer_known = draft.times_in_graph(pairs[is_outer, 1])
-    pairs[:, 1] = np.where(is_outer, count + np.cumsum(is_outer) - 1, pairs[:, 1] - draft.first)
+    # The graph's nodes that the keys lead to are numbered after the draft's.
+    pairs = np.column_stack([children + draft.first, parents])[parents != DANGLING]
+    are_of_heirs = np.flatnonzero(is_heir[pairs[:, 0] - draft.first])
+    pairs = np.concatenate([pairs, _keys_of_undated(draft.graph, pairs[pairs[:, 1] < draft.first, 1])])
+    outer = np.unique(pairs[pairs < draft.first])
+    pairs = np.where(pairs < draft.first, count + np.searchsorted(outer, pairs), pairs - draft.first)
+    outer_own, outer_known = draft.times_in_graph(outer)
     own = np.concatenate([own, outer_own])
     known = np.concatenate([draft.known_times.values, outer_known])
 
-    of_heirs = Children(pairs[is_heir[pairs[:, 0]]], len(own))
+    of_heirs = Children(pairs[are_of_heirs], len(own))
     of_heirs.raise_descendants(own, own != ALWAYS)
     own[np.flatnonzero(is_heir & (own[:count] == ALWAYS))] = NEVER
     of_heirs.raise_descendants(own, own == NEVER)
@@ -54,3 +59,28 @@ def inherit_times(draft: Draft, keys: Sequence[Keys]) -> None:
     known[own == NEVER] = NEVER
     draft.own_times.values[:] = own[:count]
     draft.known_times.values[:] = known[:count]
+
+
+def _keys_of_undated(graph: Overlay, nodes: np.ndarray) -> np.ndarray:
+    """Pairs of child and parent for the keys of those `nodes` whose time is unknown, and so on for their parents.
+
+    Such a node's stored time does not tell of its parents', which still pass through it.
+    """
+    manifest = graph.manifest
+    first_link = len(manifest.inputs) - len(manifest.node_types)
+    is_timed = [kind.timed for kind in manifest.node_types]
+    is_from_parent = [
+        kind.edge_set >= first_link and kind.name != manifest.edge_sets[kind.edge_set].name and is_timed[kind.src]
+        for kind in manifest.edge_types
+    ]
+    query = Query(tuple(ALL * flag for flag in is_from_parent))
+    pairs = [np.empty((0, 2), np.int64)]
+    done = nodes[:0]
+    while True:
+        nodes = np.setdiff1d(nodes[graph.fetch(node_time_table(), nodes) == NEVER], done)
+        if not len(nodes):
+            return np.concatenate(pairs)
+        found = graph.sample(nodes, query)
+        pairs.append(np.column_stack([np.repeat(nodes, found.counts), found.src]))
+        done = np.concatenate([done, nodes])
+        nodes = found.src
