@@ -201,7 +201,7 @@ class Model:
         """
         if other is self:
             raise InputError("A model has its own kept rows already. Give the one that it replaces.")
-        return self._scorer.carry(other._scorer.kept_snapshot())
+        return self._scorer.carry(other._scorer.kept_snapshot())  # noqa: SLF001
 
     def forget(self) -> None:
         """Drop all kept rows."""

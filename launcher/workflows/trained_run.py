@@ -138,7 +138,7 @@ def open_run(
 ) -> Iterator[TrainedRun]:
     """Open the run in the folder `run`. `checkpoints` is their place, if they have moved.
 
-    If it `pins` them, checkpoints in a folder stay readable within the context, even if `train` goes on and deletes them.
+    With `pins`, checkpoints in a folder stay readable within the context, even if `train` goes on and deletes them.
     """
     place = CheckpointPlace(run, checkpoints or checkpoints_of(run), timeout)
     place.require_readable()

@@ -16,7 +16,16 @@ from graphshard.common.compiled.kernel import inlined_kernel, kernel
 from graphshard.partition.store.manifest import ALWAYS, MAX_TICKS, NEVER
 from graphshard.partition.store.scales import from_stored
 from graphshard.server.client import GraphClient
-from graphshard.server.kernels.history import ACTIVE_DAYS, AGE, COUNT, NO_PARTNERS, STATISTICS, HistoryQuery, Periods, without_events
+from graphshard.server.kernels.history import (
+    ACTIVE_DAYS,
+    AGE,
+    COUNT,
+    NO_PARTNERS,
+    STATISTICS,
+    HistoryQuery,
+    Periods,
+    without_events,
+)
 from graphshard.server.kernels.spans import first_from
 from graphshard.server.kernels.timelines import TimelineSpec
 from graphshard.server.tables import Table, features_table
@@ -39,7 +48,9 @@ _SHARED_DAYS = -1  # those that have a stored event too
 class Histories:
     """The figures of an overlay's nodes. A timeline takes in the new edges when it is next asked for."""
 
-    def __init__(self, numbering: Numbering, base: GraphClient, fetch: Callable[[Table, np.ndarray], np.ndarray]) -> None:
+    def __init__(
+        self, numbering: Numbering, base: GraphClient, fetch: Callable[[Table, np.ndarray], np.ndarray]
+    ) -> None:
         """`base` has the stored events, and `fetch` gives the rows of old and new nodes."""
         self._numbering = numbering
         self._base = base
@@ -241,7 +252,9 @@ def _merged(
             out[i, period, AGE] = max(out[i, period, AGE], age) if old else age
             for column in range(columns):
                 total = out[i, period, STATISTICS + column] * old if old else 0.0
-                out[i, period, STATISTICS + column] = (total + (sums[stop - 1, column] - sums[first - 1, column])) / count
+                out[i, period, STATISTICS + column] = (
+                    total + (sums[stop - 1, column] - sums[first - 1, column])
+                ) / count
     return out
 
 

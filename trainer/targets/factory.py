@@ -64,7 +64,10 @@ def make_listed_target(plan: RunPlan, features: FeatureStack, ranks: Ranks, list
 def earlier_labels(
     plan: RunPlan, features: FeatureStack, alignment: Alignment, ranks: Ranks, listed: "RunLabels"
 ) -> EarlierLabels | None:
-    """A collective, for `predict`: the run's labels as history. Those of nodes that the parts lack wait for new rows."""
+    """A collective, for `predict`: the run's labels as history.
+
+    A new row may bring a node that the parts lack.
+    """
     from graphshard.partition.store.id_index import IdIndex  # loads pyarrow
 
     ids = listed.columns["id"].combine_chunks()

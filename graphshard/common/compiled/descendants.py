@@ -36,7 +36,9 @@ def _list_children(pairs: np.ndarray, next_slot: np.ndarray, children: np.ndarra
 
 
 @kernel
-def _raise_descendants(indptr: np.ndarray, children: np.ndarray, greatest_first: np.ndarray, values: np.ndarray) -> None:
+def _raise_descendants(
+    indptr: np.ndarray, children: np.ndarray, greatest_first: np.ndarray, values: np.ndarray
+) -> None:
     """Since the greatest go first, an item is raised at most once."""
     stack = np.empty(len(values), np.int64)
     for start in greatest_first:

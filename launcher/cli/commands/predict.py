@@ -24,7 +24,9 @@ def predict(
         Path | None,
         typer.Option(help="A table with `id`: the nodes or small graphs to label, or to find partners for."),
     ] = None,
-    top_k: Annotated[int | None, typer.Option(help="link: how many partners, for --nodes or else for every source. Default: 10.")] = None,
+    top_k: Annotated[
+        int | None, typer.Option(help="link: how many partners, for --nodes or else for every source. Default: 10.")
+    ] = None,
     known: Annotated[
         Literal["train", "all"] | None, typer.Option(help="link: the edges whose partners to leave out. Default: all.")
     ] = None,

@@ -12,7 +12,10 @@ SMALL = {"hidden": 8, "epochs": 1, "batch_size": 256, "device": "cpu"}
 HISTORY = {"history": True, "history_windows": "18h,3d,10d"}
 LEARNED = {"featureless": "learned"}
 MODELS = {
-    "forecast": (TIMED, {"model": "residual", "fanout": "3,2", "sampling": "latest", "label_window": "1d", **LEARNED, **HISTORY}),
+    "forecast": (
+        TIMED,
+        {"model": "residual", "fanout": "3,2", "sampling": "latest", "label_window": "1d", **LEARNED, **HISTORY},
+    ),
     "link": (TIMED, {"model": "gcn", "task": "link", "target": "likes", "fanout": "all", "window": "7d", **HISTORY}),
     "weighted": (TIMED, {"model": "sage", "fanout": "all", "weighted": True, "featureless": "degree", **HISTORY}),
     "untimed": (UNTIMED, {"model": "gcn", "fanout": "all,all", "edge_features": True}),

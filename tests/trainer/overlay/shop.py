@@ -42,7 +42,9 @@ class Shop:
     def __init__(self, seed, spec=TIMED):
         self.spec = spec
         self._random = random = np.random.default_rng(seed)
-        self.tables = tables = {name: [] for name in ("customer", "product", "order", "line", "follows", "knows", "rates")}
+        self.tables = tables = {
+            name: [] for name in ("customer", "product", "order", "line", "follows", "knows", "rates")
+        }
         for index in range(16):
             stage = self._stage() * (index > 3)
             earlier = [row["id"] for own, row in tables["customer"] if own <= stage]

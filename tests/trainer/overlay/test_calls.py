@@ -140,7 +140,11 @@ def test_a_batch_gives_each_question_its_own_answer(model):
             assert str(found) == str(alone)
             failed.append(position)
         else:
-            assert (found.remarks, found.skipped, found.table.schema) == (alone.remarks, alone.skipped, alone.table.schema)
+            assert (found.remarks, found.skipped, found.table.schema) == (
+                alone.remarks,
+                alone.skipped,
+                alone.table.schema,
+            )
             assert found.table["id"] == alone.table["id"]
             assert probabilities(found.table) == pytest.approx(probabilities(alone.table), abs=1e-6)
     assert failed == [8, 10, 12, 14, 22, 23, 24]
@@ -168,8 +172,14 @@ def test_a_later_model_takes_the_kept_rows_that_its_parts_lack(shop_runs, tmp_pa
     first.close()
     assert (second.keep_from(first), second.keep_from(first), second.kept_count) == (260, 0, 266)
     ids = ["new", "c0", "c1", "c2"]
-    assert probabilities(second.predict(ids)) == pytest.approx(probabilities(gs.load(run, graph=parts).predict(
-        ids, new=today | {"rates": today["rates"] + [RATING | {"at": later, "who": "new"}] * 260})), abs=1e-6)
+    assert probabilities(second.predict(ids)) == pytest.approx(
+        probabilities(
+            gs.load(run, graph=parts).predict(
+                ids, new=today | {"rates": today["rates"] + [RATING | {"at": later, "who": "new"}] * 260}
+            )
+        ),
+        abs=1e-6,
+    )
     assert gs.load(run, graph=parts).keep_from(second) == 266
 
 
@@ -177,5 +187,5 @@ def test_earlier_parts_take_unknown_ids_and_refuse_new_rows(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/format-1/typed", tmp_path / "copy")
     model = gs.load(folder / "run", graph=folder / "parts")
     assert np.isfinite(model.predict(["nobody"], unknown="new")["score"]).all()
-    with pytest.raises(gs.InputError, match="earlier release.*--like"):
+    with pytest.raises(gs.InputError, match=r"earlier release.*--like"):
         model.keep({"paper": [{"id": 1}]})

@@ -49,7 +49,9 @@ def test_each_edge_has_its_chance(graph, query, chances, undrawn):
     assert np.array_equal(graph.sample(hubs[7:8], query).src, drawn.src.reshape(HUBS, -1)[7])
 
 
-@pytest.mark.parametrize("ids", [pa.array(np.arange(3000) * 1000), pa.array([f"é{i}" for i in range(3000)], "large_string")])
+@pytest.mark.parametrize(
+    "ids", [pa.array(np.arange(3000) * 1000), pa.array([f"é{i}" for i in range(3000)], "large_string")]
+)
 def test_a_few_ids_are_found_alike_by_a_scan_and_by_the_index(ids):
     index = IdIndex(ids)
     for _ in range(3):

@@ -196,4 +196,8 @@ edges:
     found = model.embed(ids, new=new)
     np.testing.assert_allclose(found, gs.load(tmp_path / "run", graph=tmp_path / "all/parts").embed(ids), atol=1e-5)
     assert_equal(model.predict(ids, new=new), gs.load(tmp_path / "run", graph=tmp_path / "all/parts").predict(ids))
-    assert (abs(scores(model.predict(ids, new=new)) - scores(model.predict(ids))) > 1e-5).tolist() == [False, True, True]
+    assert (abs(scores(model.predict(ids, new=new)) - scores(model.predict(ids))) > 1e-5).tolist() == [
+        False,
+        True,
+        True,
+    ]
