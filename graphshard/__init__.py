@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from graphshard.launcher.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.launcher.api.model import Model, load
     from graphshard.launcher.api.partitioning import describe, inspect, partition_graph
+    from graphshard.launcher.api.scoring.questions import Answer, Question
     from graphshard.trainer.api.dropout import Dropout
     from graphshard.trainer.api.job import Embeddings, Job
     from graphshard.trainer.config.schema import Schema
     from graphshard.trainer.loaders.batch import Batch, GraphBatch, LinkBatch
 
 __all__ = [
+    "Answer",
     "Batch",
     "ClusterError",
     "Dropout",
@@ -36,6 +38,7 @@ __all__ = [
     "LinkLoader",
     "Model",
     "NodeLoader",
+    "Question",
     "Run",
     "Schema",
     "connect",
@@ -63,6 +66,7 @@ _NAMES_IN = {
     "launcher.api.connection": ["connect"],
     "launcher.api.model": ["Model", "load"],
     "launcher.api.loaders": ["GraphLoader", "LinkLoader", "NodeLoader"],
+    "launcher.api.scoring.questions": ["Answer", "Question"],
     "trainer.config.schema": ["Schema"],
     "trainer.loaders.batch": ["Batch", "GraphBatch", "LinkBatch"],
 }
