@@ -16,7 +16,7 @@ from graphshard.trainer.loaders.subgraph import Aggregate, Block, Subgraph
 from graphshard.trainer.models.built_in.stored_hop import through_affine
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
 from graphshard.trainer.models.encoder import Encoder, Inputs
-from graphshard.trainer.models.layer import Layer, LayerShape
+from graphshard.trainer.models.layer import Layer, LayerShape, Linear
 from graphshard.trainer.models.ops import dropout, relu_dropout
 
 
@@ -134,9 +134,14 @@ class Stack(Encoder):
 
     def activate(self, hop: int, h: Tensor) -> Tensor:
         """The input of the next hop, from the output of this one."""
+        rate = self._rate_after(hop)
+        return h if rate is None else relu_dropout(h, rate)
+
+    def _rate_after(self, hop: int) -> float | None:
+        """The rate of the dropout that follows this hop's ReLU, or None if it has no ReLU."""
         if hop == len(self.layers) - 1 or not self.layers[hop].is_activated:
-            return h
-        return relu_dropout(h, self.dropout if self.training else 0)
+            return None
+        return self.dropout if self.training else 0
 
     def finish(self, last_input: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         """Some nodes' outputs and embeddings, from their rows before and after the last hop."""
@@ -152,7 +157,7 @@ class Stack(Encoder):
         last_input = h
         for hop, (layer, block) in enumerate(zip(self.layers, blocks, strict=True)):
             last_input = h
-            h = self.activate(hop, layer(block, h))
+            h = layer(block, h, self._rate_after(hop))
         return self.finish(last_input[: len(h)], h)
 
 
@@ -165,7 +170,7 @@ class LayerStack(Stack):
         inputs = next(iter(self.widths.values()))
         if len(widths) > 1:
             # Node types differ in width and meaning, so each has its own linear map to the hidden width.
-            self.entries.extend(nn.Linear(width, config.hidden) for width in self.widths.values())
+            self.entries.extend(Linear(width, config.hidden) for width in self.widths.values())
             inputs = config.hidden
 
         depth = _depth(plan)

@@ -11,6 +11,7 @@ from graphshard.trainer.models.layer import (
     Collected,
     Layer,
     LayerShape,
+    Linear,
     estimate_full_sum,
     sum_without_loops,
 )
@@ -60,7 +61,7 @@ class ChebHop(Layer):
 
 def _mixer(inputs: int, outputs: int, order: int) -> nn.Linear:
     """The linear map from all terms to the layer's output."""
-    linear = nn.Linear(order * inputs, outputs)
+    linear = Linear(order * inputs, outputs)
     if inputs == outputs:
         # A middle layer starts by passing its input on. Otherwise sampling noise drowns a deep net's signal.
         with torch.no_grad():

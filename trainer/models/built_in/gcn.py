@@ -35,6 +35,9 @@ class Gcn(Layer):
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
         return self.linear(normalised_sum(collected, block, own))
 
+    def activated(self, collected: Collected, block: Block, own: Tensor, rate: float) -> Tensor:
+        return self.linear(normalised_sum(collected, block, own), rate)
+
 
 def inverse_root_with_loop(degree: Tensor) -> Tensor:
     return (degree + 1).rsqrt()

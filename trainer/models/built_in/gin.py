@@ -10,6 +10,7 @@ from graphshard.trainer.models.layer import (
     Collected,
     Layer,
     LayerShape,
+    Linear,
     count_edges,
     estimate_full_sum,
     sum_without_loops,
@@ -29,7 +30,7 @@ class Gin(Layer):
 
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+        self.mlp = nn.Sequential(Linear(inputs, hidden), nn.ReLU(), Linear(hidden, outputs))
 
     @classmethod
     def build(cls, shape: LayerShape, config: TrainConfig) -> list[Layer]:

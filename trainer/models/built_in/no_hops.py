@@ -3,7 +3,7 @@
 from torch import nn
 
 from graphshard.trainer.config.plan import RunPlan
-from graphshard.trainer.models.built_in.residual import input_encoder, output_head
+from graphshard.trainer.models.built_in.residual import InputEncoder, output_head
 from graphshard.trainer.models.stack import Stack
 
 
@@ -20,4 +20,4 @@ class NoHops(Stack):
             if takes_embeddings and not kind.features and width == config.hidden == outputs:
                 self.entries.append(nn.Identity())
             else:
-                self.entries.append(nn.Sequential(input_encoder(width, config), output_head(outputs, config)))
+                self.entries.append(nn.Sequential(InputEncoder(width, config), output_head(outputs, config)))

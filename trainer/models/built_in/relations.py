@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from graphshard.trainer.loaders.subgraph import Block, TypeRuns
 from graphshard.trainer.models.built_in.stored_hop import edge_types_of
-from graphshard.trainer.models.ops import mean_and_max, segment_sum
+from graphshard.trainer.models.ops import Term, linear, mean_and_max, segment_sum
 
 MOST_FULL_RELATIONS = 32  # with more edge types than this, they share one matrix
 _COUNT_COLUMNS = 3
@@ -89,18 +89,23 @@ class SummaryMap(nn.Module):
         self.weight = nn.Parameter(_initial_matrices(edge_types, inputs, outputs))
         self.counts = nn.Parameter(_initial_count_weights(edge_types, outputs))
 
-    def forward(self, summary: Summary, total: Tensor) -> Tensor:
-        code = _count_code(summary)
+    def terms(self, summary: Summary) -> list[Term]:
+        """With one edge type, the messages are these terms of a linear map."""
         weight = _with_damped_maximum(self.weight)
+        return [Term(summary.rows, weight[0].T), Term(_count_code(summary), self.counts[0].T)]
+
+    def forward(self, summary: Summary, total: Tensor) -> Tensor:
         runs = summary.runs
         if runs is None:
-            return torch.addmm(torch.addmm(total, summary.rows, weight[0]), code, self.counts[0])
-        matrices = torch.cat([weight, self.counts], 1).index_select(0, runs.types)
+            return total + linear(self.terms(summary), None)
+        matrices = torch.cat([_with_damped_maximum(self.weight), self.counts], 1).index_select(0, runs.types)
         if not runs.counts:
             # The weights still take part, or DDP would make the host wait to learn who used them.
             return total + matrices.sum().to(total.dtype)
-        by_type = torch.cat([summary.rows, code], 1).index_select(0, runs.order).split(runs.counts)
-        messages = [rows @ matrix for rows, matrix in zip(by_type, matrices.unbind(), strict=True)]
+        by_type = torch.cat([summary.rows, _count_code(summary)], 1).index_select(0, runs.order).split(runs.counts)
+        messages = [
+            linear([Term(rows, matrix.T)], None) for rows, matrix in zip(by_type, matrices.unbind(), strict=True)
+        ]
         return total.index_add(0, runs.dst, torch.cat(messages).to(total.dtype))
 
 

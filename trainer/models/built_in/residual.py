@@ -19,8 +19,8 @@ from graphshard.trainer.models.built_in.relations import (
     summarise,
 )
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
-from graphshard.trainer.models.layer import Collected, Layer, ReluDropout
-from graphshard.trainer.models.ops import mean_and_max
+from graphshard.trainer.models.layer import Collected, Layer, Linear, ReluDropout
+from graphshard.trainer.models.ops import Term, linear, mean_and_max, norm_relu_dropout
 from graphshard.trainer.models.stack import Stack
 
 
@@ -40,7 +40,7 @@ class Residual(Stack):
         edge_types = len(plan.graph.edge_types)
         inputs = next(iter(self.widths.values()))
         if len(widths) > 1 or inputs > WIDEST_DIRECT_INPUTS * hidden:
-            self.entries.extend(input_encoder(width, config) for width in self.widths.values())
+            self.entries.extend(InputEncoder(width, config) for width in self.widths.values())
             inputs = hidden
 
         blocks = [ResidualBlock(inputs, hidden, edge_types, is_encoder=not self.entries)]
@@ -77,7 +77,7 @@ class ResidualBlock(Layer):
         super().__init__()
         self.reads_edge_types = edge_types > 1
         self.is_encoder = is_encoder
-        self.own = nn.Linear(inputs, outputs)
+        self.own = Linear(inputs, outputs)
         self.relations = relation_map(inputs, outputs, edge_types)
         self.norm = nn.LayerNorm(outputs)
 
@@ -90,8 +90,18 @@ class ResidualBlock(Layer):
         return merge_summaries(Summary(*first), Summary(*second))
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
-        total = self.relations(Summary(*collected), self.own(own))
-        return self.norm(total if self.is_encoder else total + own)
+        return self.norm(self._before_norm(Summary(*collected), own))
+
+    def activated(self, collected: Collected, block: Block, own: Tensor, rate: float) -> Tensor:
+        return norm_relu_dropout(self._before_norm(Summary(*collected), own), self.norm, rate)
+
+    def _before_norm(self, summary: Summary, own: Tensor) -> Tensor:
+        if summary.runs is None:
+            assert isinstance(self.relations, SummaryMap)
+            total = linear([Term(own, self.own.weight), *self.relations.terms(summary)], self.own.bias)
+        else:
+            total = self.relations(summary, self.own(own))
+        return total if self.is_encoder else total + own
 
 
 class Readout(nn.Module):
@@ -111,9 +121,16 @@ class Readout(nn.Module):
         return self.norm(self.members(summary, self.bias.repeat(graphs, 1)))
 
 
-def input_encoder(inputs: int, config: TrainConfig) -> nn.Module:
+class InputEncoder(nn.Sequential):
     """Maps one node type's inputs to the hidden width. The norm gives all types rows of one size."""
-    return nn.Sequential(nn.Linear(inputs, config.hidden), nn.LayerNorm(config.hidden), ReluDropout(config.dropout))
+
+    def __init__(self, inputs: int, config: TrainConfig) -> None:
+        super().__init__(Linear(inputs, config.hidden), nn.LayerNorm(config.hidden))
+        self.rate = config.dropout
+
+    def forward(self, rows: Tensor) -> Tensor:
+        first, norm = self
+        return norm_relu_dropout(first(rows), norm, self.rate if self.training else 0)
 
 
 def output_head(outputs: int, config: TrainConfig) -> nn.Module:

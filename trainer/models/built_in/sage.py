@@ -12,6 +12,7 @@ from graphshard.trainer.models.layer import (
     glorot_linear,
     neighbour_sum,
 )
+from graphshard.trainer.models.ops import Term, linear
 
 
 class Sage(Layer):
@@ -35,8 +36,11 @@ class Sage(Layer):
         return neighbour_sum(block, h, None, block.indptr.diff())
 
     def update(self, collected: Collected, block: Block, own: Tensor) -> Tensor:
+        return linear(self._terms(collected, own), self.own.bias)
+
+    def activated(self, collected: Collected, block: Block, own: Tensor, rate: float) -> Tensor:
+        return linear(self._terms(collected, own), self.own.bias, rate)
+
+    def _terms(self, collected: Collected, own: Tensor) -> list[Term]:
         total, count = collected
-        mean = total.div_(count.clamp(min=1)[:, None].to(total.dtype))
-        out = self.own(own)
-        # Adding in place saves two passes over the rows.
-        return out.addmm_(mean.to(out.dtype), self.neighbours.weight.T.to(out.dtype))
+        return [Term(own, self.own.weight), Term(total, self.neighbours.weight, divisor=count.clamp(min=1))]
