@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 
 import numpy as np
 
@@ -60,6 +60,9 @@ class FeatureStorage:
         self._options = options
         self._like = Like(options.like).manifest
         self._work = work
+        # Each is found once, if at all. `cached_property` would hold a lock of the whole class during the exchange.
+        self._horizon = cache(self._find_horizon)
+        self._in_training_view = cache(self._find_training_view)
 
     @contextmanager
     def of(self, rows: Rows) -> Iterator[StoredRows]:
@@ -95,7 +98,7 @@ class FeatureStorage:
             summary = summarize(matrix.chunks("float32"), matrix.width, is_fitted, self._work.group)
             scales[is_new] = fit_scales(summary, _DRIFT if rows.times else 0)[is_new]
             if rows.times:
-                self._note_fitted(self._horizon)
+                self._note_fitted(self._horizon())
             with self._narrowed(rows.name, matrix, features, scales) as stored:
                 yield stored
 
@@ -116,18 +119,16 @@ class FeatureStorage:
         """For each own row, whether the scales may depend on it."""
         may_fit = rows.split < Split.VAL
         if rows.times:
-            may_fit &= rows.times.known < self._horizon
+            may_fit &= rows.times.known < self._horizon()
         if isinstance(rows, EdgeRows):
-            may_fit &= self._in_training_view[rows.name]
+            may_fit &= self._in_training_view()[rows.name]
         return may_fit
 
-    @cached_property
-    def _horizon(self) -> int:
+    def _find_horizon(self) -> int:
         assert self._clock
         return fitting_horizon([*self._nodes, *self._tables], self._clock, self._work).ticks
 
-    @cached_property
-    def _in_training_view(self) -> dict[str, np.ndarray]:
+    def _find_training_view(self) -> dict[str, np.ndarray]:
         """By edge table, whether training sees each own row."""
         is_seen = self._adjacency.rows_in_training_view(edge_keys(self._tables))
         by_table = np.split(is_seen, own_row_starts(self._tables)[1:-1])

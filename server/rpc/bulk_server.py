@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from graphshard.common.arrays import windows
 from graphshard.errors import InputError
+from graphshard.partition.store.scales import Scales
 from graphshard.server.host import HostParts
 from graphshard.server.kernels.gather import copy_from, sum_runs
 from graphshard.server.rpc import bulk, graph_pb2, wire
@@ -115,13 +116,14 @@ class BulkServer:
     def _answer(self, message: bytes, dtype: bytes, counts: bytes, weights: bytes) -> Pieces:
         """The answer's size, then its rows a chunk at a time. Any error is raised before the first piece."""
         request = graph_pb2.FetchRequest.FromString(message)
+        table = wire.table_of(request)
         # `arrays` keeps the memory at `addresses` mapped until the last piece is out.
-        addresses, arrays = self._host.locate(wire.table_of(request), wire.unpack_ids(request.ids))
+        addresses, arrays = self._host.locate(table, wire.unpack_ids(request.ids))
         sums = bulk.unpack_sums(dtype, counts, weights, len(addresses))
         if not arrays or (sums and arrays[0].ndim != 2):
             raise BadRequest("there are no rows to send, or they cannot be summed")
         if sums:
-            yield from _summed_rows(addresses, arrays[0], sums)
+            yield from _summed_rows(addresses, arrays[0], sums, self._host.scales(table))
         else:
             yield from _rows(addresses, arrays[0])
 
@@ -138,8 +140,8 @@ def _rows(addresses: np.ndarray, like: np.ndarray) -> Pieces:
         yield chunk[: len(some) * row_bytes].data
 
 
-def _summed_rows(addresses: np.ndarray, like: np.ndarray, sums: bulk.Sums) -> Pieces:
-    """The size, and then the sum of each run of the rows at `addresses`."""
+def _summed_rows(addresses: np.ndarray, like: np.ndarray, sums: bulk.Sums, scales: Scales | None) -> Pieces:
+    """The size, and then the sum of each run of the rows at `addresses`. Rows of int8 come with their `scales`."""
     row_bytes = like[:1].nbytes
     width = like.shape[1]
     step = max(bulk.CHUNK_BYTES // max(row_bytes, 1), bulk.LONGEST_RUN)
@@ -152,7 +154,8 @@ def _summed_rows(addresses: np.ndarray, like: np.ndarray, sums: bulk.Sums) -> Pi
     for first, stop in windows(run_starts, step):
         span = slice(run_starts[first], run_starts[stop])
         copy_from(addresses[span], row_bytes, raw)
-        rows = chunk[: span.stop - span.start].astype(dtype, copy=False)
+        stored = chunk[: span.stop - span.start]
+        rows = (scales.widen(stored) if scales else stored).astype(dtype, copy=False)
         yield sum_runs(rows, sums.counts[first:stop], weights[span]).data.cast("B")
 
 
