@@ -1,5 +1,7 @@
 """The whole graph as a trainer sees it: this host's parts by memory map, all others from their servers."""
 
+import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,12 +14,21 @@ from graphshard.common.arrays import windows
 from graphshard.server.host import HostParts, Selection
 from graphshard.server.kernels.gather import IN_ORDER, Routed, route_sorted
 from graphshard.server.kernels.history import NO_PARTNERS, HistoryQuery
-from graphshard.server.kernels.sampling import UNTIMED, Neighbours, Query, concatenated_ranges, merge, times_at
+from graphshard.server.kernels.sampling import (
+    ONE_STEP,
+    UNTIMED,
+    Neighbours,
+    Query,
+    concatenated_ranges,
+    merge,
+    steps_at,
+    times_at,
+)
 from graphshard.server.rpc.bulk import Sums
 from graphshard.server.rpc.peer import Peer
 from graphshard.server.rpc.remote import RemoteParts
-from graphshard.server.sources import FeatureSource, LocalParts, RowCounts, Wanted
-from graphshard.server.tables import Table
+from graphshard.server.sources import FeatureSource, HeldRows, LocalParts, RowCounts, Wanted
+from graphshard.server.tables import Table, TableName
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -46,6 +57,13 @@ class GraphClient:
         remotes = [RemoteParts(peer, self.manifest, message_bytes) for peer in self._peers]
         self._owner_of = {part: remote for remote in remotes for part in remote.peer.endpoint.parts}
         self._threads = ThreadPoolExecutor(min(64, _CALLS_PER_PEER * len(peers) + 1), "graphshard-rpc")
+        self._held: dict[TableName, list[weakref.ref[HeldRows]]] = {}
+        self._held_lock = threading.Lock()
+
+    @property
+    def other_hosts(self) -> int:
+        """How many other hosts have parts."""
+        return len(self._peers)
 
     @property
     def bytes_received(self) -> int:
@@ -80,17 +98,37 @@ class GraphClient:
 
     def sample(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> Neighbours:
         """The in-edges that `query` draws for each node. `before` has each node's time, for a timed query."""
+        return self.sample_steps(nodes, query, before, ONE_STEP)
+
+    def sample_steps(self, nodes: np.ndarray, query: Query, before: np.ndarray, steps: np.ndarray) -> Neighbours:
+        """As `sample`, for the nodes of several steps. `steps` has each node's index into `query.states`, as uint8."""
         local, remote = self._route(nodes)
         calls = [
-            (at, self._start(owner.sample, ids, query, times_at(query, before, at)))
+            (at, self._start(owner.sample, ids, query, times_at(query, before, at), steps_at(steps, at)))
             for owner, (at, ids) in remote.items()
         ]
-        pieces = [
-            (at, self.local.sample_part(part, ids, query, times_at(query, before, at)))
-            for part, (at, ids) in local.items()
-        ]
+        pieces = self._sample_own(local, query, before, steps)
         pieces += [(at, call.result()) for at, call in calls]
         return merge(len(nodes), pieces, query)
+
+    def sample_with(
+        self, nodes: np.ndarray, query: Query, before: np.ndarray, ask: Callable[[np.ndarray, np.ndarray], Neighbours]
+    ) -> Neighbours:
+        """As `sample`, but the other hosts' share comes from one call of `ask`, with its nodes and their times."""
+        by_part = route_sorted(nodes, self.manifest.part_starts)
+        local = {part: by_part.pop(part) for part in self.owned if part in by_part}
+        at, ids = np.concatenate([np.empty((2, 0), np.int64), *by_part.values()], axis=1)
+        pieces = [(at, ask(ids, times_at(query, before, at)))]
+        pieces += self._sample_own(local, query, before, ONE_STEP)
+        return merge(len(nodes), pieces, query)
+
+    def _sample_own(
+        self, by_part: dict[int, Routed], query: Query, before: np.ndarray, steps: np.ndarray
+    ) -> list[tuple[np.ndarray, Neighbours]]:
+        return [
+            (at, self.local.sample_part(part, ids, query, times_at(query, before, at), steps_at(steps, at)))
+            for part, (at, ids) in by_part.items()
+        ]
 
     def degrees(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> np.ndarray:
         """How many in-edges of each node the query could draw, without self loops. `before` is as for `sample`."""
@@ -144,10 +182,10 @@ class GraphClient:
     def fill(
         self, wanted: Wanted, out: np.ndarray, counts: RowCounts, caches: Sequence[FeatureSource[np.ndarray]] = ()
     ) -> None:
-        """Write the rows into `out`: from this host's parts, then from `caches`, and the rest from their owners."""
+        """Write the rows into `out`: from this host's parts, held rows and `caches`, and the rest from their owners."""
         table = wanted.table
         writes = []
-        for source in (LocalParts(self.local), *caches):
+        for source in (LocalParts(self.local), *self.held(table.name), *caches):
             write, wanted = source.supply(wanted, counts)
             writes.append(write)
         calls = []
@@ -158,6 +196,16 @@ class GraphClient:
         for write in writes:
             write(out)
         _wait_for(calls)
+
+    def hold(self, table: TableName, rows: HeldRows) -> None:
+        """Let `fill` take from `rows`, for as long as the caller keeps them."""
+        with self._held_lock:
+            self._held[table] = [weakref.ref(each) for each in (*self.held(table), rows)]
+
+    def held(self, table: TableName) -> list[HeldRows]:
+        """What is held of a table now, the oldest first."""
+        alive = (reference() for reference in self._held.get(table, ()))
+        return [rows for rows in alive if rows]
 
     def sums(self, table: Table, ids: np.ndarray, sums: Sums) -> np.ndarray:
         """The sum of each run of rows, made by the host that has them. Each run's rows are on one other host."""

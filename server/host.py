@@ -12,6 +12,7 @@ import numpy as np
 from graphshard.common.arrays import map_array
 from graphshard.partition.store.manifest import SPLIT_SHIFT, Manifest, Split
 from graphshard.partition.store.part import Part
+from graphshard.partition.store.scales import Scales
 from graphshard.server.kernels.bits import bits_where, count_members, members_at
 from graphshard.server.kernels.degrees import are_counted, count_part
 from graphshard.server.kernels.gather import copy_rows, route
@@ -19,11 +20,13 @@ from graphshard.server.kernels.history import NO_PARTNERS, HistoryQuery, Timelin
 from graphshard.server.kernels.sampling import (
     ALL_VISIBLE,
     NO_CODES,
+    ONE_STEP,
     UNTIMED,
     Neighbours,
     Query,
     merge,
     sample_part,
+    steps_at,
     times_at,
 )
 from graphshard.server.kernels.timelines import map_timeline
@@ -66,16 +69,25 @@ class HostParts:
         for part in self.parts.values():
             part.require_not_overwritten()
 
-    def sample(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> Neighbours:
-        """The in-edges that `query` draws for each node. `before` has each node's time, for a timed query."""
+    def sample(
+        self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED, steps: np.ndarray = ONE_STEP
+    ) -> Neighbours:
+        """The in-edges that `query` draws for each node.
+
+        `before` has each node's time, for a timed query. `steps` has its index into `query.states`, if there are any.
+        """
         self._check(nodes, query, before)
+        if len(steps) != (len(nodes) if query.states else 0) or (steps >= len(query.states)).any():
+            raise BadRequest("with several states, each node needs the number of one")
         pieces = [
-            (at, self.sample_part(part.index, nodes[at], query, times_at(query, before, at)))
+            (at, self.sample_part(part.index, nodes[at], query, times_at(query, before, at), steps_at(steps, at)))
             for part, at in self._route(nodes)
         ]
         return merge(len(nodes), pieces, query)
 
-    def sample_part(self, index: int, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> Neighbours:
+    def sample_part(
+        self, index: int, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED, steps: np.ndarray = ONE_STEP
+    ) -> Neighbours:
         """Sample `nodes`, which all belong to part `index`."""
         part = self.parts[index]
         visible = ALL_VISIBLE
@@ -83,7 +95,7 @@ class HostParts:
             flags = part["edge_flags"]
             visible = self._bit_set(index, query.view, len(flags), lambda span: flags[span] & int(query.view) != 0)
         codes = self.array(index, labor_table(query.labor)) if query.labor else NO_CODES
-        return sample_part(part, nodes, query, visible, codes, before)
+        return sample_part(part, nodes, query, visible, codes, before, steps)
 
     def degrees(self, nodes: np.ndarray, query: Query, before: np.ndarray = UNTIMED) -> np.ndarray:
         """How many in-edges of each node the query could draw, without self loops."""
@@ -221,6 +233,14 @@ class HostParts:
                     raise BadRequest(f"job {table.job} has published no table {table.stem!r}")
                 self._job_tables[path] = map_array(path)
             return self._job_tables[path]
+
+    def scales(self, table: TableName) -> Scales | None:
+        """The scales of a table that exists, if it holds features as int8."""
+        if table.job or table.index is None or table.name not in ("features", "edge_features"):
+            return None
+        if table.is_by_edge:
+            return Scales.of(self.manifest.edge_sets[table.index].features)
+        return Scales.of(self.manifest.node_types[table.index].features)
 
     def seeds(self, index: int, selection: Selection, indices: np.ndarray) -> tuple[int, np.ndarray]:
         """How many seeds the part has, and the rows of those at `indices`."""

@@ -8,7 +8,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from graphshard.server.host import HostParts
-from graphshard.server.kernels.gather import Routed
+from graphshard.server.kernels.gather import Routed, copy_rows
+from graphshard.server.kernels.members import index_members, positions_in, split_found
 from graphshard.server.tables import Table
 
 Out = TypeVar("Out", contravariant=True)
@@ -53,5 +54,37 @@ class LocalParts:
         def write(out: np.ndarray) -> None:
             for part, (at, ids) in held.items():
                 self.host.gather_part(part, wanted.table.name, ids, out, at)
+
+        return write, Wanted(wanted.table, lacking)
+
+
+class HeldRows:
+    """Remote rows of one table, fetched ahead for several steps. They never change."""
+
+    def __init__(self, ids: np.ndarray, rows: np.ndarray, fresh: float) -> None:
+        """`ids` are sorted. `fresh` is the rows that crossed the network, over the times that all will be wanted."""
+        self._members = index_members(ids)
+        self._rows = rows
+        self._fresh = fresh
+
+    def holds(self, ids: np.ndarray) -> np.ndarray:
+        """For each node, whether its row is here."""
+        return positions_in(self._members, ids) >= 0
+
+    def supply(self, wanted: Wanted, counts: RowCounts) -> tuple[Callable[[np.ndarray], None], Wanted]:
+        held = []
+        lacking = {}
+        for part, (at, ids) in wanted.by_part.items():
+            found, missed = split_found(positions_in(self._members, ids), at, ids)
+            held.append(found)
+            if missed.size:
+                lacking[part] = missed[0], missed[1]
+        hits = sum(found.shape[1] for found in held)
+        remote = round(self._fresh * hits)
+        counts.update(remote=remote, cached=hits - remote)
+
+        def write(out: np.ndarray) -> None:
+            for positions, at in held:
+                copy_rows(self._rows, positions, out, at)
 
         return write, Wanted(wanted.table, lacking)

@@ -4,6 +4,7 @@ A draw depends only on the request's state, the node's draw key and time, and th
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from graphshard.server.kernels.spans import end_of_type, span_before
 
 ALL = -1  # as a fan-out
 UNTIMED = np.empty(0, np.int64)  # in place of the nodes' times
+ONE_STEP = np.empty(0, np.uint8)  # in place of the nodes' steps
 _FLOYD_UP_TO = 64  # Floyd's algorithm is quadratic in the fan-out
 _AHEAD = 16  # how many nodes ahead memory is prefetched
 
@@ -45,6 +47,7 @@ class Query:
     window: int = 0  # if not 0: and none from more than this many ticks before it
     latest: bool = False  # take the newest of those edges, not random ones
     undrawn: bool = False  # also give for each edge how many more of its destination and type there were to draw
+    states: tuple[int, ...] = ()  # for the nodes of several steps, in place of `state`: each step's
 
     @property
     def columns(self) -> int:
@@ -72,6 +75,14 @@ class Neighbours:
     def src(self) -> np.ndarray:
         return self.columns[0]
 
+    def split(self, node_starts: np.ndarray) -> list["Neighbours"]:
+        """Views of the edges of each run of nodes. `node_starts` has each run's first node, and then their number."""
+        edge_starts = np.append(0, np.cumsum(self.counts))[node_starts]
+        return [
+            Neighbours(self.counts[slice(*nodes)], [column[slice(*edges)] for column in self.columns])
+            for nodes, edges in zip(pairwise(node_starts), pairwise(edge_starts), strict=True)
+        ]
+
 
 class TimeLimits(NamedTuple):
     """What a kernel needs to know of time. Without times, both arrays are empty."""
@@ -93,9 +104,19 @@ class _Edges(NamedTuple):
     weight: np.ndarray
 
 
+class _States(NamedTuple):
+    of_step: np.ndarray
+    steps: np.ndarray  # of each node, or empty if there is one
+
+
 def times_at(query: Query, before: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """The times of the nodes at `positions`, or `UNTIMED` if the query has none."""
     return before[positions] if query.timed else UNTIMED
+
+
+def steps_at(steps: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The steps of the nodes at `positions`, or `ONE_STEP`."""
+    return steps[positions] if len(steps) else ONE_STEP
 
 
 def time_limits(part: Part, query: Query, before: np.ndarray) -> TimeLimits:
@@ -104,11 +125,18 @@ def time_limits(part: Part, query: Query, before: np.ndarray) -> TimeLimits:
 
 
 def sample_part(
-    part: Part, nodes: np.ndarray, query: Query, visible: np.ndarray, codes: np.ndarray, before: np.ndarray = UNTIMED
+    part: Part,
+    nodes: np.ndarray,
+    query: Query,
+    visible: np.ndarray,
+    codes: np.ndarray,
+    before: np.ndarray = UNTIMED,
+    steps: np.ndarray = ONE_STEP,
 ) -> Neighbours:
     """Draw the in-edges of `nodes`, which are all in `part`.
 
     `visible` is the set of the view's edges, or `ALL_VISIBLE`. `codes` are the edges' for LABOR, or `NO_CODES`.
+    `steps` has each node's index into `query.states`.
     """
     rows = nodes - part.start
     if query.members:
@@ -119,8 +147,9 @@ def sample_part(
     edges = _Edges(part["indptr"], part.draw_keys, edge_type, visible, codes, weight)
     most = query.most_edges(types)
     limits = time_limits(part, query, before)
+    states = _States(np.array(query.states or (query.state,), np.int64), steps)
     counts, positions, undrawn = _sample(
-        edges, rows, query.fanout_by_type(types), ALL if most is None else most, query.state, limits, query.undrawn
+        edges, rows, query.fanout_by_type(types), ALL if most is None else most, states, limits, query.undrawn
     )
     columns = [_take(part["src"], positions)]
     if query.details:
@@ -190,7 +219,13 @@ def _take(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 @kernel
 def _sample(
-    edges: _Edges, rows: np.ndarray, fanout: np.ndarray, most: int, state: int, limits: TimeLimits, with_undrawn: bool
+    edges: _Edges,
+    rows: np.ndarray,
+    fanout: np.ndarray,
+    most: int,
+    states: _States,
+    limits: TimeLimits,
+    with_undrawn: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """How many edges each of `rows` draws, their positions in the part, and if asked the column `Query.undrawn`.
 
@@ -198,6 +233,7 @@ def _sample(
     """
     indptr, draw_keys, edge_type, visible, codes, weight = edges
     edge_time, before, window, latest = limits
+    state_of_step, steps = states
     starts, stops, keys = _look_up(indptr, draw_keys, rows)
     capacity, longest = _room_needed(starts, stops, most)
 
@@ -217,6 +253,7 @@ def _sample(
     size = 0
     for i in range(len(rows)):
         size_before = size
+        state = state_of_step[steps[i]] if len(steps) else state_of_step[0]
         node_state = mix(state, keys[i])
         if len(before):
             node_state = mix(node_state, before[i])

@@ -12,7 +12,7 @@ from graphshard.partition.store.manifest import Manifest
 from graphshard.server.host import Selection
 from graphshard.server.kernels.gather import IN_ORDER, copy_rows
 from graphshard.server.kernels.history import HistoryQuery
-from graphshard.server.kernels.sampling import Neighbours, Query
+from graphshard.server.kernels.sampling import ONE_STEP, Neighbours, Query
 from graphshard.server.rpc import graph_pb2, wire
 from graphshard.server.rpc.bulk import Sums, pack_request
 from graphshard.server.rpc.peer import Peer
@@ -32,7 +32,7 @@ class RemoteParts:
         self._manifest = manifest
         self._message_bytes = message_bytes
 
-    def sample(self, nodes: np.ndarray, query: Query, before: np.ndarray) -> Neighbours:
+    def sample(self, nodes: np.ndarray, query: Query, before: np.ndarray, steps: np.ndarray = ONE_STEP) -> Neighbours:
         """Takes as many calls as the edges need. A reply covers some leading nodes, or a page of one hub's edges."""
         counts = []
         pages = []
@@ -42,6 +42,7 @@ class RemoteParts:
             request = self._sample_request(nodes[:asked], query, before[:asked])
             request.max_edges = max(1, self._message_bytes // ((16 if query.details else 4) + 4 * query.undrawn))
             request.skip = received
+            request.steps = steps[:asked].tobytes()
             page_counts, *columns = self._call("Sample", request)
             pages.append(columns)
             received += len(columns[0])
@@ -49,6 +50,7 @@ class RemoteParts:
                 counts.append(page_counts)
                 nodes = nodes[len(page_counts) :]
                 before = before[len(page_counts) :]
+                steps = steps[len(page_counts) :]
                 received = 0
             elif not len(columns[0]) or received > page_counts.sum():
                 raise ClusterError(f"The server on {self.peer.endpoint} sent a sample that does not add up.")
@@ -122,6 +124,7 @@ class RemoteParts:
             window=query.window,
             latest=query.latest,
             undrawn=query.undrawn,
+            states=query.states,
         )
 
     def _call(self, method: str, request: Message) -> list[np.ndarray]:

@@ -55,7 +55,8 @@ class GraphService:
         if request.skip:
             nodes = nodes[:1]
         before = wire.unpack_ids(request.before)[: len(nodes)]
-        sample = self._host.sample(nodes, query, before)
+        steps = np.frombuffer(request.steps, np.uint8)[: len(nodes)].copy()
+        sample = self._host.sample(nodes, query, before, steps)
 
         page = slice(request.skip, request.skip + request.max_edges)
         dtypes = [self._manifest.id_dtype.name]
@@ -84,7 +85,8 @@ class GraphService:
         types = len(self._manifest.edge_types)
         if len(request.fanout) not in (1, max(types, 1)) or min(request.fanout) < ALL:
             raise BadRequest(f"give one fan-out, or {types}, each -1 or more")
-        if request.view >= len(View) or request.state >= 2**63 or request.window > MAX_TICKS:
+        states = [request.state, *request.states]
+        if request.view >= len(View) or max(states) >= 2**63 or request.window > MAX_TICKS:
             raise BadRequest("the view, the state or the window is out of range")
         return Query(
             fanout=tuple(request.fanout),
@@ -98,6 +100,7 @@ class GraphService:
             window=request.window,
             latest=request.latest,
             undrawn=request.undrawn,
+            states=tuple(request.states),
         )
 
     def history(self, request: graph_pb2.HistoryRequest) -> bytes:

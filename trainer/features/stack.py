@@ -74,6 +74,17 @@ class FeatureStack:
             return rows.index_copy_(0, mover.move(missing), fetched)
 
     def is_near(self, table: Table, ids: np.ndarray) -> np.ndarray:
+        """For each remote node, whether this host has its row now."""
+        return self.is_cached(table, ids) | self.is_held(table, ids)
+
+    def is_held(self, table: Table, ids: np.ndarray) -> np.ndarray:
+        """For each remote node, whether its row was fetched for a round that is under way."""
+        found = np.zeros(len(ids), np.bool_)
+        for held in self.client.held(table.name):
+            found |= held.holds(ids)
+        return found
+
+    def is_cached(self, table: Table, ids: np.ndarray) -> np.ndarray:
         """For each remote node, whether its row is now in the cache or on the GPU."""
         found = np.zeros(len(ids), np.bool_)
         for source in (self.cache.get(table.name), self.resident.get(table.name)):
@@ -81,14 +92,18 @@ class FeatureStack:
                 found |= source.holds(ids)
         return found
 
+    def remote_among(self, nodes: np.ndarray, node_type: int | None) -> np.ndarray:
+        """Those of `nodes` that other hosts own, and that are of `node_type` if one is given."""
+        manifest = self.client.manifest
+        is_of_type = [node_type in (None, index) for index in range(len(manifest.node_types))]
+        is_chosen = np.outer(self.client.remote_owners >= 0, is_of_type)
+        return within(nodes, manifest.range_starts, is_chosen.ravel())
+
     def announce(self, nodes: np.ndarray, step: int) -> list[Callable[[], object]]:
         """Tell the cache that `step` will want these nodes' features. Call the results when that step begins."""
-        manifest = self.client.manifest
-        is_remote_part = self.client.remote_owners >= 0
         announced = []
         for name, cache in self.cache.items():
-            is_cached = is_remote_part[:, None] & (np.arange(len(manifest.node_types)) == name.index)
-            ids = within(nodes, manifest.range_starts, is_cached.ravel())
+            ids = self.remote_among(nodes, name.index)
             if name in self.resident:
                 ids = ids[~self.resident[name].holds(ids)]
             announced.append(cache.announce(ids, step))
