@@ -176,7 +176,7 @@ def test_views_blobs_empty_tables_and_odd_keys(tmp_path):
         *(("friends", 1, 2), ("friends", 2, 3)),
         *(("visits_person", 0, 1), ("visits_country", 0, "NA"), ("visits_country", 1, "NA")),
     }
-    assert [encoder.column for encoder in stored.manifest.node_types[0].features.encoders] == ["id", "size"]
+    assert [encoder.column for encoder in stored.manifest.node_types[0].features.encoders] == ["size"]
 
 
 def test_any_name_stays_text_in_the_yaml_and_its_comments(tmp_path):
