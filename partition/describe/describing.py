@@ -37,7 +37,7 @@ _PREFACE = [
 class Outcome:
     document: Document
     summary: str
-    remarks: list[str]  # what was left out, or will stop `partition`
+    remarks: list[str]  # what was left out, or needs mending
 
 
 def describe(source: str, out: Path | None, options: DescribeOptions, watcher: Watcher | None = None) -> Outcome:
@@ -61,7 +61,7 @@ def describe(source: str, out: Path | None, options: DescribeOptions, watcher: W
         choose_times(drafts)
 
     if not any(draft.links for draft in drafts.values()):
-        raise _no_keys(without_password(source), drafts)
+        raise _no_keys(without_password(source), drafts, left_out)
     outcome = _outcome(top, drafts, left_out)
     if passwords_in(source):
         outcome.remarks.append(
@@ -127,14 +127,18 @@ def _share_date_order(samples: list[Sample]) -> None:
             source.options = source.options.model_copy(update={"date_order": source.options.date_order or min(orders)})
 
 
-def _no_keys(source: str, drafts: Drafts) -> InputError:
+def _no_keys(source: str, drafts: Drafts, left_out: LeftOut) -> InputError:
     if not drafts:
         return InputError(f"{source} has no table with rows that can be read.")
     names = ", ".join(map(repr, list(drafts)[:10]))
     return InputError(
         f"No key joins the tables of {source} ({names}), by what they declare or by their names and values. Name each "
-        "key after its table, like customer_id, or write graph.yaml yourself."
+        f"key after its table, like customer_id, or write graph.yaml yourself. {' '.join(_said(left_out)[:5])}".strip()
     )
+
+
+def _said(left_out: LeftOut) -> list[str]:
+    return [f"Left out {name}: {reason}." for name, reason in sorted(left_out.items())]
 
 
 def _outcome(top: list[Setting], drafts: Drafts, left_out: LeftOut) -> Outcome:
@@ -145,7 +149,7 @@ def _outcome(top: list[Setting], drafts: Drafts, left_out: LeftOut) -> Outcome:
     settings = [*top, Setting("nodes", children=nodes)]
     if edges:
         settings.append(Setting("edges", children=edges))
-    remarks = [f"Left out {name}: {reason}." for name, reason in sorted(left_out.items())]
+    remarks = _said(left_out)
     document = Document(_PREFACE, settings, list(remarks))
 
     for name, draft in drafts.items():
@@ -153,7 +157,10 @@ def _outcome(top: list[Setting], drafts: Drafts, left_out: LeftOut) -> Outcome:
             if link.objection:
                 remarks.append(f"Left out the key {link.column} from {name} to {link.target}: {link.objection}.")
         if draft.time and draft.time.problem:
-            remarks.append(f"`partition` will stop at the time of {name}. {draft.time.problem}")
+            remarks.append(f"The time of {name} needs mending. {draft.time.problem}")
+        if draft.flawed_id:
+            effect = "`partition` will name the first" if draft.id == draft.flawed_id else "It is not taken as the ID"
+            remarks.append(f"Column {draft.flawed_id!r} of {name} has gaps or repeats. {effect}.")
     links = [link for draft in drafts.values() for link in draft.links]
     guessed = sum(bool(link.guess) for link in links)
     times = [f"{name}.{draft.time.name}" for name, draft in drafts.items() if draft.time]

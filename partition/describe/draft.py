@@ -44,6 +44,7 @@ class Draft:
     all_links: list[Link] = field(default_factory=list)
     id: str | None = None
     id_note: str = ""
+    flawed_id: str | None = None  # a column that is named as the ID, and has a few gaps or repeats
     time: TimeColumn | None = None
 
     @property

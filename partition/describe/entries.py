@@ -106,7 +106,7 @@ def _time(draft: Draft, drafts: Drafts) -> list[Setting]:
     if time:
         reason = f"guess: {_TIME_REASONS[time.role]}"
         if time.problem:
-            reason += f". `partition` will stop here: {time.problem.rstrip('.')}"
+            reason += f". It needs mending: {time.problem.rstrip('.')}"
         elif time.known < draft.rows:
             reason += f". It is empty in {draft.rows - time.known:,} rows, which no forecast will see"
         return [Setting("time", time.name, ". ".join([reason, *notes]))]

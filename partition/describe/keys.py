@@ -8,11 +8,14 @@ from graphshard.partition.describe.names import root_of
 from graphshard.partition.describe.scan import leading_columns, parts_of, primary_key
 
 _MANY_VALUES = 20
+_NEARLY_UNIQUE = 0.9
 
 
 def choose_keys(drafts: Drafts) -> None:
     """Set each draft's `id` and `all_links`."""
     declares_keys = any(draft.all_links for draft in drafts.values())
+    for draft in drafts.values():
+        draft.flawed_id = _flawed_id(draft)
     candidates = {name: _id_candidates(draft) for name, draft in drafts.items()}
     targets = [
         Target(drafts[name], column, is_first_choice=column == columns[0])
@@ -50,6 +53,15 @@ def _is_own_id(column: str, draft: Draft) -> bool:
     return name.is_key and root_of(name.subject) in {"", *draft.sample.name.endings}
 
 
+def _flawed_id(draft: Draft) -> str | None:
+    """Keys to such a column are still keys. To drop them would hide a mistake in the export, and lose the edges."""
+    own = [column for column, name in draft.sample.columns.items() if _is_own_id(column, draft) and "id" in name.words]
+    if not own or primary_key(draft.sample):
+        return None
+    values = draft.keys[own[0]]
+    return own[0] if values.is_usable and _NEARLY_UNIQUE * draft.rows <= values.distinct < draft.rows else None
+
+
 def _id_candidates(draft: Draft) -> list[str]:
     """The columns that have a value of their own in each row and look like an ID, likeliest first."""
     columns = draft.sample.columns
@@ -59,7 +71,15 @@ def _id_candidates(draft: Draft) -> list[str]:
     first = leading_columns(draft.sample)[:1]
     others = [column for column, name in columns.items() if name.is_key]
     ordered = dict.fromkeys([*declared, *own, *first, *others])
-    return [column for column in ordered if draft.keys[column].is_unique]
+    ends = _edge_ends(draft)
+    unique = [column for column in ordered if column not in ends and draft.keys[column].is_unique]
+    return [draft.flawed_id, *unique] if draft.flawed_id else unique
+
+
+def _edge_ends(draft: Draft) -> list[str]:
+    """The columns like `src` and `dst`, if the table has just two."""
+    ends = [column for column, name in draft.sample.columns.items() if name.is_edge_end]
+    return ends if len(ends) == 2 else []
 
 
 def _check_declared(draft: Draft, drafts: Drafts) -> None:
@@ -103,6 +123,8 @@ def _choose_id(draft: Draft, candidates: list[str], pointers: list[Link]) -> Non
 
     if draft.id and declared and draft.id != declared:
         draft.id_note = f"in place of the primary key, {declared}"
+    elif draft.id and draft.id == draft.flawed_id:
+        draft.id_note = "guess: keys point at it. It needs mending, as it has gaps or repeats"
     elif draft.id and not declared:
         others = [column for column in candidates if column != draft.id]
         draft.id_note = "guess: it is unique" + (f". So is {' and '.join(others[:3])}" if others else "")
@@ -110,7 +132,7 @@ def _choose_id(draft: Draft, candidates: list[str], pointers: list[Link]) -> Non
 
 def _is_plainly_id(column: str, draft: Draft) -> bool:
     """For a table that nothing points at. Other columns may be unique today, and repeat tomorrow."""
-    if any(link.column == column for link in draft.links):
+    if column == draft.flawed_id or any(link.column == column for link in draft.links):
         return False
     is_first = column == leading_columns(draft.sample)[0]
     return _is_own_id(column, draft) or (is_first and draft.sample.columns[column].is_key)
@@ -124,7 +146,7 @@ def _link_to_types_without_tables(drafts: Drafts, declares_keys: bool) -> None:
             name = draft.sample.columns[column]
             values = draft.keys[column]
             repeats = values.distinct > 1 and 2 * values.distinct <= values.rows - values.gaps
-            if name.is_edge_end and not draft.id and column in leading_columns(draft.sample):
+            if column in _edge_ends(draft) and not draft.id and len(draft.links) < 2:
                 by_type["node"].append((draft, column))
             elif name.subject and name.words[-1] == "id" and repeats:
                 by_type["_".join(name.subject)].append((draft, column))

@@ -106,9 +106,10 @@ def _evidence(draft: Draft, column: str, target: Target) -> tuple[Evidence, floa
 
     with_own_table = root_of(("".join(draft.sample.name.words).removesuffix("s"), *name.subject))
     if not is_own_table:  # there, `order_no` is another name for the row
-        if table.root in (subject, name.root, with_own_table) or name.words == target.name.words:
+        has_same_name = name.words == target.name.words
+        if table.root in (subject, name.root, with_own_table) or (has_same_name and target.is_first_choice):
             return Evidence.EXACT, 0
-        if subject in table.endings:
+        if subject in table.endings or has_same_name:
             return Evidence.PART, 0
     theirs = {table.root, root_of(target.name.subject)}
     shared = endings_of(name.subject[1:]) & (table.endings | theirs)

@@ -51,7 +51,7 @@ _TIME_ROLES = {
     r"|discontinu|terminat|churn|archiv|verif|discard|lock|reset|remember|current|first|left$|fulfil|settl",
     TimeRole.CREATED: r"creat|insert|regist|sign|join|plac|post|occur|add|sent|submit|purchas|log|record|ctime|since"
     r"|event|transact|enrol|order|sale|sold|book",
-    TimeRole.START: r"start|begin|hir|releas|publi|open|found|launch|issu|from$|effective",
+    TimeRole.START: r"start|begin|hir|releas|publi|open|found|launch|issu|pickup|from$|effective",
 }
 
 
@@ -120,13 +120,18 @@ class Name:
 
     @property
     def has_time_word(self) -> bool:
-        return bool(_TIME_WORDS.intersection(self.words) or re.search("creat|updat|modif", "".join(self.words)))
+        return bool(_TIME_WORDS.intersection(self.words) or re.search("creat|updat|modif", " ".join(self.words)))
+
+    @property
+    def has_date_word(self) -> bool:
+        """Unlike `time`, these words never name a duration."""
+        return self.words[-1:] in (("date",), ("datetime",), ("timestamp",), ("at",), ("on",))
 
     def time_role(self, table: "Name") -> TimeRole:
         """What it says about a row of `table`, if it is a column of times."""
-        if _CHANGED.search("".join(self.words)):
+        if _CHANGED.search(" ".join(self.words)):
             return TimeRole.CHANGED
-        telling = [word for word in self.subject if word not in _TIME_WORDS and not _is_about(word, table)]
+        telling = [word for word in self.subject if word not in {*_TIME_WORDS, "of"} and not _is_about(word, table)]
         if not telling:
             return TimeRole.OWN
         for role, pattern in _TIME_ROLES.items():

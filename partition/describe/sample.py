@@ -22,6 +22,7 @@ from graphshard.partition.values.seed_times import unix_unit
 
 ROW_NUMBERS = ("index", "Unnamed: 0", "__index_level_0__")  # as pandas saves its index
 _MOST = 0.9  # of the filled cells
+_SPREADSHEET_DAYS = (32_874, 55_000)  # 1990 to 2050
 _TRIED_CELLS = 300
 _IDENTIFIER = r"^[\w.:@/-]{1,64}$"
 
@@ -74,13 +75,16 @@ class Sample:
     def _look_at_numbers(self, name: str, cells: pa.Array) -> None:
         is_named_so = self.columns[name].has_time_word
         numbers = as_floats(cells.filter(matches(cells, NUMBER)))
-        unit = unix_unit(float(np.median(numbers))) if len(numbers) else None
+        typical = float(np.median(numbers)) if len(numbers) else 0
+        unit = unix_unit(typical)
         self.seems_timed |= unit is not None
         unit = self.source.options.time_unit or unit
         if is_named_so and _are_mostly(cells, COMPACT_DATE):
             self._add_dates(name)
         elif is_named_so and unit:
             self.times[name] = unit
+        elif self.columns[name].has_date_word and _SPREADSHEET_DAYS[0] <= typical < _SPREADSHEET_DAYS[1]:
+            self._add_dates(name)  # reading them as dates gives the message that says how to save them
 
     def _look_at_text(self, name: str, cells: pa.Array) -> None:
         if name == self.column_named("split"):

@@ -10,7 +10,7 @@ _OBJECTIONS = {
     TimeRole.LATER: "comes after the row",
     TimeRole.PLANNED: "lies in the row's future",
     TimeRole.CHANGED: "says when the row was changed",
-    TimeRole.BIRTH: "is a date in a life",
+    TimeRole.BIRTH: "is a date of birth or death",
 }
 _LATER_KEY_WORDS = {"last", "latest", "current", "accepted", "best", "next", "final", "winning"}
 _MOST_GAPS = 0.5  # of a column that is plainly named as the rows' time

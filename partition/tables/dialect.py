@@ -134,9 +134,21 @@ def _separator_of(rows: list[str], given: list[str] | None) -> str:
     # A stray row must not turn a CSV file with spaces after its commas into one that is separated by spaces.
     counts = {separator: agreeing(separator) for separator in _SEPARATORS}
     best = next(separator for separator, count in counts.items() if count >= 0.9 * max(counts.values()))
+    if best == "," and not given:  # each row may have one decimal comma, while the header has none
+        best = next((other for other in ";\t" if counts[other] >= counts[","] and _is_commoner(other, rows)), best)
     has_spaces = not given and any(" " in row.strip() for row in rows) and rows[0].split()[0].isdecimal()
     mixes_tabs_and_spaces = best == "\t" and has_spaces and counts[WHITESPACE] == len(rows)  # as KONECT's files do
     return WHITESPACE if mixes_tabs_and_spaces else best
+
+
+def _is_commoner(separator: str, rows: list[str]) -> bool:
+    """Whether it gives the rows more cells than a comma does."""
+    return sum(len(cells_of(row, separator)) - len(cells_of(row, ",")) for row in rows) > 0
+
+
+def _groups_columns(cells: list[str], below: list[str]) -> bool:
+    """Whether a line is the upper of two header lines: it is half empty, and the next has a word in every cell."""
+    return 2 * sum(map(bool, cells)) <= len(cells) and all(name.strip()[:1].isalpha() for name in below)
 
 
 def _first_full_line_as_header(path: Location, lines: list[str], rows: list[int], separator: str) -> Dialect:
@@ -147,7 +159,9 @@ def _first_full_line_as_header(path: Location, lines: list[str], rows: list[int]
     width = Counter(map(len, cells.values())).most_common(1)[0][0]
     least_filled = 2 if width > 2 else 1
     is_full = {row: len(cells[row]) > 1 and sum(map(bool, cells[row])) >= least_filled for row in rows}
-    number = next((row for row in rows if is_full[row]), rows[0])
+    number, *later = [row for row in rows if is_full[row]] or rows
+    if later and _groups_columns(cells[number], cells[later[0]]):
+        number = later[0]
     if all(_NUMBER.fullmatch(name.strip()) for name in cells[number]):
         raise InputError(
             f"{path} has no header: line {number + 1} is {lines[number][:80]!r}. Add one, or name the columns in "

@@ -12,6 +12,7 @@ import yaml
 import graphshard as gs
 from graphshard.common.yaml_files import read_yaml
 from graphshard.partition.describe import key_sets
+from graphshard.partition.describe.names import Name, TimeRole
 from graphshard.partition.store.manifest import NEVER, read_manifest
 from graphshard.partition.store.part import Part
 from tests.databases import described, export, keys_of, sqlite_file, times_of
@@ -129,6 +130,22 @@ def test_keys_and_times_are_found_with_and_without_declarations(tmp_path, conven
     assert not any(kind.labels for kind in manifest.node_types)
 
 
+def test_what_a_times_name_says():
+    names = {
+        TimeRole.OWN: "timestamp trip_date TripDateTime tripdate date_of_trip t_dat",
+        TimeRole.CREATED: "signup_date signupdate createdAt trip_purchase_timestamp InsertedOn",
+        TimeRole.START: "start_time hiredate pickup_datetime",
+        TimeRole.LATER: "returned_at trip_cancelled_at ShipDate",
+        TimeRole.PLANNED: "due_date trip_end_date valid_to expires_at",
+        TimeRole.CHANGED: "last_update lastupdate LastEditDate ModifiedDate update_date date_updated last_trip_date",
+        TimeRole.BIRTH: "dob birthdate DateOfBirth birthday born_on",
+    }
+    for role, listed in names.items():
+        columns = Name.of_columns(listed.split())
+        found = {column: name.time_role(Name.of_table("trips")) for column, name in columns.items()}
+        assert found == dict.fromkeys(columns, role)
+
+
 def test_keys_and_times_that_would_hide_rows_are_left_out(tmp_path):
     schema = """
     employees 5: id id, hire_date 2020
@@ -201,8 +218,10 @@ def test_a_folder_as_people_export_it(tmp_path):
         "Products/part-0.csv": "name,SKU\nnail,A-1\nscrew,A-2\nbolt,A-3\n",
         "Customers.csv": "\ufeffCustomers, as of May\r\n\r\nCustomer ID;Joined;Town\r\n"
         "007;01/02/2020;Oslo\r\n008;03/04/2020;Rome\r\n",
-        "orders_2023.csv": "order no,customer id,item,date\n1,007,A-1,25/12/2023\n2,008,A-2,26/12/2023\n",
-        "orders_2024.csv": "order no,customer id,item,date\n3,007,A-3,01/01/2024\n4,\\N,A-1,02/01/2024\n",
+        "orders_2023.csv": ";Who;What;;\nno;customer id;item;date;paid\n"
+        "1;007;A-1;25/12/2023;1,5\n2;008;A-2;26/12/2023;2\n",
+        "orders_2024.csv": "no;customer id;item;date;paid\n3;007;A-3;01/01/2024;3\n4;\\N;A-1;02/01/2024;4,5\n"
+        + "".join(f"{number};008;A-1;03/01/2024;0,5\n" for number in range(5, 40)),
         "labels.csv": "id,time,label,split\n007,2024-01-01,1,train\n",
         "returns.csv": "",
         "README.txt": "Exported on Monday, by the nightly job.\n",
@@ -220,6 +239,18 @@ def test_a_folder_as_people_export_it(tmp_path):
 
     clock = read_manifest(cut(folder.rename(tmp_path / "moved"), tmp_path / "parts")).clock
     assert clock.format(clock.earliest).startswith("2020-02-01")
+
+
+def test_a_flawed_id_or_time_is_kept_and_named(tmp_path):
+    (tmp_path / "users.csv").write_text("id\n" + "".join(f"{user}\n" for user in [*range(20), 7]))
+    (tmp_path / "visits.csv").write_text("user_id,visit_date\n" + "".join(f"{i},{45000 + i}\n" for i in range(20)))
+    remarks = []
+    graph = described(tmp_path, remarks=remarks)
+    assert (keys_of(graph), times_of(graph)) == ({"visits.user_id -> users"}, {"visits": "visit_date"})
+    assert "'id' of users has gaps or repeats" in remarks[0]
+    assert "spreadsheet's day number" in remarks[1]
+    with pytest.raises(gs.InputError, match=r"users\.csv, line (22|9): ID 7 is already at"):
+        cut(graph, tmp_path / "parts")
 
 
 def test_an_edited_file_is_not_replaced(tmp_path):
