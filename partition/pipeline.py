@@ -27,7 +27,8 @@ from graphshard.partition.graph.holdout.splitting import split_graph
 from graphshard.partition.graph.node_times import inherit_times
 from graphshard.partition.graph.nodes import NodeSet, inductive_nodes, node_keys, training_nodes
 from graphshard.partition.graph.readers.inputs import Inputs
-from graphshard.partition.store.manifest import Clock, Manifest
+from graphshard.partition.new_rows.roles import describe_inputs, with_decisions
+from graphshard.partition.store.manifest import Clock, InputTable, Manifest
 from graphshard.partition.tables.storage.copies import opened_by_all
 from graphshard.partition.work import Watcher, Work
 from graphshard.partition.workers.ranges import first_of_each
@@ -94,6 +95,7 @@ class _Partitioner:
         self._tables: list[EdgeRows] = []
         self._clock: Clock | None = None
         self._given_owner: np.ndarray | None = None
+        self._roles: list[InputTable] = []
 
     def run(self) -> Manifest:
         graph_of = self._read()
@@ -105,7 +107,8 @@ class _Partitioner:
         owner = self._cut(graph)
         manifest = PartWriter(graph, owner, self._folder, self._options, self._work).write()
         self._inputs.agree_on_remarks()
-        return manifest.model_copy(update={"profiles": drift.profiles}).with_fingerprint()
+        inputs = with_decisions(self._roles, self._inputs)
+        return manifest.model_copy(update={"profiles": drift.profiles, "inputs": inputs}).with_fingerprint()
 
     @property
     def _rows_of_tables(self) -> list[NodeSet | EdgeRows]:
@@ -130,6 +133,7 @@ class _Partitioner:
         self._tables = inputs.read_edges(self._nodes, time_reader)
         graph_of = inputs.read_graphs(self._nodes, self._tables)
         inputs.drop_finders()
+        self._roles = describe_inputs(inputs, self._nodes, self._tables)
         inherit_times(self._nodes, self._tables, self._work)
         return None if graph_of is None else node_keys(self._nodes[:-1]).whole(graph_of)
 
