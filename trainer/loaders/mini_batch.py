@@ -8,11 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from graphshard.common.compiled.hashing import Purpose
+from graphshard.server.sources import HeldRows
 from graphshard.trainer.features.mover import InFlight, Mover
 from graphshard.trainer.loaders.batch import Batch
 from graphshard.trainer.loaders.remote_sums import RemoteSums
 from graphshard.trainer.loaders.subgraph import Subgraph
 from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.rounds import Round
 from graphshard.trainer.sampling.negatives import SharedNegatives
 from graphshard.trainer.sampling.neighbourhood import Excluded, Neighbourhood
 from graphshard.trainer.sampling.sampler import RandomKey
@@ -35,6 +37,7 @@ class MiniBatch:
     random_key: RandomKey = _EVALUATION_KEY
     step: Step = _UNSET  # only in training
     cost: BatchCost = field(default_factory=BatchCost)
+    round: Round | None = None  # the steps that are sampled beside this one, and share its calls
 
     # Filled on the host, up to several steps ahead.
     step_edges: SeedBatch = _UNSET  # the seed edges that count as this step's; see `add_step_edges`
@@ -46,6 +49,8 @@ class MiniBatch:
     graph_of_root: np.ndarray = _UNSET  # for small graphs: the seed that each root belongs to
     sample: Neighbourhood = _UNSET
     remote_sums: RemoteSums = _UNSET  # edges that were taken out of the sample, for other hosts to sum
+    summed_rows: np.ndarray | None = None  # their sums, if those came with the round's
+    held_rows: Sequence[HeldRows] = ()  # the round's remote rows, which fetches find for as long as this keeps them
     cache_step: int = NO_STEP  # the step under which the cache was told of the sample
     cache_releases: Sequence[Callable[[], object]] = ()  # each ends the cache's hold on the announced rows
 
@@ -70,6 +75,7 @@ class Pipeline:
     first_fetch: int
     mover: Mover
     steps_ahead: int = 0  # how far sampling runs ahead of fetching
+    may_share_calls: bool = False  # whether its steps may be sampled in rounds
 
     def sample(self, mini_batch: MiniBatch) -> InFlight[MiniBatch]:
         """Run the stages that sample."""

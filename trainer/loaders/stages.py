@@ -16,6 +16,7 @@ from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import Query
 from graphshard.server.rpc.bulk import Sums
+from graphshard.trainer.features.ahead import RowsAhead, sum_jointly
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders.assembler import Assembler
 from graphshard.trainer.loaders.batch import Batch
@@ -72,7 +73,7 @@ def find_members(batch: MiniBatch, client: GraphClient) -> MiniBatch:
 
 def sample_neighbours(batch: MiniBatch, sampler: Sampler) -> MiniBatch:
     """Sample the roots' neighbourhood, hop by hop."""
-    request = SampleRequest(batch.roots, batch.random_key, batch.excluded, batch.root_times)
+    request = SampleRequest(batch.roots, batch.random_key, batch.excluded, batch.root_times, batch.round)
     return replace(batch, sample=sampler.sample(request))
 
 
@@ -93,11 +94,25 @@ def choose_remote_sums(batch: MiniBatch, assembler: Assembler) -> MiniBatch:
     table = assembler.stored_features[0]
     least_spared = assembler.needs.dtype.itemsize // table.dtype.itemsize + 1  # rows that outweigh one sum
     sample, sums = split_off_sums(batch.sample, features.client, least_spared, partial(features.is_near, table))
-    return replace(batch, sample=sample, remote_sums=sums)
+    if batch.round is None:
+        return replace(batch, sample=sample, remote_sums=sums)
+    runs = Sums(sums.counts, _source_weights(sums.src, assembler))
+    rows = sum_jointly(features.client, batch.round, table, sums.src, runs)
+    return replace(batch, sample=sample, remote_sums=sums, summed_rows=rows)
+
+
+def hold_rows(batch: MiniBatch, ahead: RowsAhead) -> MiniBatch:
+    """Fetch the remote rows of all the round's steps now, unless they are too many."""
+    if batch.round is None:
+        return batch
+    with batch.cost.timing("fetch"):
+        return replace(batch, held_rows=ahead.hold(batch.sample.nodes, batch.round))
 
 
 def announce_rows(batch: MiniBatch, features: FeatureStack) -> MiniBatch:
     """Tell the cache which rows this step will want, so that it keeps them until then."""
+    if batch.held_rows:
+        return batch
     step = batch.step.after.step
     return replace(batch, cache_step=step, cache_releases=features.announce(batch.sample.nodes, step))
 
@@ -115,9 +130,11 @@ def fetch_rows(batch: MiniBatch, assembler: Assembler) -> MiniBatch:
 def fetch_remote_sums(batch: MiniBatch, assembler: Assembler) -> MiniBatch:
     """Fetch the sums that `choose_remote_sums` left to other hosts, and add them to the outermost block."""
     sums = batch.remote_sums
-    with batch.cost.timing("fetch"):
-        runs = Sums(sums.counts, _source_weights(sums.src, assembler))
-        rows = assembler.features.client.sums(assembler.stored_features[0], sums.src, runs)
+    rows = batch.summed_rows
+    if rows is None:
+        with batch.cost.timing("fetch"):
+            runs = Sums(sums.counts, _source_weights(sums.src, assembler))
+            rows = assembler.features.client.sums(assembler.stored_features[0], sums.src, runs)
     batch.cost.rows["remote"] += len(rows)
     with batch.cost.timing("copy", assembler.mover.device):
         columns = (sums.dst, sums.counts, rows, sums.rest, sums.order, sums.indptr)

@@ -9,6 +9,7 @@ from graphshard.partition.store.manifest import View
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.tables import Table
 from graphshard.trainer.config.settings import Sampling
+from graphshard.trainer.features.ahead import RowsAhead
 from graphshard.trainer.features.degrees import Degrees
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
@@ -55,6 +56,7 @@ def training_pipeline(
     fetches_ahead = settings.is_training and not isinstance(target, GraphTarget)  # a small graph lies within one part
     if fetches_ahead:
         features.fill_caches(order.typical, settings.batch_size, queries, assembler.fetched_tables)
+    shares_calls = fetches_ahead and features.client.other_hosts > 0
     announces = fetches_ahead and bool(features.cache)
     sums = fetches_ahead and isinstance(sampler, NeighbourSampler) and stages.gains_from_remote_sums(assembler)
 
@@ -73,6 +75,8 @@ def training_pipeline(
     listed.append(partial(stages.sample_neighbours, sampler=sampler))
     if sums:
         listed.append(partial(stages.choose_remote_sums, assembler=assembler))
+    if shares_calls:
+        listed.append(partial(stages.hold_rows, ahead=RowsAhead(features, _tables_by_node(assembler))))
     if announces:
         listed.append(partial(stages.announce_rows, features=features))
     first_fetch = len(listed)
@@ -81,7 +85,7 @@ def training_pipeline(
         listed.append(partial(stages.fetch_remote_sums, assembler=assembler))
     listed += _time_inputs(target, target.seen.training_view, assembler, ranks)
     listed.append(partial(stages.make_batch, assembler=assembler, make=target.training_batch))
-    return Pipeline(listed, first_fetch, assembler.mover, features.window.steps if announces else 0)
+    return Pipeline(listed, first_fetch, assembler.mover, features.window.steps if announces else 0, shares_calls)
 
 
 def evaluation_pipeline(target: Target, assembler: Assembler, ranks: Ranks, disjoint: bool = False) -> Pipeline:
@@ -159,6 +163,14 @@ def queries_for(queries: list[Query], assembler: Assembler, details: bool = Fals
         is_sample = any(count not in (0, ALL) for count in query.fanout)
         asked.append(replace(query, details=query.details or details, undrawn=assembler.needs.undrawn and is_sample))
     return asked
+
+
+def _tables_by_node(assembler: Assembler) -> list[Table]:
+    """The tables that a batch reads for each of its nodes."""
+    tables = list(assembler.fetched_tables.values())
+    if assembler.needs.degrees:
+        tables += [source.table for source in assembler.degrees if isinstance(source, StoredDegrees)]
+    return tables
 
 
 def _time_inputs(target: Target, view: View, assembler: Assembler, ranks: Ranks) -> list[Stage]:

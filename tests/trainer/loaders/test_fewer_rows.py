@@ -26,19 +26,19 @@ def graph(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("communities")
     source = write_graph(folder / "graph", 3000, width=40, train_share=0.1)
-    return {dtype: cut(source, folder / dtype, 2, feature_dtype=dtype) for dtype in ("float32", "float16")}
+    return {dtype: cut(source, folder / dtype, 2, feature_dtype=dtype) for dtype in ("float32", "float16", "int8")}
 
 
-def epochs(parts, scratch, cache="0", count=1, change=lambda pipeline: pipeline, **settings):
+def epochs(parts, scratch, cache="0", count=1, change=lambda pipeline: pipeline, in_rounds=False, **settings):
     """One trainer that holds part 0 takes every seed. Returns each seed's loss, and the bytes received meanwhile."""
     with served(parts, 2, scratch) as hosts:
         client, everything = hosts.client, (Endpoint("h0", "", (0, 1)),)
         placement = Placement(parts, scratch, f"job{len(list(scratch.iterdir()))}", "", everything, cache=cache)
-        config = TrainConfig(fanout=[4, 4], hidden=8, dropout=0, batch_size=20, **settings)
+        config = TrainConfig(**{"fanout": [4, 4], **settings}, hidden=8, dropout=0, batch_size=20)
         features = FeatureStack(client, placement, torch.device("cpu"))
         task = make_task(plan_run(config, client.manifest), features, Scratch(client, Ranks(placement)))
         loader = task.loader()
-        loader._pipeline = change(loader._pipeline)
+        loader._pipeline = replace(change(loader._pipeline), may_share_calls=in_rounds)
         before = client.bytes_received
         found = [task.network(batch, batch.features) for _ in range(count) for batch in loader]
         return torch.cat(found), client.bytes_received - before
@@ -63,6 +63,13 @@ def test_remote_sums_give_the_same_bits(graph, tmp_path, model, precision, store
     no_sums = without(stages.choose_remote_sums, stages.fetch_remote_sums)
     plain, more = epochs(graph[stored], tmp_path, model=model, precision=precision, change=no_sums)
     assert torch.equal(summed, plain) and fewer < 0.95 * more
+
+
+@pytest.mark.parametrize(("model", "stored"), [("gcn", "float32"), ("sage", "int8")])
+def test_sums_that_a_round_shares_give_the_same_bits(graph, tmp_path, model, stored):
+    summed, _ = epochs(graph[stored], tmp_path, model=model, fanout=[2, 12], in_rounds=True)
+    no_sums = without(stages.choose_remote_sums, stages.fetch_remote_sums)
+    assert torch.equal(summed, epochs(graph[stored], tmp_path, model=model, fanout=[2, 12], change=no_sums)[0])
 
 
 @pytest.mark.parametrize("settings", [{"model": "gat"}, {"normalize_features": True}])
