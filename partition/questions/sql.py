@@ -119,7 +119,7 @@ def _tokens(text: str) -> Iterator[tuple[duckdb.token_type, re.Match[str]]]:
     encoded = text.encode()
     for offset, kind in duckdb.tokenize(text):
         token = _TOKEN.match(encoded[offset:].decode())
-        if token:
+        if token and kind != duckdb.token_type.comment:
             yield kind, token
 
 

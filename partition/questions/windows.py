@@ -71,7 +71,7 @@ class Windows:
         """
         database = self._database
         database.execute(
-            f"create table reach as select range + {first_key} as node, range as target, {ALWAYS}::bigint as known "
+            f"create table reach as select range + {first_key} as node, range as target, ({ALWAYS})::bigint as known "
             f"from range({count})"
         )
         for links in reversed(hops):

@@ -89,7 +89,8 @@ def test_validation_waits_for_the_middle_row_of_a_table_that_begins_late(tmp_pat
 )
 def test_predict_answers_for_those_whom_the_question_applies_to_now(churn, tmp_path, target, source, active):
     question = CHURN | {"for_": target, "from_": source, "active": active and f"{active}d"}
-    make_labels(churn.graph, tmp_path / "labels.parquet", **question)
+    via = "lines.order,item" if target == "products" else None
+    make_labels(churn.graph, tmp_path / "labels.parquet", **question, via=via)
     train_here(churn.parts, tmp_path / "run", labels=tmp_path / "labels.parquet", **QUICK)
     newer = make_shop(8, days=200)
     newer_parts = cut(write_shop(newer, tmp_path), tmp_path / "parts", 3, like=churn.parts)

@@ -44,6 +44,7 @@ def test_labels_equal_a_pandas_computation(tmp_path, monkeypatch, seed):
         tmp_path / "labels.parquet",
         for_=target,
         from_=source,
+        via="lines.order,item" if (target, source) == ("products", "orders") else None,
         label=label,
         within=f"{within}d",
         every=f"{every}d",
