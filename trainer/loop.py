@@ -65,7 +65,8 @@ class Training(Learner):
             epoch = self._loader.epoch
             is_due = epoch % config.eval_every == 0 or epoch == config.epochs
             val = self._validate() if is_due else {}
-            self._logs.end_epoch(epoch, work, val, self._device.type == "cuda")
+            faster = self._faster_precision(work.cost.seconds["compute"] / max(work.steps, 1))
+            self._logs.end_epoch(epoch, work, val, self._device.type == "cuda", faster)
             if self._wants_checkpoint():
                 self._checkpoint()
         self._finish()

@@ -169,6 +169,8 @@ def predict(
     nodes: StrPath | None = None,
     top_k: int | None = None,
     known: Literal["train", "all"] | None = None,
+    new: Mapping[str, StrPath] | None = None,
+    unknown: Literal["error", "skip", "new"] = "error",
     model: str | None = None,
     force: bool = False,
     allow_formulas: bool = False,
@@ -187,6 +189,8 @@ def predict(
         nodes: A table with `id`: the nodes to label, or to find partners for.
         top_k: For link models: how many partners. By default 10. Without `nodes`, every source gets them.
         known: For link models: the edges whose partners to leave out. By default all.
+        new: A file of rows that the parts lack, for each of some tables of graph.yaml.
+        unknown: For an ID that nothing describes: raise, `skip` its rows, or score it as a `new` node.
         model: FILE.py:Class, if your model's file has moved.
         force: Replace `out`.
         allow_formulas: Write a .csv although a spreadsheet would run some of its cells as formulas.
@@ -207,6 +211,8 @@ def predict(
         model=model,
         force=force,
         allow_formulas=allow_formulas,
+        unknown=unknown,
+        new=[(table, os.fspath(file)) for table, file in (new or {}).items() if _path(file)],
     )
     with public_errors():
         prediction.predict(Path(run), Path(out), asked, settings)

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from graphshard.partition.store.manifest import MAX_TICKS, UNIT_DECIMALS, Clock, LabelKind
+from graphshard.partition.store.new_rows import latest_known_dates
 from graphshard.partition.tables.table import Chunk
-from graphshard.partition.values.date_forms import DAY
 from graphshard.partition.workers.group import Group
 
 _ENOUGH_ROWS = 500  # to fit the encoders of a table that begins late
@@ -64,9 +64,7 @@ class RowFacts:
         if self.ticks is None and self.horizon is not None:
             seconds = self.horizon / 10**self.clock.decimals / per_second
             return np.full(span.stop - span.start, np.nextafter(seconds, -np.inf))
-        seconds = self.own_times(span) / per_second
-        # A row of a whole day knows all of it. Any other knows the rest of its second, since times may be rounded.
-        return np.nextafter(np.floor(seconds) + np.where(seconds % DAY == 0, DAY, 1), -np.inf)
+        return latest_known_dates(self.own_times(span) / per_second)
 
 
 @dataclass(frozen=True)

@@ -92,8 +92,8 @@ class Logs:
         self._pending.clear()
         self._write(STEP_LOG, lines)
 
-    def end_epoch(self, epoch: int, work: EpochWork, val: Metrics, on_gpu: bool) -> None:
-        """A collective that writes the epoch's line."""
+    def end_epoch(self, epoch: int, work: EpochWork, val: Metrics, on_gpu: bool, precision: str | None) -> None:
+        """A collective that writes the epoch's line. `precision` is one that would make the model much faster."""
         by_rank = self._work_by_rank(work)
         totals = {column: sum(rank[column] for rank in by_rank) for column in _RANK_COLUMNS}
         stage_seconds = {stage: totals[stage] / len(by_rank) for stage in STAGES}
@@ -113,7 +113,7 @@ class Logs:
             cache_hit_rate=hit_rate,
             input_nodes=input_nodes / max(work.steps * len(by_rank), 1),
             received_bytes=int(totals["bytes_received"]),
-            bottleneck=bottleneck(stage_seconds, remote_share, hit_rate, on_gpu),
+            bottleneck=bottleneck(stage_seconds, remote_share, hit_rate, on_gpu, precision),
             ranks=by_rank,
             total_epochs=self._total_epochs,
         )

@@ -99,12 +99,14 @@ class StepClock:
         self._last_gradient = _now(self._device)
 
 
-def bottleneck(seconds: Mapping[str, float], remote_share: float, hit_rate: float, on_gpu: bool) -> str:
-    """One line on the largest share of the epoch's time."""
+def bottleneck(seconds: Mapping[str, float], remote_share: float, hit_rate: float, on_gpu: bool, precision: str | None = None) -> str:
+    """One line on the largest share of the epoch's time. `precision` is one that would make the model much faster."""
     largest = max(("wait", "compute", "sync"), key=lambda stage: seconds[stage])
+    if largest == "compute" and precision:
+        return f"The model is the bottleneck. Try --precision {precision}, which is much faster on this machine."
     if largest == "compute":
-        extra = "--precision bf16" if on_gpu else "a GPU"
-        return f"The model is the bottleneck. Try {extra}, or a smaller --hidden or --fanout."
+        extra = "" if on_gpu else "a GPU, or "
+        return f"The model is the bottleneck. Try {extra}a smaller --hidden or --fanout."
     if largest == "sync":
         return "Gradient sync is the bottleneck: a slow link, or uneven ranks. Try a larger --batch-size."
     idle = " The GPU mostly waits." if on_gpu else ""

@@ -24,7 +24,7 @@ _EDGES_AT_ONCE = 1 << 20
 
 
 def applies_now(question: Question, client: GraphClient, ranks: Ranks) -> np.ndarray:
-    """A collective: for every stored node, whether `question` applies to it just after the graph's last time.
+    """A collective: for every node, stored or new, whether `question` applies to it just after the graph's last time.
 
     That holds for the nodes of its target that exist by then and, with --active, had a linked row in that long before.
     """
@@ -49,21 +49,28 @@ class _Edges:
 
 
 class _Scan:
-    """Marks nodes, with a byte for each of the graph's. A rank reads its share of its host's parts."""
+    """Marks nodes, with a byte for each of the graph's. A rank reads its share of its host's parts, and all new rows."""
 
     def __init__(self, client: GraphClient, ranks: Ranks) -> None:
+        from graphshard.trainer.overlay.graph import Overlay  # loads pyarrow
+
         placement = ranks.placement
         self._manifest = client.manifest
         self._ranks = ranks
         self._parts = list(client.owned.values())[placement.local_rank :: placement.trainers_per_host]
-        assert client.manifest.clock
-        self.clock = client.manifest.clock
+        self._new = client if isinstance(client, Overlay) else None
+        self._stored_nodes = int(client.manifest.part_starts[-1])
+        self._size = self._stored_nodes + (len(self._new.nodes) if self._new else 0)
+        clock = self._new.clock() if self._new else client.manifest.clock
+        assert clock
+        self.clock = clock
         self._now = self.clock.latest + 1
         self.exists = self._with_time_in("node_time", ALWAYS)
 
     def of_type(self, name: str) -> np.ndarray:
         is_chosen = [kind.name == name for kind in self._manifest.node_types]
-        return np.repeat(is_chosen * len(self._manifest.parts), np.diff(self._manifest.range_starts))
+        stored = np.repeat(is_chosen * len(self._manifest.parts), np.diff(self._manifest.range_starts))
+        return np.append(stored, np.array(is_chosen)[self._new.nodes.types.values]) if self._new else stored
 
     def active(self, question: Question) -> np.ndarray:
         """The nodes that the question's route reaches from the rows of its last `active` span."""
@@ -82,7 +89,10 @@ class _Scan:
 
     def _with_time_in(self, array: str, since: int) -> np.ndarray:
         """The nodes whose time in the stored `array` is from `since` up to the graph's end."""
-        marks = np.zeros(self._manifest.num_nodes, np.bool_)
+        marks = np.zeros(self._size, np.bool_)
+        if self._new:
+            times = self._new.nodes.known_times if array == "node_time" else self._new.nodes.own_times
+            marks[self._stored_nodes :] = (times.values >= since) & (times.values < self._now)
         for part in self._parts:
             marks[part.start : part.stop] = (part[array] >= since) & (part[array] < self._now)
         return self._of_all_ranks(marks)
@@ -99,7 +109,7 @@ class _Scan:
         return self._reached(map(recent_ends, self._edges(step)))
 
     def _reached(self, ends: Iterator[np.ndarray]) -> np.ndarray:
-        marks = np.zeros(self._manifest.num_nodes, np.bool_)
+        marks = np.zeros(self._size, np.bool_)
         for nodes in ends:
             marks[nodes] = True
         return self._of_all_ranks(marks) & self.exists
@@ -115,6 +125,11 @@ class _Scan:
                 span = slice(first, first + _EDGES_AT_ONCE)
                 is_taken = np.isin(part["edge_type"][span], types) & (part["edge_time"][span] < self._now)
                 yield _edges_at(part, first + np.flatnonzero(is_taken), step)
+        if self._new:
+            new = self._new.edges
+            is_taken = np.isin(new.types.values, types) & (new.times.values < self._now)
+            src, dst, times = (column.values[is_taken] for column in (new.src, new.dst, new.own_times))
+            yield _Edges(src, dst, times) if step.is_forward else _Edges(dst, src, times)
 
 
 def _edges_at(part: Part, positions: np.ndarray, step: Step) -> _Edges:
@@ -145,6 +160,8 @@ def every_source(plan: RunPlan, client: GraphClient, alignment: Alignment) -> "p
     """The queries of `--top-k` without --nodes: each node that an edge to predict can start from, in input order."""
     import pyarrow as pa
 
+    from graphshard.trainer.overlay.graph import Overlay
+
     manifest = client.manifest
     ids_of_type: dict[int, pa.Array] = {}
     tables = []
@@ -155,6 +172,8 @@ def every_source(plan: RunPlan, client: GraphClient, alignment: Alignment) -> "p
             ranges = [manifest.node_range(part, node_type) for part in range(len(manifest.parts))]
             nodes = np.concatenate([np.arange(span.start, span.stop) for span in ranges])
             in_order = nodes[np.argsort(client.fetch(key_table(manifest), nodes))]
+            if isinstance(client, Overlay):
+                in_order = np.append(in_order, client.new_nodes(node_type))
             ids_of_type[kind.src] = client.user_ids(node_type, in_order)
         ids = ids_of_type[kind.src]
         columns = {"src": ids, "type": pa.repeat(edge_type, len(ids))}
