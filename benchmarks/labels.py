@@ -102,7 +102,9 @@ def main() -> None:
     for (rows, entities), usage in zip(sizes, (tenth, whole), strict=True):
         gigabytes = [f"{size / 1e9:.2f}" for size in (*usage.peaks, usage.disk_bytes)]
         lines.append([f"{rows:,}", f"{entities:,}", f"{usage.seconds:.1f}", f"{usage.cpu_seconds:.1f}", *gigabytes])
-    print_table(["Rows", "Entities", "Seconds", "CPU seconds", "Peak memory, GB", "With mapped files", "Disk, GB"], lines)
+    print_table(
+        ["Rows", "Entities", "Seconds", "CPU seconds", "Peak memory, GB", "With mapped files", "Disk, GB"], lines
+    )
     ratio = whole.seconds / tenth.seconds
     met = [
         check(f"it stays within --memory {arguments.memory}", whole.peak_bytes <= parse_size(arguments.memory)),

@@ -12,7 +12,9 @@ import graphshard as gs
 START = pd.Timestamp("2024-01-01")
 DAY = pd.Timedelta(days=1)
 SPELLINGS = {
-    "zones": lambda times: times.dt.tz_localize("UTC").dt.tz_convert("Etc/GMT-9").dt.strftime("%Y-%m-%dT%H:%M:%S+09:00"),
+    "zones": lambda times: (
+        times.dt.tz_localize("UTC").dt.tz_convert("Etc/GMT-9").dt.strftime("%Y-%m-%dT%H:%M:%S+09:00")
+    ),
     "days": lambda times: times.dt.strftime("%m/%d/%Y"),
     "unix": lambda times: ((times - pd.Timestamp(0)) // pd.Timedelta(milliseconds=1)).astype("Int64"),
     "parquet": lambda times: times.dt.tz_localize("UTC").dt.tz_convert("Etc/GMT+5"),

@@ -255,7 +255,9 @@ class _Labeller:
         return [*lines, f"The splits are those of {self._split_flags(schedule)}."]
 
     def _split_flags(self, schedule: Schedule) -> str:
-        val_from, test_from = (shlex.quote(self._clock.format(time)) for time in (schedule.val_from, schedule.test_from))
+        val_from, test_from = (
+            shlex.quote(self._clock.format(time)) for time in (schedule.val_from, schedule.test_from)
+        )
         return f"--val-from {val_from} --test-from {test_from}"
 
 

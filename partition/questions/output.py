@@ -105,7 +105,9 @@ class LabelWriter:
 
     def write(self, out: Path, question: Question) -> None:
         """Write the Parquet file `out`, once the context has ended."""
-        schema = self._named(self._schema.empty_table()).schema.with_metadata({QUESTION_KEY: question.model_dump_json()})
+        schema = self._named(self._schema.empty_table()).schema.with_metadata(
+            {QUESTION_KEY: question.model_dump_json()}
+        )
         try:
             with atomic_writer(out) as file, pq.ParquetWriter(file, schema) as writer:
                 for group in self._row_groups():

@@ -39,7 +39,9 @@ def locked_database(folder: Path, work: Work) -> Iterator[duckdb.DuckDBPyConnect
                 f"DuckDB ran out of room: {_first_line(error)} Raise --memory, or choose a larger --scratch."
             ) from None
         except duckdb.IOException as error:
-            raise InputError(f"DuckDB cannot use its temporary files: {_first_line(error)} Choose another --scratch.") from None
+            raise InputError(
+                f"DuckDB cannot use its temporary files: {_first_line(error)} Choose another --scratch."
+            ) from None
 
 
 def quoted(name: str) -> str:

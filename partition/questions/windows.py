@@ -60,7 +60,9 @@ class Windows:
         time = quoted(_TIME)
         inside = f"filter (where {time} between {low} and {high})"
         outside = f"filter (where {time} not between {low} and {high})"
-        query = f"select min({time}) {inside}, max({time}) {inside}, count(distinct {quoted(_ROW)}) {outside} from input"
+        query = (
+            f"select min({time}) {inside}, max({time}) {inside}, count(distinct {quoted(_ROW)}) {outside} from input"
+        )
         ((first, last, strays),) = self._database.execute(query).fetchall()
         return first, last, strays
 

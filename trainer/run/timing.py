@@ -99,7 +99,9 @@ class StepClock:
         self._last_gradient = _now(self._device)
 
 
-def bottleneck(seconds: Mapping[str, float], remote_share: float, hit_rate: float, on_gpu: bool, precision: str | None = None) -> str:
+def bottleneck(
+    seconds: Mapping[str, float], remote_share: float, hit_rate: float, on_gpu: bool, precision: str | None = None
+) -> str:
     """One line on the largest share of the epoch's time. `precision` is one that would make the model much faster."""
     largest = max(("wait", "compute", "sync"), key=lambda stage: seconds[stage])
     if largest == "compute" and precision:

@@ -49,7 +49,7 @@ class _Edges:
 
 
 class _Scan:
-    """Marks nodes, with a byte for each of the graph's. A rank reads its share of its host's parts, and all new rows."""
+    """Marks nodes, with a byte for each. A rank reads its share of the host's parts, and any new rows."""
 
     def __init__(self, client: GraphClient, ranks: Ranks) -> None:
         from graphshard.trainer.overlay.graph import Overlay  # loads pyarrow

@@ -111,7 +111,9 @@ def test_evaluate_scores_newer_labels_as_predict_answers_them(churn, tmp_path):
         asked = rows[rows.split == split]
         asked[["id", "time"]].to_parquet(tmp_path / "asked.parquet")
         answers = pd.DataFrame(predict_here(parts, churn.run, tmp_path / "asked.parquet"))
-        assert scores[split]["roc_auc"] == pytest.approx(reference.roc_auc_score(asked.label, answers.probability), abs=1e-3)
+        assert scores[split]["roc_auc"] == pytest.approx(
+            reference.roc_auc_score(asked.label, answers.probability), abs=1e-3
+        )
         assert scores[split]["accuracy"] == pytest.approx(reference.accuracy_score(asked.label, answers.prediction))
     assert evaluate_here(churn.run) == result_of(churn.run)
 

@@ -243,7 +243,12 @@ def test_the_starting_weights_stay_unless_an_epoch_beats_them(plain, tmp_path):
         with pytest.warns(UserWarning, match=r"No epoch beat the starting weights \(val accuracy"):
             train_here(wrong, tmp_path / "kept", init_from=tmp_path / "old", lr=0.5, epochs=epochs)
         kept_vectors, kept = vectors_and_scores(tmp_path / "kept")
-        assert (kept["epoch"], kept["starting_val"], kept["val"], kept["test"]) == (0, old["val"], old["val"], old["test"])
+        assert (kept["epoch"], kept["starting_val"], kept["val"], kept["test"]) == (
+            0,
+            old["val"],
+            old["val"],
+            old["test"],
+        )
         assert kept_vectors == old_vectors
         assert_same_weights(tmp_path / "kept", tmp_path / "old")
         assert predict_here(wrong, tmp_path / "kept") == predict_here(wrong, tmp_path / "old")

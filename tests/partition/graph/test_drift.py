@@ -45,7 +45,9 @@ def write(folder, *weeks):
 def report(graph, like, hosts=1):
     """The remark on the columns, and each column's distance in it."""
     options = AllOptions(parts=3, method="random", like=like, force=True)
-    outcomes = on_workers(hosts, lambda group: pipeline.partition(graph, graph.parent / "new", options, None, Site(group)))
+    outcomes = on_workers(
+        hosts, lambda group: pipeline.partition(graph, graph.parent / "new", options, None, Site(group))
+    )
     (remark,) = {remark for outcome in outcomes for remark in outcome.remarks if "has moved" in remark}
     return remark, {name: int(percent) / 100 for name, percent in re.findall(r"^  \w+\.(\w+): (\d+)%", remark, re.M)}
 

@@ -167,7 +167,9 @@ def test_of_two_ways_the_user_chooses_one(tmp_path):
         }
     }
     question = {"for_": "bank", "from_": "payment", "label": "count(*)", "within": "5d"}
-    with pytest.raises(gs.InputError, match=r"2 ways .*\n  --via payer,bank \(payment -> account -> bank\)\n  --via payee"):
+    with pytest.raises(
+        gs.InputError, match=r"2 ways .*\n  --via payer,bank \(payment -> account -> bank\)\n  --via payee"
+    ):
         make_labels(graph, tmp_path / "l.parquet", **question)
     with pytest.raises(gs.InputError, match="--via payer does not lead from payment to bank"):
         make_labels(graph, tmp_path / "l.parquet", **question, via="payer")
