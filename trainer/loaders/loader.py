@@ -3,7 +3,8 @@
 import inspect
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -16,15 +17,20 @@ from graphshard.trainer.loaders.batch import Batch, prepare_dgl_blocks
 from graphshard.trainer.loaders.early_exit import is_left_by_exception
 from graphshard.trainer.loaders.mini_batch import MiniBatch, Pipeline
 from graphshard.trainer.run.timing import BatchCost
+from graphshard.trainer.runtime.host_calls import HostCalls
 from graphshard.trainer.runtime.overlap import Overlap
 from graphshard.trainer.runtime.prefetch import Once, run_ahead
+from graphshard.trainer.runtime.rounds import STEPS_IN_A_ROUND, Round
 from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
 from graphshard.trainer.sampling.seed_order import Position, SeedOrder, Step
 
 B = TypeVar("B", bound=Batch)
 OnStep = Callable[[Step, BatchCost], None]
-_Sample = Once[InFlight[MiniBatch]]
+_Sample = Once[InFlight[MiniBatch]] | Future[InFlight[MiniBatch]]  # drawn when asked for, or by its round's threads
 _PLACEHOLDER_SEEDS = 2  # batch norm refuses one
+# Steps with more edges go alone: their calls are large already, and a round of them would hold much memory.
+_EDGES_PER_CALLER = 400_000
+_MOST_EDGES = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,8 @@ class Loader(Generic[B]):
         self._position = order.epoch_start(0, 0)
         self._pass: object | None = None  # identifies the pass that is under way
         self._samples_ahead: dict[Position, _Sample] = {}  # of the next steps, even of the next epoch
+        self._host_calls = HostCalls(self._placement)
+        self._in_rounds: bool | None = None  # until the first step has shown how large one is
 
     @property
     def epoch(self) -> int:
@@ -88,9 +96,13 @@ class Loader(Generic[B]):
                     self._on_step(step, cost)
                 yield in_flight.claim()
                 del in_flight  # or its buffers would be held while the next batch is awaited
+            self._finish_samples()
             ends_epoch = True
         except GeneratorExit:
             ends_epoch = not is_left_by_exception(inspect.currentframe())
+        except Exception:
+            self._samples_ahead = {}  # a round that failed would give the next pass its error again
+            raise
         finally:
             if self._pass is this_pass:  # else a later pass or a restore has taken over
                 self._end_pass_at(self._next_epoch() if ends_epoch else self._position)
@@ -128,24 +140,56 @@ class Loader(Generic[B]):
 
     def _work_left(self) -> Iterator[_Work]:
         """Yield the work of each step that is left in the epoch."""
+        if self._in_rounds is None:
+            self._in_rounds = self._gains_from_rounds()
+        steps_ahead = STEPS_IN_A_ROUND - 1 if self._in_rounds else self._pipeline.steps_ahead
         onward = self._order.steps_onward(self._position, self._batch_size)
-        window = deque(islice(onward, self._pipeline.steps_ahead))
+        window: deque[tuple[Position, _Sample]] = deque()
         previous_fetched = threading.Event()
         previous_fetched.set()
         for step in self._order.steps(self._position, self._batch_size):
-            window.append(next(onward))
-            self._samples_ahead = {coming.after: self._sample_of(coming) for coming in window}
-            window.popleft()
+            while len(window) <= steps_ahead:
+                window += self._next_samples(onward)
+            samples = [window.popleft()[1]]
+            self._samples_ahead = dict(window)
+            if not self._in_rounds:
+                samples += self._samples_ahead.values()
             fetched = threading.Event()
-            samples = [self._samples_ahead.pop(step.after), *self._samples_ahead.values()]
             yield _Work(step, samples, previous_fetched, fetched)
             previous_fetched = fetched
 
-    def _sample_of(self, step: Step) -> _Sample:
-        """The step's sample, which the first thread to ask for it draws."""
-        return self._samples_ahead.get(step.after) or Once(partial(self._sample, step))
+    def _gains_from_rounds(self) -> bool:
+        """Whether a step's calls are so small that several steps should share them. Samples the next step to see."""
+        step = next(self._order.steps_onward(self._position, self._batch_size), None)
+        if step is None or not self._pipeline.may_share_calls:
+            return False
+        self._samples_ahead = {step.after: Once(partial(self._sample, step))}
+        sample = self._samples_ahead[step.after].result().value.sample
+        callers = self._features.client.other_hosts * self._placement.trainers_per_host
+        return sum(len(hop.src) for hop in sample.hops) <= min(_EDGES_PER_CALLER * callers, _MOST_EDGES)
 
-    def _sample(self, step: Step) -> InFlight[MiniBatch]:
+    def _next_samples(self, onward: Iterator[Step]) -> list[tuple[Position, _Sample]]:
+        """The sample of the next step or, in rounds, those up to its round's end. An earlier pass may have some."""
+        steps = [next(onward)]
+        while self._in_rounds and steps[-1].after.step % STEPS_IN_A_ROUND:
+            steps.append(next(onward))
+        new = [step for step in steps if step.after not in self._samples_ahead]
+        samples = self._samples_ahead | {step.after: each for step, each in zip(new, self._start(new), strict=True)}
+        return [(step.after, samples[step.after]) for step in steps]
+
+    def _start(self, steps: list[Step]) -> Sequence[_Sample]:
+        if not (self._in_rounds and steps):
+            return [Once(partial(self._sample, step)) for step in steps]
+        number = steps[-1].after.step // STEPS_IN_A_ROUND
+        in_round = Round(number, len(steps), self._host_calls, self._placement.patience)
+        return in_round.start([partial(self._sample, step, in_round) for step in steps])
+
+    def _finish_samples(self) -> None:
+        """Wait for the samples of the next epoch's first steps, so that no call outlasts a finished pass."""
+        for sample in self._samples_ahead.values():
+            sample.result()
+
+    def _sample(self, step: Step, in_round: Round | None = None) -> InFlight[MiniBatch]:
         """Start a `MiniBatch` with this rank's seeds, and run the stages that sample."""
         epoch = step.after.epoch
         size = step.size(self._placement.rank)
@@ -155,7 +199,11 @@ class Loader(Generic[B]):
             seeds = self._order.padded(seeds, epoch, self._least_seeds if size else _PLACEHOLDER_SEEDS)
         scale = self._placement.world_size / step.size()
         random_key = (self._order.seed, step.after.step)
-        return self._pipeline.sample(MiniBatch(seeds, seeds.nodes, size, scale, random_key, step, cost))
+        sampled = self._pipeline.sample(MiniBatch(seeds, seeds.nodes, size, scale, random_key, step, cost, in_round))
+        if in_round:  # its steps waited for each other, so each has timed the whole round, and the rows within that
+            cost.seconds["sample"] = (cost.seconds["sample"] - cost.seconds["fetch"]) / in_round.size
+            cost.seconds["fetch"] /= in_round.size
+        return sampled
 
     def _make_batch(self, work: _Work) -> tuple[Step, BatchCost, InFlight[B]]:
         """Draw the samples that are not yet drawn, and run the stages that fetch for the step's own."""
@@ -180,3 +228,4 @@ def warm_up(loader: Loader[Any]) -> None:
     for work in islice(loader._work_left(), 1):  # noqa: SLF001
         work.samples[0].result()  # before the later steps' samples, which are kept with their costs
         loader._make_batch(work)  # noqa: SLF001
+    loader._finish_samples()  # noqa: SLF001
