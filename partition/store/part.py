@@ -71,9 +71,10 @@ class Part:
 
     def require_not_overwritten(self) -> None:
         """Raise if a file was written in place, which changes what its map shows. Replacing one does not."""
-        for name, (inode, *_) in self._identities.items():
+        for name, before in self._identities.items():
             with suppress(OSError):
-                if identity(self.folder / name)[0] == inode:
+                now = identity(f"{self.folder}/{name}")  # scoring does this for each call, and pathlib is slow
+                if now != before and now[0] == before[0]:
                     self._require_unchanged(name)
 
     @contextmanager

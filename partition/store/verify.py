@@ -15,9 +15,9 @@ SMALL_BYTES = 1 << 20
 Identity = tuple[int, int, int, int]
 
 
-def identity(path: Path) -> Identity:
+def identity(path: Path | str) -> Identity:
     """A file's inode, size and times of change. Any write or replacement alters one of them."""
-    status = path.stat()
+    status = os.stat(path)
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
