@@ -14,7 +14,7 @@ ENV TORCH_DISABLE_NATIVE_JIT=1
 ARG TORCH_INDEX=
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/constraints.txt ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} \
-        "/src[s3]" \
+        "/src[endpoint,s3]" \
     && rm -rf /src
 
 # The demo checks the image, and leaves compiled kernels in it, so that pods start sooner.

@@ -1,0 +1,1 @@
+"""`graphshard endpoint`: a loaded model behind HTTP."""
