@@ -78,7 +78,10 @@ def started(ready: str, *arguments: object) -> Iterator[tuple[psutil.Process, re
 
 @contextmanager
 def endpoint(trained: Path, *flags: object) -> Iterator[Endpoint]:
-    with started(r":(\d+), as process", "endpoint", trained, "--port", 0, "--device", "cpu", *flags) as (process, match):
+    with started(r":(\d+), as process", "endpoint", trained, "--port", 0, "--device", "cpu", *flags) as (
+        process,
+        match,
+    ):
         yield Endpoint(process, int(match[1]))
 
 
@@ -160,7 +163,9 @@ def replay(options: argparse.Namespace) -> list[bool]:
     with_new = sum(row["src"] not in traders or row["dst"] not in traders for row in later)
     table = [["Through the endpoint, on the first 85%", f"{online:.4f}"], ["Offline, on all", f"{offline:.4f}"]]
     print_table([f"The last {len(later):,} ratings", "ROC AUC"], table)
-    print(f"{with_new:,} had a trader that the parts lack. Scoring and keeping took {1000 * seconds / len(later):.1f} ms.")
+    print(
+        f"{with_new:,} had a trader that the parts lack. Scoring and keeping took {1000 * seconds / len(later):.1f} ms."
+    )
     return [
         check(f"the ROC AUC differs by {abs(online - offline):.4f}; goal 0.01", abs(online - offline) <= 0.01),
         check(f"{len(later) - len(scores)} ratings were skipped; goal 0", len(scores) == len(later)),
@@ -185,7 +190,10 @@ def load(options: argparse.Namespace) -> list[bool]:
     rows, known = ratings()
     trained = trained_on(known, options.epochs)
     plain = [pair(row) for row in rows[known - BODIES : known]]
-    with_rows = [pair(row) | {"new": {"rates": [last]}} for last, row in zip(rows[known:], rows[known + 1 :][:BODIES], strict=False)]
+    with_rows = [
+        pair(row) | {"new": {"rates": [last]}}
+        for last, row in zip(rows[known:], rows[known + 1 :][:BODIES], strict=False)
+    ]
     call = python_call_milliseconds(trained, plain, options.seconds)
     table = []
     loads = {}
@@ -230,7 +238,9 @@ def servers(options: argparse.Namespace) -> list[bool]:
                     endpoint(trained, *flags) as target,
                     closing(http.client.HTTPConnection("127.0.0.1", target.port, timeout=60)) as connection,
                 ):
-                    scores.append([post(connection, "/predict", body)["predictions"][0]["score"] for body in bodies[:20]])
+                    scores.append(
+                        [post(connection, "/predict", body)["predictions"][0]["score"] for body in bodies[:20]]
+                    )
                     table += [wrk(target, bodies, count, options.seconds).row(name, count) for count in (1, CLIENTS)]
                     print(f"{name}: the endpoint holds {unmapped_bytes(target.process) / 2**20:.0f} MiB.")
     print_table(HEADER, table)

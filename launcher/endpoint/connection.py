@@ -1,22 +1,20 @@
-"""uvicorn's HTTP connection, with the two limits that it lacks: on a slow client, and on the size of headers."""
+"""uvicorn's HTTP connection, with the deadline for a slow client that it lacks."""
 
 import asyncio
 import time
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
-_HEADER_BYTES = 64 << 10
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 
-class Connection(HttpToolsProtocol):
-    """Is cut off if it neither sends a request's headers nor takes a reply for twice uvicorn's keep-alive time.
+class Connection(H11Protocol):
+    """Is cut off if it neither finishes a request's headers nor takes a reply for twice uvicorn's keep-alive time.
 
-    A request's own deadline is that time once, so it is always answered first.
+    A request's own deadline is that time once, so it is always answered first. uvicorn's other parser, httptools, saves
+    0.1 ms a request. But it takes headers of any size, and drops the body if a client offers HTTP/2, as Java's does.
     """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._header_bytes = 0
         self._extend_deadline()
         self._check_deadline()
 
@@ -25,19 +23,10 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._header_bytes += len(data)  # unless parsing finds the headers' end, or a body
+        last_request = self.cycle
         super().data_received(data)
-        if self._header_bytes > _HEADER_BYTES:
-            self.transport.abort()
-
-    def on_headers_complete(self) -> None:
-        self._header_bytes = 0
-        self._extend_deadline()
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._header_bytes = 0
-        super().on_body(body)
+        if self.cycle is not last_request:
+            self._extend_deadline()
 
     def on_response_complete(self) -> None:
         self._extend_deadline()

@@ -115,4 +115,6 @@ def _carry_rows(old: Loaded, fresh: Loaded) -> None:
     try:
         fresh.model.keep_from(old.model)
     except InputError as error:
-        raise InputError(f"The kept rows do not fit {fresh.run}. {error} To go on without them, DELETE /rows.") from None
+        raise InputError(
+            f"The kept rows do not fit {fresh.run}. {error} To go on without them, DELETE /rows."
+        ) from None

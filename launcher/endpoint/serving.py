@@ -30,6 +30,7 @@ from graphshard.launcher.endpoint.scorer import Loaded, Scorer
 from graphshard.launcher.job.signals import handling_signals
 from graphshard.launcher.torchrun.tokens import TOKEN_VARIABLE, given_token
 
+_HEADER_BYTES = 64 << 10
 _CLOSING_SECONDS = 5  # for the model and a reload to end, once the last request has
 _log = logging.getLogger(__name__)
 
@@ -113,7 +114,9 @@ def _uvicorn_config(app: ASGIApp, flags: EndpointConfig) -> uvicorn.Config:
         ssl_keyfile=flags.tls_key,
         timeout_keep_alive=seconds,
         timeout_graceful_shutdown=seconds + 1,
+        h11_max_incomplete_event_size=_HEADER_BYTES,
         log_config=None,
+        log_level="error",  # its warnings are about requests, so any client could fill the log
         access_log=False,
         proxy_headers=False,
         server_header=False,

@@ -11,7 +11,7 @@ from graphshard.launcher.cli.flags import with_flags
 from graphshard.launcher.endpoint.config import EndpointConfig, Limits, ModelFlags, NetworkFlags
 from graphshard.launcher.workflows.settings import settings_from
 
-_EXTRA = ("fastapi", "httptools", "prometheus_client", "uvicorn")
+_EXTRA = ("fastapi", "prometheus_client", "uvicorn")
 
 
 @with_flags(model=ModelFlags, network=NetworkFlags, limits=Limits)

@@ -79,7 +79,9 @@ def offline(run, parts, **pairs):
 
 
 def test_kept_rows_count_once_through_retries_and_reloads(weeks, tmp_path):
-    expected = pytest.approx(offline(weeks.runs[0], weeks.parts[320], **PAIRS, time=END)["probability"].to_pylist(), abs=1e-5)
+    expected = pytest.approx(
+        offline(weeks.runs[0], weeks.parts[320], **PAIRS, time=END)["probability"].to_pylist(), abs=1e-5
+    )
     point(tmp_path / "parts", weeks.parts[300])
     flags = {"graph": tmp_path / "parts", "max_kept": 30, "device": "cpu"}
     with endpoint_here(partial(load_run, weeks.runs[0]), **flags) as client:
@@ -101,7 +103,9 @@ def test_kept_rows_count_once_through_retries_and_reloads(weeks, tmp_path):
             point(tmp_path / "parts", target)
             status = client.reload()
             assert status["kept_rows"] == kept
-            assert client.metric("last_reload_failed") == ("gone" in str(status["reload_error"])) == (not target.exists())
+            assert (
+                client.metric("last_reload_failed") == ("gone" in str(status["reload_error"])) == (not target.exists())
+            )
             assert probabilities(client.predict(**PAIRS, time=END)) == expected
 
         assert client.call("DELETE", "/rows").json == {"kept_rows": 0}
@@ -117,13 +121,15 @@ def test_a_run_of_another_task_does_not_take_over(weeks, tmp_path):
         assert "has --task edge, and the clients expect link" in client.reload()["reload_error"]
         partners = client.predict(ids=[FIRST_ID], top_k=2).predictions
     assert [(row["src"], row["rank"]) for row in partners] == [(FIRST_ID, 1), (FIRST_ID, 2)]
-    assert all(FIRST_ID <= row["dst"] < FIRST_ID + 30 for row in partners)
+    assert all(FIRST_ID <= int(row["dst"]) < FIRST_ID + 30 for row in partners)
 
 
 def new_certificate(folder):
     """Write cert.pem and key.pem, and return a context that trusts only them."""
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout key.pem -out cert.pem"
-    with running(request, "-subj /CN=test -addext subjectAltName=IP:127.0.0.1", program=["openssl"], cwd=folder) as made:
+    with running(
+        request, "-subj /CN=test -addext subjectAltName=IP:127.0.0.1", program=["openssl"], cwd=folder
+    ) as made:
         assert made.finish()[0] == 0
     return ssl.create_default_context(cafile=folder / "cert.pem")
 
@@ -161,7 +167,11 @@ def test_no_answer_goes_astray_through_a_reload_and_a_killed_server(weeks, real)
     """Each request has a pair and a time of its own, and is checked against the run that says it answered."""
     client = real.client
     rows = RATINGS[60:300]
-    asked = {"src": [row["src"] for row in rows], "dst": [row["dst"] for row in rows], "time": [row["at"] for row in rows]}
+    asked = {
+        "src": [row["src"] for row in rows],
+        "dst": [row["dst"] for row in rows],
+        "time": [row["at"] for row in rows],
+    }
     expected = {str(run): offline(run, weeks.parts[300], **asked)["probability"].to_numpy() for run in weeks.runs}
     assert all(len(np.unique(scores.round(4))) > 100 for scores in expected.values())
     answered_by = []
@@ -229,7 +239,11 @@ def test_schemathesis_finds_no_failure(weeks, real):
     checks = [schemathesis.checks.not_a_server_error, *schemathesis.checks.CHECKS.get_by_names(CONFORMANCE)]
     options = {"base_url": f"https://127.0.0.1:{real.client.port}", "verify": str(weeks.folder / "cert.pem")}
     for operation in operations:
-        modes = list(schemathesis.GenerationMode) if operation.method.upper() == "POST" else [schemathesis.GenerationMode.POSITIVE]
+        modes = (
+            list(schemathesis.GenerationMode)
+            if operation.method.upper() == "POST"
+            else [schemathesis.GenerationMode.POSITIVE]
+        )
         for mode in modes:
 
             @settings(max_examples=15)
@@ -241,12 +255,19 @@ def test_schemathesis_finds_no_failure(weeks, real):
 
 
 CONFORMANCE = ["status_code_conformance", "content_type_conformance", "response_schema_conformance"]
-CELLS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | st.lists(st.integers(), max_size=2)
-ODD = CELLS | st.sampled_from([2**63, 2**64, -(2**63) - 1, 10**400, "2023-11-15", "9999-12-31", "1e999", [[]], ["a", 1]])
+CELLS = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | st.lists(st.integers(), max_size=2)
+)
+ODD = CELLS | st.sampled_from(
+    [2**63, 2**64, -(2**63) - 1, 10**400, "2023-11-15", "9999-12-31", "1e999", [[]], ["a", 1]]
+)
 
 
 @settings(max_examples=100)
-@given(st.sampled_from(["/predict", "/rows"]), st.dictionaries(st.sampled_from([*RATINGS[0], "time", "x"]), ODD, max_size=2))
+@given(
+    st.sampled_from(["/predict", "/rows"]),
+    st.dictionaries(st.sampled_from([*RATINGS[0], "time", "x"]), ODD, max_size=2),
+)
 def test_odd_values_in_a_sound_request_cause_no_failure(real, path, odd):
     """Requests from the schema alone seldom name a real table or ID, and so do not get far."""
     body = {"new": {"rates": [RATINGS[-1], RATINGS[-1] | odd]}, "unknown": "new"}

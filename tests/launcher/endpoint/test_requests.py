@@ -214,11 +214,10 @@ def test_every_wait_has_a_deadline():
         assert [question.ids for (question,) in client.model.batches] == [["held"]]
 
 
-def test_endless_headers_are_cut_off(client):
+def test_endless_headers_are_refused(client):
     with socket.create_connection(("127.0.0.1", client.port), 20) as connection:
-        with suppress(ConnectionError):
-            connection.sendall(b"GET /health HTTP/1.1\r\nA: " + b"x" * (1 << 20) + b"\r\n\r\n")
-        assert bytes_until_cut_off(connection) == 0
+        connection.sendall(b"GET /health HTTP/1.1\r\nA: ".ljust((64 << 10) + 1, b"x"))
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 def test_mistakes_in_the_flags_show_before_the_model_is_loaded(tmp_path, monkeypatch):
