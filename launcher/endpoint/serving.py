@@ -37,21 +37,25 @@ _log = logging.getLogger(__name__)
 
 def serve(run: Path, config: EndpointConfig) -> None:
     """Answer requests until SIGTERM or SIGINT, and then finish those that have begun."""
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger(__package__).setLevel(logging.INFO)
-    allow_many_files()
-    gc.freeze()  # the imports' objects, or each full collection would hold requests up while it scans them
     token = given_token() or secrets.token_urlsafe(32)
     _load_certificate(config, None)
     wants_reload = threading.Event()
 
     with _listen(config) as listener, handling_signals():
         signal.signal(signal.SIGHUP, lambda *_: wants_reload.set())
+        _prepare_process()
         server = Server(partial(load_run, run, config), config, token, wants_reload)
         if not given_token():
             print(f"{TOKEN_VARIABLE} is not set, so the token is {token}")
         _announce(listener, config, server.scorer.loaded.run)
         asyncio.run(_serve_and_close(server, listener))
+
+
+def _prepare_process() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    allow_many_files()
+    gc.freeze()  # the imports' objects, or each full collection would hold requests up while it scans them
 
 
 class Server(uvicorn.Server):
