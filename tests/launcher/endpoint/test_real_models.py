@@ -28,15 +28,16 @@ from tests.support import cut_files, running, table, train_here, wait_for, with_
 pytestmark = pytest.mark.xdist_group("endpoint")
 FIRST_ID = 2**63  # past int64
 START = 1_700_000_000
+CONFORMANCE = ["status_code_conformance", "content_type_conformance", "response_schema_conformance"]
 GRAPH = "edges: {rates: {file: e.csv, time: at, label: {column: rating, below: 0}, features: [rating], reverse: true}}"
 
 
 def ratings():
-    """A rating every minute. Trader 30 first appears in rating 300."""
+    """A rating every minute. A third of the traders get bad ones. Trader 30 first appears in rating 300."""
     random = np.random.default_rng(0)
     src, dst = random.integers(30, size=(2, 320))
     dst[300::4] = 30
-    values = random.integers(-3, 6, size=320)
+    values = random.integers(-3, 4, size=320) + np.where(dst % 3, 3, -2)
     return [
         {"src": FIRST_ID + int(src[i]), "dst": FIRST_ID + int(dst[i]), "rating": int(values[i]), "at": START + 60 * i}
         for i in range(320)
@@ -60,7 +61,7 @@ def weeks(tmp_path_factory):
     runs = [folder / "run 1", folder / "run-2"]
     for seed, run in enumerate(runs):
         model = {"model": "residual", "history": True, "fanout": [3], "sampling": "latest", "hidden": 8}
-        train_here(parts[300], run, epochs=1, seed=seed, device="cpu", **model)
+        train_here(parts[300], run, epochs=1, batch_size=24, lr=0.02, seed=seed, device="cpu", **model)
     return SimpleNamespace(folder=folder, parts=parts, runs=runs)
 
 
@@ -254,7 +255,6 @@ def test_schemathesis_finds_no_failure(weeks, real):
             check()
 
 
-CONFORMANCE = ["status_code_conformance", "content_type_conformance", "response_schema_conformance"]
 CELLS = (
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | st.lists(st.integers(), max_size=2)
 )
@@ -274,7 +274,7 @@ def test_odd_values_in_a_sound_request_cause_no_failure(real, path, odd):
     if path == "/predict":
         body |= {"src": [odd.get("src", FIRST_ID)], "dst": [FIRST_ID], "time": odd.get("time", END)}
     reply = real.client.call("POST", path, body)
-    assert reply.status in (200, 422), real.endpoint.printed()[-3000:]
+    assert reply.status == 200 or (odd and reply.status == 422), reply.text + real.endpoint.printed()[-3000:]
     assert reply.json
 
 
