@@ -82,7 +82,7 @@ class Drift:
                 self._moves.append(_move_of_numbers(name, earlier[name], values))
 
     def _rows_to_compare(self, rows: Rows) -> np.ndarray:
-        """A sample of the rows from after the earlier graph, which older ones would drown; or of all, if they are few."""
+        """A sample of the rows from after the earlier graph, which older ones would drown. If they are few, of all."""
         if rows.times and self._since is not None:
             is_new = (rows.times.own > self._since) & (rows.times.own != NEVER)
             if rows.rows.count(is_new) >= _LEAST_ROWS:

@@ -23,7 +23,7 @@ from graphshard.partition.questions.options import LabelOptions
 from graphshard.partition.questions.output import LabelWriter, SplitTally, as_labels
 from graphshard.partition.questions.routes import Route, find_route
 from graphshard.partition.questions.rows import RouteRows
-from graphshard.partition.questions.schedule import Period, Schedule, Spans, format_span, plan_schedule
+from graphshard.partition.questions.schedule import Period, Schedule, Spans, format_span, format_time, plan_schedule
 from graphshard.partition.questions.sql import LabelSql, locked_database
 from graphshard.partition.questions.windows import Windows
 from graphshard.partition.store.manifest import ALWAYS, MAX_TICKS, NEVER, Clock, Split
@@ -141,7 +141,7 @@ class _Labeller:
         if strays:
             self._work.remarks.append(
                 f"{strays:,} row(s) of {source} lie far from all others, so its times are taken to run from "
-                f"{self._clock.format(start)} to {self._clock.format(end)}."
+                f"{format_time(start, self._clock)} to {format_time(end, self._clock)}."
             )
         is_encoded = any(reader.encoding() for reader in self._inputs.table_readers)
         if not is_encoded or self._splits_are_in_graph:
@@ -236,8 +236,8 @@ class _Labeller:
         summary: dict[str, Any] = {
             "kind": writer.kind,
             "every": format_span(schedule.every, self._clock),
-            "val_from": self._clock.format(schedule.val_from),
-            "test_from": self._clock.format(schedule.test_from),
+            "val_from": format_time(schedule.val_from, self._clock),
+            "test_from": format_time(schedule.test_from, self._clock),
         }
         for split, tally in writer.tallies.items():
             figures: dict[str, Any] = {"rows": tally.rows, "times": len(tally.times)}
@@ -256,7 +256,7 @@ class _Labeller:
 
     def _split_flags(self, schedule: Schedule) -> str:
         val_from, test_from = (
-            shlex.quote(self._clock.format(time)) for time in (schedule.val_from, schedule.test_from)
+            shlex.quote(format_time(time, self._clock)) for time in (schedule.val_from, schedule.test_from)
         )
         return f"--val-from {val_from} --test-from {test_from}"
 
@@ -266,7 +266,7 @@ def _split_line(split: Split, tally: SplitTally, writer: LabelWriter, clock: Clo
     if not tally.rows:
         return f"  {name:<6} no labels"
     line = f"  {name:<6} {tally.rows:,} labels at {len(tally.times):,} time(s)"
-    line += f" from {clock.format(tally.times[0])} to {clock.format(tally.times[-1])}"
+    line += f" from {format_time(tally.times[0], clock)} to {format_time(tally.times[-1], clock)}"
     mean = tally.total / tally.rows
     if not writer.has_numbers:
         return f"{line}; {'one class' if writer.kind == 'class' else 'several classes'} each"

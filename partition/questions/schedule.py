@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from graphshard.errors import InputError
 from graphshard.partition.questions.options import QuestionOptions
-from graphshard.partition.store.manifest import MAX_TICKS, Clock, Split
+from graphshard.partition.store.manifest import MAX_TICKS, UNIT_DECIMALS, Clock, Split
 from graphshard.partition.store.window import parse_window
+from graphshard.partition.values.seed_times import unix_unit
 
 MAX_TIMES = 100_000
 _USUAL_TIMES = 1000
@@ -69,6 +70,14 @@ def plan_schedule(spans: Spans, period: Period, clock: Clock, nodes: int) -> Sch
     schedule = Schedule(every, val_from, test_from, times)
     _require_times(schedule, within, period, clock)
     return schedule
+
+
+def format_time(ticks: int, clock: Clock) -> str:
+    """A time as it would be typed. Unix times are written as dates."""
+    if clock.kind == "number" and clock.unit and unix_unit(clock.earliest / 10**clock.decimals) == clock.unit:
+        as_dates = {"kind": "date", "unit": "s", "decimals": clock.decimals + UNIT_DECIMALS[clock.unit]}
+        return clock.model_copy(update=as_dates).format(ticks)
+    return clock.format(ticks)
 
 
 def format_span(ticks: int, clock: Clock) -> str:
@@ -139,12 +148,12 @@ def _require_times(schedule: Schedule, within: int, period: Period, clock: Clock
         empty = [split for split in empty if split != Split.TEST]
     if not empty:
         return
-    rows = f"The rows run from {clock.format(period.start)} to {clock.format(period.end)}"
+    rows = f"The rows run from {format_time(period.start, clock)} to {format_time(period.end, clock)}"
     window = format_span(within, clock)
     if clock.val_from is None and clock.test_from is None:
         raise InputError(f"{rows}, and train, val and test each need a window of {window}. Give a shorter --within.")
     raise InputError(
-        f"{rows}, validation begins at {clock.format(schedule.val_from)} and the test at "
-        f"{clock.format(schedule.test_from)}, so the {empty[0].name.lower()} split holds no window of {window}. Move "
-        "--val-from or --test-from, or give a shorter --within."
+        f"{rows}, validation begins at {format_time(schedule.val_from, clock)} and the test at "
+        f"{format_time(schedule.test_from, clock)}, so the {empty[0].name.lower()} split holds no window of {window}. "
+        "Move --val-from or --test-from, or give a shorter --within."
     )

@@ -40,7 +40,7 @@ class LabelTask(Task):
         self.objective.fit(self._training_labels, self.ranks)
 
     def weigh_classes(self) -> None:
-        """A collective, for a trained model: give its loss the --class-weights, and keep all that its run has fitted."""
+        """A collective, for a trained model: give its loss the --class-weights, and keep what its run has fitted."""
         if self.config.class_weights:
             fitted = self.objective.state_dict()
             self.objective.fit(self._training_labels, self.ranks)
