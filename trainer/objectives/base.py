@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,6 +72,13 @@ class Objective(nn.Module, ABC):
     def calibrating(self, results: Results, ranks: Ranks) -> Results:
         """A collective: pass on the validation split's batches, and fit the probabilities to them."""
         return results
+
+    @cached_property
+    def name_column(self) -> "pa.Array":
+        """The `names`. Made once, as that is a twentieth of the cost of scoring one ID."""
+        import pyarrow as pa
+
+        return pa.array(self.names)
 
     def remark(self) -> str | None:
         """What the user must know in order to read the metrics and predictions."""

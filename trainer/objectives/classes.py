@@ -94,7 +94,7 @@ class Classes(Objective):
         probabilities = logits.softmax(1).float().numpy()
         best = self._predicted(logits.numpy())
         score = probabilities[np.arange(len(best)), best]
-        columns = {"prediction": pa.array(self.names).take(best), "score": pa.array(score)}
+        columns = {"prediction": self.name_column.take(best), "score": pa.array(score)}
         if self._is_binary:
             columns["probability"] = pa.array(probabilities[:, self.positive])
         else:

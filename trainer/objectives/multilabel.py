@@ -51,7 +51,7 @@ class Multilabel(Objective):
         rows, classes = np.nonzero(probabilities > 0.5)
         offsets = np.searchsorted(rows, np.arange(len(probabilities) + 1))
         return {
-            "prediction": pa.LargeListArray.from_arrays(offsets, pa.array(self.names).take(classes)),
+            "prediction": pa.LargeListArray.from_arrays(offsets, self.name_column.take(classes)),
             "score": pa.LargeListArray.from_arrays(offsets, probabilities[rows, classes]),
             "probabilities": vectors(probabilities),
         }
