@@ -13,7 +13,9 @@ from graphshard.partition.store.manifest import Split
 from graphshard.trainer.components import Components
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.buffers import Workspace
 from graphshard.trainer.loaders.batch import Batch
+from graphshard.trainer.models.fused.outputs import outputs_in
 from graphshard.trainer.models.wrapping import wrap
 from graphshard.trainer.run.events import Metrics
 from graphshard.trainer.run.lr_schedule import lr_scale
@@ -54,6 +56,7 @@ class Learner:
         self._optimizer = _new_optimizer(network, config)
         self._average = WeightAverage(network, config.weight_averaging)
         self._clock = StepClock(network, self._device)
+        self._workspace = Workspace()
 
     def _epochs_done(self, step: Step) -> float:
         """How far the learning rate's schedule has come when `step` begins."""
@@ -70,10 +73,11 @@ class Learner:
 
     def _train_step(self, batch: Batch) -> Tensor:
         """Update the weights and the learned embeddings on one batch, and return its loss."""
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._config.precision == "bf16"):
-            loss = batch.mean(self._model(batch, self._task.inputs(batch)))
-        self._optimizer.zero_grad()
-        loss.backward()
+        with outputs_in(self._workspace):
+            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._config.precision == "bf16"):
+                loss = batch.mean(self._model(batch, self._task.inputs(batch)))
+            self._optimizer.zero_grad()
+            loss.backward()
         self._clock.end_backward()
         self._task.embeddings.step(self._lr_scale)
         self._clock.end("sync")
@@ -96,6 +100,7 @@ class Learner:
 
     def _measure(self, split: Split) -> Metrics:
         """The metrics of the network's present weights on a split. Empty if the split is."""
+        self._workspace.clear()
         if not self._sizes[split]:
             return {}
         self._task.network.eval()

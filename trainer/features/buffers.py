@@ -1,4 +1,4 @@
-"""Reuses the large buffers that features are gathered into: fresh pages cost more than the gather."""
+"""Reuses large buffers, for gathered features and for activations: fresh pages can cost more than filling them."""
 
 import math
 import queue
@@ -16,6 +16,7 @@ _LARGE = 32 << 20
 _FAULTED_BYTES_PER_SECOND = 256 << 20  # as slow as a virtual machine can be
 _HEADROOM = 1.25  # batches differ a little in size, and untouched pages cost nothing
 _ALIGNMENT = 64
+_SIZE_RANGE = 3  # a small array must not take the buffer that a large one is about to need
 
 
 class _Lease:
@@ -83,3 +84,35 @@ class BufferPool:
     def _give_back(self, buffer: np.ndarray) -> None:
         if len(self._free) < self._keep:
             self._free.put(buffer)
+
+
+class Workspace:
+    """Host buffers of any sizes, for one thread. A step asks for the same few each time, and gets the last step's."""
+
+    def __init__(self) -> None:
+        self._buffers: list[tuple[np.ndarray, weakref.ref[_Lease]]] = []  # each with its latest lease
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An uninitialised array, whose memory is reused once its last view is freed."""
+        size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
+        lease = _Lease(self._take(size), shape, dtype)
+        self._buffers.append((lease.buffer, weakref.ref(lease)))
+        return np.asarray(lease)
+
+    def clear(self) -> None:
+        """Give the buffers back to the system. One that is in use goes when it is freed."""
+        self._buffers.clear()
+
+    def _take(self, size: int) -> np.ndarray:
+        """Of the free buffers of about this size: the smallest that fits, or a new one in place of the largest."""
+        free = sorted(
+            (len(buffer), at)
+            for at, (buffer, lease) in enumerate(self._buffers)
+            if lease() is None and size / _SIZE_RANGE < len(buffer) < size * _SIZE_RANGE
+        )
+        for length, at in free:
+            if length >= size:
+                return self._buffers.pop(at)[0]
+        if free:
+            del self._buffers[free[-1][1]]
+        return np.empty(int(size * _HEADROOM), np.uint8)

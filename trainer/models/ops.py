@@ -12,7 +12,7 @@ from graphshard.trainer.models.fused.linear import ChunkedLinear, Recipe
 from graphshard.trainer.models.fused.norm import NormReluDrop
 from graphshard.trainer.models.fused.products import prefers_onednn
 from graphshard.trainer.models.fused.segments import MeanAndMax, SegmentSum
-from graphshard.trainer.models.fused.values import DTYPES
+from graphshard.trainer.models.fused.values import DTYPES, wide_array
 
 LEAST_FUSED_ROWS = 2048  # fewer stay in the CPU's cache anyway, and are not worth compiling a kernel for
 
@@ -81,9 +81,10 @@ def _fused_linear(terms: Sequence[Term], bias: Tensor | None, rate: float | None
         dtype = torch.get_autocast_dtype("cpu")
     if bias is None:
         bias = weight.new_zeros(len(weight))
-    divisors = [None if term.divisor is None else term.divisor.to(term.rows.dtype) for term in terms]
+    ones = weight.new_ones(len(terms[0].rows))
+    row_scales = [wide_array(ones if term.divisor is None else ones / term.divisor, dtype) for term in terms]
     has_relu = rate is not None
-    recipe = Recipe(divisors, dtype, draw_mask(rate or 0, dtype, has_relu), has_relu)
+    recipe = Recipe(row_scales, dtype, draw_mask(rate or 0, dtype, has_relu), has_relu)
     return ChunkedLinear.apply(recipe, weight, bias, *(term.rows for term in terms))
 
 

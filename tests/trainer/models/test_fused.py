@@ -13,8 +13,9 @@ import graphshard as gs
 from graphshard.server.kernels.gather import sum_runs
 from graphshard.trainer.config.plan import plan_run
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.features.buffers import Workspace
 from graphshard.trainer.models import ops
-from graphshard.trainer.models.fused import linear, products, threads
+from graphshard.trainer.models.fused import linear, outputs, products, threads
 from graphshard.trainer.models.ops import Term
 from graphshard.trainer.tasks.factory import make_task
 
@@ -25,13 +26,15 @@ SEEDS = st.integers(0, 999)
 
 
 @pytest.fixture(scope="module", autouse=True)
-def small_chunks_in_three_threads():
+def small_chunks_in_three_threads_and_reused_memory():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: 3)
         patch.setattr(ops, "LEAST_FUSED_ROWS", 1)
         patch.setattr(linear, "CHUNK_ROWS", 128)
         patch.setattr(threads, "LEAST_VALUES", 64)
-        yield
+        patch.setattr(outputs, "LEAST_REUSED_BYTES", 1)
+        with outputs.outputs_in(Workspace()):
+            yield
 
 
 def leaf(*shape, dtype):
@@ -147,14 +150,30 @@ def test_bfloat16_is_rounded_as_torch_does():
     torch.testing.assert_close(found[is_kept], (h.float() * 1.5).bfloat16()[is_kept], rtol=0, atol=0, equal_nan=True)
 
 
+def test_memory_is_reused_only_when_its_last_view_is_freed():
+    with outputs.outputs_in(Workspace()):
+        rows = outputs.new_rows(100, 10, torch.bfloat16)
+        address = rows.data_ptr()
+        view = rows[:5]
+        del rows
+        other = outputs.new_rows(100, 10, torch.bfloat16)
+        assert other.data_ptr() != address
+        del view
+        assert outputs.new_rows(1, 10, torch.bfloat16).data_ptr() != address
+        assert outputs.new_rows(55, 10, torch.float32).data_ptr() == address
+
+
 def test_the_mask_is_that_of_released_runs():
     torch.manual_seed(0)
     kept = ops.relu_dropout(torch.ones(3, 8), 0.5) > 0
     assert np.packbits(kept.numpy()).tolist() == [238, 78, 126]
 
 
-@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin", "cheb", "rgcn", "residual", "appnp"])
-@pytest.mark.parametrize("graph", ["plain", "typed"])
+@pytest.mark.parametrize(
+    ("graph", "model"),
+    [("plain", model) for model in ("sage", "gcn", "gat", "gin", "cheb", "residual", "appnp")]
+    + [("typed", model) for model in ("sage", "rgcn", "residual")],
+)
 def test_a_models_step_is_that_of_plain_torch(request, monkeypatch, graph, model):
     with gs.connect(request.getfixturevalue(graph).parts(2), device="cpu") as job:
         own = job._components
@@ -194,7 +213,7 @@ def test_the_public_dropout(shape):
     torch.testing.assert_close(gradient, (out != 0).double() / 0.75)
     torch.testing.assert_close(out, transposed * gradient)
     assert torch.equal(h, before) and (of_outputs == 1).all()
-    assert not torch.equal(layer(transposed), out)
+    assert not torch.equal(layer(transposed).mul_(1), out)
     assert torch.equal(layer.eval()(h), h)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphshard.common.compiled.hashing import mix, scramble
 from graphshard.common.compiled.kernel import inlined_kernel, kernel
+from graphshard.trainer.models.fused.outputs import new_rows
 from graphshard.trainer.models.fused.threads import over_rows
 from graphshard.trainer.models.fused.values import array_of, narrowed, widened
 
@@ -55,10 +56,10 @@ class Drop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor, mask: Mask) -> Tensor:
         ctx.mask = mask
-        out = h.new_empty(h.shape)
         rows = h.contiguous().view(-1, h.shape[-1])
-        over_rows(_copy_masked, rows.shape, array_of(rows), mask, array_of(out).reshape(rows.shape))
-        return out
+        out = new_rows(len(rows), rows.shape[1], h.dtype)
+        over_rows(_copy_masked, rows.shape, array_of(rows), mask, array_of(out))
+        return out.view(h.shape).detach()  # autograd would refuse changes in place to a view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from graphshard.common.compiled.kernel import kernel
 from graphshard.trainer.models.fused.dropout import Mask, masked, row_key, through_relu
+from graphshard.trainer.models.fused.outputs import new_rows
 from graphshard.trainer.models.fused.products import product, transposed_product
 from graphshard.trainer.models.fused.threads import over_rows
 from graphshard.trainer.models.fused.values import array_of, narrowed, wide_array, wide_dtype, widened
 
-CHUNK_ROWS = 1024  # for each of torch's threads. A multiple of _SHAPES times `products.IMAGES`
+CHUNK_ROWS = 4096  # for each of torch's threads. A multiple of _SHAPES times `products.IMAGES`
 _SHAPES = 8  # the last chunk is padded to one of this many sizes
 
 
@@ -27,20 +29,20 @@ _SHAPES = 8  # the last chunk is padded to one of this many sizes
 class Recipe:
     """What `ChunkedLinear` needs besides tensors that get gradients."""
 
-    divisors: Sequence[Tensor | None]  # for each matrix of inputs: what to divide each of its rows by
+    row_scales: Sequence[np.ndarray]  # for each matrix of inputs: a factor for each of its rows
     dtype: torch.dtype  # of the products and the result
     mask: Mask
     has_relu: bool
 
 
 class ChunkedLinear(torch.autograd.Function):
-    """`mask(cat(inputs / divisors, 1) @ weight.T + bias)`."""
+    """`mask(cat(inputs * row_scales, 1) @ weight.T + bias)`."""
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, weight: Tensor, bias: Tensor, *inputs: Tensor) -> Tensor:
         weight = weight.to(recipe.dtype).contiguous()
         biases = wide_array(bias, recipe.dtype)
-        out = weight.new_empty((len(inputs[0]), len(weight)))
+        out = new_rows(len(inputs[0]), len(weight), recipe.dtype)
         for span, joined in _joined_chunks(inputs, recipe):
             products = array_of(product(joined, weight))
             rows = array_of(out[span])
@@ -58,7 +60,8 @@ class ChunkedLinear(torch.autograd.Function):
         of_weight = torch.zeros_like(weight, dtype=wide_dtype(weight.dtype))
         of_bias = of_weight.new_zeros(len(weight))
         of_inputs = [
-            rows.new_empty(rows.shape) if wants else None for rows, wants in zip(inputs, wants_inputs, strict=True)
+            new_rows(len(rows), rows.shape[1], rows.dtype) if wants else None
+            for rows, wants in zip(inputs, wants_inputs, strict=True)
         ]
         transposed = weight.T.contiguous()
         widths = [rows.shape[1] for rows in inputs]
@@ -69,10 +72,10 @@ class ChunkedLinear(torch.autograd.Function):
             if wants_weight:
                 of_weight += transposed_product(of_products, joined)
             if any(wants_inputs):
-                pieces = product(of_products, transposed)[: span.stop - span.start].split(widths, 1)
-                for piece, divisor, of_rows in zip(pieces, recipe.divisors, of_inputs, strict=True):
+                pieces = product(of_products, transposed).split(widths, 1)
+                for piece, scales, of_rows in zip(pieces, recipe.row_scales, of_inputs, strict=True):
                     if of_rows is not None:
-                        _copy_divided(piece, divisor, span, of_rows[span])
+                        _copy_scaled(piece, scales[span], of_rows[span])
         return None, of_weight, of_bias, *of_inputs
 
 
@@ -83,26 +86,32 @@ def _chunks(count: int, width: int, dtype: torch.dtype) -> Iterator[tuple[slice,
     buffer = torch.empty((min(size, count + step), width), dtype=dtype)
     for start in range(0, count, size):
         rows = min(size, count - start)
-        padded = buffer[: rows + -rows % step]
-        padded[rows:] = 0
-        yield slice(start, start + rows), padded
+        if rows < size:
+            buffer = buffer[: rows + -rows % step]
+            buffer[rows:] = 0
+        yield slice(start, start + rows), buffer
 
 
 def _joined_chunks(inputs: Sequence[Tensor], recipe: Recipe) -> Iterator[tuple[slice, Tensor]]:
-    """As `_chunks`, with the span's inputs in the buffer: divided, side by side and in the recipe's type."""
+    """As `_chunks`, with the span's inputs in the buffer: scaled, side by side and in the recipe's type."""
     widths = [rows.shape[1] for rows in inputs]
     for span, joined in _chunks(len(inputs[0]), sum(widths), recipe.dtype):
-        places = joined[: span.stop - span.start].split(widths, 1)
-        for rows, divisor, place in zip(inputs, recipe.divisors, places, strict=True):
-            _copy_divided(rows[span], divisor, span, place)
+        for rows, scales, place in zip(inputs, recipe.row_scales, joined.split(widths, 1), strict=True):
+            _copy_scaled(rows[span], scales[span], place)
         yield span, joined
 
 
-def _copy_divided(rows: Tensor, divisor: Tensor | None, span: slice, out: Tensor) -> None:
-    if divisor is None:
-        out.copy_(rows)
-    else:
-        torch.div(rows, divisor[span, None], out=out)
+def _copy_scaled(rows: Tensor, scales: np.ndarray, out: Tensor) -> None:
+    """Write each of `rows`, times its scale, to the same row of `out`. Either may be some columns of a wider matrix."""
+    shape = (len(scales), rows.shape[1])
+    if rows.stride(1) != 1 or rows.stride(0) < rows.shape[1]:
+        rows = rows.clone(memory_format=torch.contiguous_format)
+    over_rows(_scale_rows, shape, _with_gaps(rows), scales, rows.shape[1], _with_gaps(out))
+
+
+def _with_gaps(columns: Tensor) -> np.ndarray:
+    """Each row with the gap that follows it, which makes the array contiguous. Only then are its loops vectorised."""
+    return as_strided(array_of(columns), (len(columns), columns.stride(0)))
 
 
 def _gradient_of_products(gradient: Tensor, outputs: Tensor | None, span: slice, mask: Mask, out: Tensor) -> Tensor:
@@ -113,6 +122,14 @@ def _gradient_of_products(gradient: Tensor, outputs: Tensor | None, span: slice,
         return out.sum(0, dtype=wide_dtype(out.dtype))
     sums = over_rows(_unmask, rows.shape, array_of(rows), array_of(outputs[span]), mask, array_of(out))
     return torch.from_numpy(np.sum(sums, axis=0))
+
+
+@kernel
+def _scale_rows(start: int, stop: int, rows: np.ndarray, scales: np.ndarray, width: int, out: np.ndarray) -> None:
+    for row in range(start, stop):
+        scale = scales[row]
+        for column in range(width):
+            out[row, column] = narrowed(widened(rows[row, column]) * scale, out.dtype)
 
 
 @kernel

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from graphshard.common.compiled.kernel import kernel
 from graphshard.trainer.models.fused.dropout import Mask, masked, row_key, through_relu
+from graphshard.trainer.models.fused.outputs import new_rows
 from graphshard.trainer.models.fused.threads import over_rows
 from graphshard.trainer.models.fused.values import array_of, narrowed, wide_array, widened
 
@@ -24,7 +25,7 @@ class NormReluDrop(torch.autograd.Function):
         weights = wide_array(weight, h.dtype)
         biases = wide_array(bias, h.dtype)
         moments = np.empty((len(h), 2), weights.dtype)
-        out = torch.empty_like(h)
+        out = new_rows(len(h), h.shape[1], h.dtype)
         over_rows(_normalise, h.shape, array_of(h), weights, biases, epsilon, mask, moments, array_of(out))
         ctx.save_for_backward(h, weight, out)
         ctx.moments = moments
@@ -35,7 +36,7 @@ class NormReluDrop(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         h, weight, outputs = ctx.saved_tensors
-        out = torch.empty_like(h)
+        out = new_rows(len(h), h.shape[1], h.dtype)
         arrays = (array_of(gradient.contiguous()), array_of(h), array_of(outputs), wide_array(weight, h.dtype))
         sums = over_rows(_gradient, h.shape, *arrays, ctx.moments, ctx.mask, array_of(out))
         of_weight, of_bias = torch.from_numpy(np.sum(sums, axis=0))

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from graphshard.common.compiled.intrinsics import LINE_BYTES, multiply_add, prefetch
 from graphshard.common.compiled.kernel import inlined_kernel, kernel
+from graphshard.trainer.models.fused.outputs import new_rows
 from graphshard.trainer.models.fused.threads import over_rows
 from graphshard.trainer.models.fused.values import array_of, narrowed, wide_array, wide_dtype, widened
 
@@ -25,7 +26,7 @@ class SegmentSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor, indptr: Tensor, weights: Tensor | None) -> Tensor:
         factors = wide_array(rows.new_empty(0) if weights is None else weights, rows.dtype)
-        out = rows.new_empty((len(indptr) - 1, rows.shape[1]))
+        out = new_rows(len(indptr) - 1, rows.shape[1], rows.dtype)
         over_rows(_sum, out.shape, array_of(rows), index.numpy(), indptr.numpy(), factors, array_of(out))
         ctx.save_for_backward(index, indptr)
         ctx.factors = factors
@@ -38,7 +39,7 @@ class SegmentSum(torch.autograd.Function):
         index, indptr = (saved.numpy() for saved in ctx.saved_tensors)
         starts, edges, segments = _by_row(index, indptr, ctx.shape[0])
         factors = ctx.factors[edges] if len(ctx.factors) else ctx.factors
-        out = gradient.new_empty(ctx.shape)
+        out = new_rows(ctx.shape[0], ctx.shape[1], gradient.dtype)
         over_rows(_sum, out.shape, array_of(gradient.contiguous()), segments, starts, factors, array_of(out))
         return out, None, None, None
 
@@ -49,8 +50,8 @@ class MeanAndMax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor, indptr: Tensor) -> Tensor:
         segments = len(indptr) - 1
-        out = rows.new_empty((segments, 2 * rows.shape[1]), dtype=wide_dtype(rows.dtype))
-        winners = torch.empty((segments if ctx.needs_input_grad[0] else 0, rows.shape[1]), dtype=torch.int32)
+        out = new_rows(segments, 2 * rows.shape[1], wide_dtype(rows.dtype))
+        winners = new_rows(segments if ctx.needs_input_grad[0] else 0, rows.shape[1], torch.int32)
         over_rows(_mean_and_max, out.shape, array_of(rows), index.numpy(), indptr.numpy(), out.numpy(), winners.numpy())
         ctx.save_for_backward(index, indptr, winners)
         ctx.shape = rows.shape
@@ -62,7 +63,7 @@ class MeanAndMax(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         index, indptr, winners = (saved.numpy() for saved in ctx.saved_tensors)
         by_row = _by_row(index, indptr, ctx.shape[0])
-        out = gradient.new_empty(ctx.shape, dtype=ctx.dtype)
+        out = new_rows(ctx.shape[0], ctx.shape[1], ctx.dtype)
         of_summaries = array_of(gradient.contiguous())
         over_rows(_mean_and_max_gradient, out.shape, of_summaries, indptr, winners, *by_row, array_of(out))
         return out, None, None
