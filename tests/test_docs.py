@@ -23,6 +23,7 @@ OTHER_PROGRAMS = {"--gpus-per-node", "--gpus-per-task", "--gpus-per-socket", "--
 OTHER_PROGRAMS |= {"--hint", "--signal", "--workspace", "--only", "--rounds", "--against", "--no-kill"}
 OTHER_PROGRAMS |= {"--nnodes", "--nproc-per-node", "--node-rank", "--master-addr"}
 OTHER_PROGRAMS |= {"--rdzv-backend", "--rdzv-id", "--rdzv-endpoint", "--build-arg", "--jobs"}
+OTHER_PROGRAMS |= {"--retry", "--retry-delay", "--retry-connrefused", "--from-literal"}
 
 
 def blocks(page, *languages):

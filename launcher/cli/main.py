@@ -12,7 +12,19 @@ from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
 from graphshard.launcher.cli.commands import add_command
 
-_WORKFLOW = ("describe", "labels", "partition", "inspect", "train", "tune", "evaluate", "predict", "launch", "compare")
+_WORKFLOW = (
+    "describe",
+    "labels",
+    "partition",
+    "inspect",
+    "train",
+    "tune",
+    "evaluate",
+    "predict",
+    "endpoint",
+    "launch",
+    "compare",
+)
 _HELPERS = ("serve", "slurm", "kubernetes", "doctor", "demo")
 _COMMANDS = _WORKFLOW + _HELPERS
 

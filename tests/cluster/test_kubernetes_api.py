@@ -19,6 +19,7 @@ pytestmark = [
 ]
 CORE = "api/v1/namespaces/default"
 PATHS = {"Secret": f"{CORE}/secrets", "Service": f"{CORE}/services", "Job": "apis/batch/v1/namespaces/default/jobs"}
+PATHS["Deployment"] = "apis/apps/v1/namespaces/default/deployments"
 
 
 class ApiServer:
@@ -109,6 +110,23 @@ def test_the_template_is_accepted_and_a_misspelling_is_not(api):
     status, refusal = api.create(job.replace("workingDir", "workDir"))
     assert status == 400 and "unknown field" in refusal
     assert [api.create(text)[0] for text in (service, job)] == [201, 201]
+
+
+def test_the_endpoints_manifest_is_accepted_and_its_parts_fit_together(api):
+    texts = (ROOT / "deploy/kubernetes/endpoint.yaml").read_text().split("---\n")
+    status, refusal = api.create(texts[1].replace("startupProbe", "startProbe"))
+    assert status == 400 and "unknown field" in refusal
+    answers = [api.create(text) for text in texts]
+    assert [status for status, _ in answers] == [201, 201], answers
+    (_, service), (_, deployment) = answers
+    pod = deployment["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    (port,) = container["ports"]
+    assert service["spec"]["ports"][0]["targetPort"] == port["name"]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert container[probe]["httpGet"] == {"path": "/health", "port": port["name"], "scheme": "HTTP"}
+    assert container["env"][0]["name"] == "GRAPHSHARD_TOKEN" and "secretKeyRef" in container["env"][0]["valueFrom"]
 
 
 @pytest.mark.parametrize("flags", ["", "--nodes 12 --gpus 8 --cpus 32 --memory 200Gi --secret s3 --namespace default"])
