@@ -3,7 +3,7 @@
 import difflib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +17,13 @@ from graphshard.errors import InputError
 from graphshard.partition.database.address import Address
 
 WAIT_SECONDS = 60  # for a lock that a writer holds
-_DRIVER_MARKS = r"\b[A-Z_]{2,}: \[\w+\] |\[libpq\] |\[SQLite\] |Failed to [\w ]+: |\. (SQLSTATE|Vendor code): .*"
+# What drivers add to the database's own message.
+_DRIVER_MARKS = re.compile(
+    r"\b[A-Z_]{2,}: |\[(libpq|SQLite|Driver Manager)\] |Failed to [\w ]+: |Execution error \[\w+\]: |fe_sendauth: "
+    r"|(\. SQLSTATE:|\. Vendor code:| Query was:| query:|: dlopen| Is the server running).*"
+)
+
+Tables = Generator[pa.Table, None, None]
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,7 @@ class Database(ABC):
 
     def read(
         self, relation: Relation, types: dict[str, str], keys: Collection[str], limit: int | None = None
-    ) -> tuple[list[Selected], int, Iterator[pa.Table]]:
+    ) -> tuple[list[Selected], int, Tables]:
         """Stream the columns that `types` names, of all rows or of the first `limit`, in the database's own order.
 
         Binary columns are left out, unless they are among `keys`. Returns the columns that are read, about how many
@@ -144,7 +150,7 @@ class Database(ABC):
         with suppress(self._error):
             self._connection.close()
 
-    def _stream(self, relation: Relation, columns: list[Selected], limit: int | None) -> Iterator[pa.Table]:
+    def _stream(self, relation: Relation, columns: list[Selected], limit: int | None) -> Tables:
         with self._failing(f"Cannot read {self.title(relation)}"):
             for batch in self._batches(relation, columns, limit):
                 arrays = [self._converted(array, column) for array, column in zip(batch.columns, columns, strict=True)]
@@ -207,8 +213,8 @@ class Database(ABC):
         except (self._error, OSError, pa.ArrowException) as error:
             if isinstance(error, MemoryError):
                 raise
-            message = self.address.censored(str(error)).split("\nQuery was")[0].split("\nquery:")[0]
-            reason = re.sub(_DRIVER_MARKS, "", " ".join(message.split())).rstrip(". ")
+            message = " ".join(self.address.censored(str(error)).split())
+            reason = _DRIVER_MARKS.sub("", message).rstrip(". ")
             raise InputError(f"{failure}: {reason}. {self._remedy(reason)}") from None
 
 

@@ -1,6 +1,7 @@
 """Opens a database with the driver that its address names, and copies its tables to scratch files."""
 
 from collections.abc import Collection, Iterator
+from contextlib import closing
 from pathlib import Path
 
 import pyarrow as pa
@@ -53,4 +54,5 @@ def copy_relation(
     binary = [name for name in types if name not in names]
     notes = [f"Not read from {title}, since they hold bytes: {', '.join(binary)}."] if binary else []
     empty = CopiedFile(title, names, [column.type for column in columns], notes=notes)
-    return empty.holding(counted(), folder).narrowed()
+    with closing(tables):  # a connection cannot end while it has a result open
+        return empty.holding(counted(), folder).narrowed()

@@ -22,7 +22,7 @@ from graphshard.partition.database.connection import (
 )
 from graphshard.partition.values.cells import TEXT, name_words
 
-_DATE_NAME = re.compile(r"date|time|julian|(^|_)(at|on|ts|day|created|updated)$")
+_DATE_NAME = re.compile(r"date|time|julian|(^|_)(at|on|ts|day|created|updated|when)$")
 _JULIAN_DAYS = (2_378_497, 2_524_594)  # 1800 to 2200
 _UNIX_SECONDS = (1 * 10**8, 42 * 10**8)  # 1973 to 2103
 _FIRST_CELLS = {pa.int64(): "0", pa.float64(): "0.5", TEXT: "''"}
@@ -80,16 +80,18 @@ class Sqlite(Database):
         return Definition({name: declared for name, declared, _ in columns}, primary_key, foreign_keys)
 
     def _selection(self, relation: Relation, types: dict[str, str], limit: int | None) -> tuple[list[Selected], int]:
-        dated = [name for name in types if _DATE_NAME.search(name_words(name)) or _DATE_NAME.search(types[name].lower())]
+        dated = [
+            name for name in types if _DATE_NAME.search(name_words(name)) or _DATE_NAME.search(types[name].lower())
+        ]
         widest = [_widest_cell(self._quoted(name)) for name in types]
-        are_julian = [_all_julian_days(self._quoted(name)) for name in dated]
-        ((count, *answers),) = self._query(self._select(["count(*)", *widest, *are_julian], relation, limit))
-        is_julian = dict(zip(dated, answers[len(types) :], strict=True))
+        are_dates = [_has_numbers_for_dates(self._quoted(name)) for name in dated]
+        ((count, *answers),) = self._query(self._select(["count(*)", *widest, *are_dates], relation, limit))
+        needs_dates = dict(zip(dated, answers[len(types) :], strict=True))
 
         columns = []
         for name, kind in zip(types, answers, strict=False):
             cell = self._quoted(name)
-            if is_julian.get(name) or (name in dated and kind == _Widest.TEXT):
+            if needs_dates.get(name):
                 columns.append(Selected(name, _as_date_text(cell), TEXT))
             elif kind == _Widest.INTEGER:
                 columns.append(Selected(name, f"CAST(nullif({cell}, '') AS INTEGER)", pa.int64()))
@@ -129,8 +131,12 @@ def _widest_cell(cell: str) -> str:
     )
 
 
-def _all_julian_days(cell: str) -> str:
-    return f"min(nullif({cell}, '') BETWEEN {_JULIAN_DAYS[0]} AND {_JULIAN_DAYS[1]})"
+def _has_numbers_for_dates(cell: str) -> str:
+    """An aggregate: whether all cells are Julian days, or there are numbers among dates that are text."""
+    all_julian = f"min(nullif({cell}, '') BETWEEN {_JULIAN_DAYS[0]} AND {_JULIAN_DAYS[1]})"
+    has_numbers = f"typeof(min({cell})) IN ('integer', 'real')"  # they sort before text
+    has_dates = f"max(typeof({cell}) = 'text' AND {cell} GLOB '[0-9][0-9][0-9][0-9]-[0-9][0-9]-*')"
+    return f"({all_julian} OR ({has_numbers} AND {has_dates}))"
 
 
 def _as_text(cell: str) -> str:

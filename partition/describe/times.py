@@ -23,8 +23,9 @@ _MOST_HIDDEN = 0.01  # of a table's rows
 def choose_times(drafts: Drafts) -> None:
     """Set each draft's `time`, and the objections to its other columns of times and to some links."""
     for draft in drafts.values():
+        is_joined = bool(draft.links or links_to(draft, drafts))
         for time in draft.times:
-            time.objection = _objection(time, draft)
+            time.objection = _objection(time, draft) if is_joined else "is of no use, as no key joins the table"
         _choose(draft)
     for draft in drafts.values():
         while draft.time and draft.time.role != TimeRole.OWN and _follows_its_events(draft, draft.time, drafts):

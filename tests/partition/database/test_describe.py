@@ -151,6 +151,7 @@ def test_keys_and_times_that_would_hide_rows_are_left_out(tmp_path):
     employees 5: id id, hire_date 2020
     customers 30: id id, employee_id >employees?, last_order_id >orders
     orders 90: id id, customer_id >customers, order_date 2022
+    holidays 5: id id, date 2030
     """
     generate(tmp_path / "shop.db", schema, declares_keys=True)
     graph = described(tmp_path / "shop.db", tmp_path / "graph.yaml")

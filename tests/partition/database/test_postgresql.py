@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import socket
 import traceback
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -16,7 +17,7 @@ from graphshard.partition.database.address import Address
 from graphshard.partition.work import Watcher
 from graphshard.partition.workers.site import Site
 from tests.databases import described, export, keys_of, read_table, stored_arrays, times_of
-from tests.support import DATA, cli, cut, free_port, needs_data, read_back
+from tests.support import DATA, cli, cut, needs_data, read_back
 from tests.workers import on_workers
 
 pytestmark = pytest.mark.xdist_group("postgresql")  # so that one server serves all
@@ -71,6 +72,13 @@ def chinook(server, tmp_path_factory):
     }
 
 
+@pytest.fixture
+def deaf_port():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def snake_case(name):
     return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
@@ -104,7 +112,8 @@ def test_chinook_goes_through_the_five_commands(chinook, tmp_path):
         question = ["--for", spelt("Customer"), "--from", spelt("Invoice"), "--label", "count(*) = 0"]
         cli("describe", [source], "--out graph.yaml", cwd=folder)
         cli("labels graph.yaml", question, "--within 90d --active 365d --out labels.parquet", cwd=folder)
-        cli("partition graph.yaml --parts 2 --out parts", cwd=folder)
+        hosts = 2 if name == "postgresql" else 1
+        cli(f"partition graph.yaml --parts 2 --out parts --local-hosts {hosts}", cwd=folder)
         cli("train parts --labels labels.parquet --out run --epochs 2", cwd=folder)
         if name != "postgresql's export":
             cli("explain run --nodes at-risk.csv --out reasons.parquet --html reasons.html", cwd=folder)
@@ -240,13 +249,13 @@ def test_tables_are_read_once_from_one_snapshot_on_any_hosts_and_after_a_failure
     assert cut_on(1)[0] == [12, 52]
 
 
-def test_failures_get_a_clear_message_and_nothing_is_written(server, shop, tmp_path):
+def test_failures_get_a_clear_message_and_nothing_is_written(server, shop, deaf_port, tmp_path):
     transactions = server.sql("shop", "SELECT txid_current_snapshot()")
     reader = server.url("shop", f"reader:{PASSWORD}")
     for graph, message in [
         (edges_of(server.url("shop", "reader:wr0ng"), "orders"), "password authentication failed.*PGPASSWORD"),
         (edges_of(server.url("absent"), "orders"), 'Cannot open .*database "absent" does not exist'),
-        (edges_of(f"postgresql://127.0.0.1:{free_port()}/shop", "orders"), "Cannot open .*Connection refused"),
+        (edges_of(f"postgresql://127.0.0.1:{deaf_port}/shop", "orders"), "Cannot open .*Connection refused"),
         (edges_of(shop, "order"), "has no table 'order'. Did you mean 'orders'?"),
         (edges_of(reader, "salaries"), "Cannot read table salaries of .*permission denied"),
         (edges_of(shop, "divides"), "Cannot read table divides of .*division by zero"),

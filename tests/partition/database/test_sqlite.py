@@ -102,6 +102,9 @@ def test_dates_may_be_text_unix_times_and_julian_days(tmp_path):
     found = {name: set(cells) for name, cells in read_table(database, "t", tmp_path).to_pydict().items()}
     assert found == {"mixed": {moments[0]}, "created_at": {moments[0]}, "amount": {2460341.5}, "unix": {1706702400}}
 
+    sqlite_file(database, "CREATE TABLE votes (candidate)", votes=[(1706702400,), ("none of them",)])
+    assert read_table(database, "votes", tmp_path)["candidate"].to_pylist() == ["1706702400", "none of them"]
+
 
 def test_composite_keys_and_keys_of_bytes_give_their_edges(tmp_path):
     script = """
