@@ -11,6 +11,7 @@ th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #e3e7
 th:first-child, td:first-child { text-align: left }
 .bar { min-width: 8rem; background: linear-gradient(to right, #bcd6f0 var(--share), transparent var(--share)) }
 .bar { border-left: .5rem solid white }
+.words { text-align: left; overflow-wrap: anywhere; max-width: 24rem }
 .wide { overflow-x: auto }
 svg { max-width: 100%; font-size: 12px }
 """
@@ -33,8 +34,8 @@ def _attribute(key: str, value: object) -> str:
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
-    """An HTML table. A cell that is `Html` must be a whole `td`."""
-    lines = [tag("tr", *(tag("th", name) for name in header))]
+    """An HTML table. A cell that is `Html` must be a whole `td` or `th`."""
+    lines = [tag("tr", *(name if isinstance(name, Html) else tag("th", name) for name in header))]
     for row in rows:
         cells = [cell if isinstance(cell, Html) else tag("td", cell) for cell in row]
         lines.append(tag("tr", *cells))
@@ -46,9 +47,14 @@ def bar_cell(text: str, share: float) -> Html:
     return tag("td", text, class_="bar", style=f"--share: {share:.1%}")
 
 
-def page(title: str, *sections: Html) -> str:
-    """A whole HTML document, which needs no other file."""
+def words_cell(text: object, name: str = "td") -> Html:
+    """A table cell for words, which are set flush left and may wrap."""
+    return tag(name, text, class_="words")
+
+
+def page(title: str, *sections: Html, style: str = "") -> str:
+    """A whole HTML document, which needs no other file. `style` is further CSS."""
     meta = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
-    head = tag("head", meta, tag("title", title), tag("style", Html(_STYLE)))
+    head = tag("head", meta, tag("title", title), tag("style", Html(_STYLE + style)))
     body = tag("body", tag("h1", title), *sections)
     return "<!doctype html>\n" + tag("html", head, body, lang="en")

@@ -12,6 +12,7 @@ from graphshard.launcher.report.breakdown import breakdown_sections
 from graphshard.launcher.report.chart import Series, line_chart
 from graphshard.launcher.report.choices import choice_sections
 from graphshard.launcher.report.html import Html, bar_cell, page, table, tag
+from graphshard.launcher.report.importance import importance_sections
 from graphshard.trainer.config.plan import unused_settings
 from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.run.store import EPOCH_LOG, METRICS_FILE, REPORT_FILE, RUN_FILE, STEP_LOG
@@ -32,6 +33,7 @@ def write_report(run: Path) -> None:
         sections = [
             *_result(run / METRICS_FILE, steps[-1]),
             *breakdown_sections(run),
+            *importance_sections(run),
             *choice_sections(run),
             tag("h2", "Curves"),
             *_curves(steps, epochs),

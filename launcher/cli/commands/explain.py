@@ -1,0 +1,41 @@
+"""`graphshard explain`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphshard.launcher.backends.config import JobConfig
+from graphshard.launcher.cli.flags import with_flags
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.trainer.config.settings import DEFAULT_REASONS
+
+
+@with_flags(input=TextOptions, cluster=JobConfig)
+def explain(
+    run: Annotated[Path, typer.Argument(help="The folder that `train` wrote.")],
+    out: Annotated[Path, typer.Option(help="The .parquet, .csv or .xlsx file to write.")],
+    nodes: Annotated[Path | None, typer.Option(help="A table with `id`, such as one that `predict` wrote.")] = None,
+    pairs: Annotated[Path | None, typer.Option(help="link, edge: a table of `src`, `dst` pairs.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write a page of the reasons.")] = None,
+    reasons: Annotated[int, typer.Option(help="The most reasons for each prediction.")] = DEFAULT_REASONS,
+    label: Annotated[
+        str | None,
+        typer.Option(help="The class, label or target to explain. Default: the positive, likeliest or first one."),
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(help="link: explain this many best partners of each of --nodes.")] = None,
+    graph: Annotated[
+        Path | None, typer.Option(help="Other parts, whose types and columns have the same names.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="FILE.py:Class, if your model's file has moved.")] = None,
+    force: Annotated[bool, typer.Option(help="Replace --out and --html.")] = False,
+    allow_formulas: Annotated[
+        bool, typer.Option(help="Write a .csv although a spreadsheet would run some of its cells as formulas.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Write the columns and rows that moved each prediction most."""
+    from graphshard.launcher.workflows import explanation
+
+    asked = explanation.Asked(nodes, pairs, html, reasons, label, top_k, graph, model, force, allow_formulas)
+    explanation.explain(run, out, asked, flags)

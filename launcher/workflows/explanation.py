@@ -1,0 +1,136 @@
+"""`explain`: from a run and a file of nodes or pairs to a file of reasons, and a page of them."""
+
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from graphshard.common.files import locked_folder, write_atomically
+from graphshard.common.settings import only, validate
+from graphshard.errors import InputError
+from graphshard.launcher.backends.config import JobConfig
+from graphshard.launcher.job.program import Program
+from graphshard.launcher.predictions import files as prediction_files
+from graphshard.launcher.predictions.queries import write_queries
+from graphshard.launcher.protocol.messages import RunExplanation
+from graphshard.launcher.report.reasons_page import Subject, reasons_page
+from graphshard.launcher.workflows import prediction
+from graphshard.launcher.workflows.running import Runner, follow, is_follower, lead
+from graphshard.launcher.workflows.settings import PredictFlags, settings_from
+from graphshard.launcher.workflows.trained_run import model_file, open_run
+from graphshard.partition.config.text_options import TextOptions
+from graphshard.trainer.config.alignment import align
+from graphshard.trainer.config.plan import RunPlan
+from graphshard.trainer.config.settings import DEFAULT_REASONS, QUERIES_FILE, ExplainConfig
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The arguments of `graphshard explain` that say what to explain, and how to write it."""
+
+    nodes: Path | None = None
+    pairs: Path | None = None
+    html: Path | None = None
+    reasons: int = DEFAULT_REASONS
+    label: str | int | None = None
+    top_k: int | None = None
+    graph: Path | None = None
+    model: str | None = None
+    force: bool = False
+    allow_formulas: bool = False
+
+
+def explain(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner: Runner = lead) -> None:
+    """Write the reasons for the predictions of `run` in the file `out`. `runner` runs the trainers."""
+    settings = settings_from(PredictFlags, flags)
+    cluster = only(JobConfig, settings)
+    text = only(TextOptions, settings)
+    if is_follower(cluster):
+        for _ in range(1 if asked.top_k is None else 2):  # finding the partners is a job of its own
+            follow(cluster, asked.graph, None)
+        return
+    with open_run(run, cluster.checkpoints, cluster.timeout) as trained:
+        plan = trained.plan_with_model(asked.model)
+        graph = trained.graph(asked.graph)
+        remarks = align(plan.graph, graph.manifest, plan.config).remarks + trained.remarks
+        queries = _queries(plan, asked)
+        request = validate(ExplainConfig, {"queries": str(queries), "reasons": asked.reasons, "label": asked.label})
+        _check_targets(out, asked)
+
+        with locked_folder(out.absolute().parent, f".{out.name}.partial-") as exchange:
+            if asked.top_k is not None:
+                queries = exchange / "partners.parquet"
+                partners = prediction.Asked(graph=asked.graph, nodes=asked.nodes, top_k=asked.top_k, model=asked.model)
+                prediction.predict(run, queries, partners, flags, runner)
+                text = TextOptions()
+            trained.supply_old_ids(graph.manifest, exchange)
+            target = exchange / QUERIES_FILE
+            are_pairs = plan.seeds_are_edges
+            remarks += write_queries(queries, are_pairs, plan.graph, plan.config, target, text, graph.manifest.clock)
+            for remark in remarks:
+                print(remark, file=sys.stderr, flush=True)
+            program = Program(
+                RunExplanation(config=plan.config, request=request),
+                model_file(plan.config),
+                exchange=exchange,
+                source=trained.source,
+                before_attempt=lambda: shutil.rmtree(exchange / "rows", ignore_errors=True),
+                on_success=lambda: _write(exchange / "rows", out, asked, _subject(run, plan)),
+            )
+            runner(graph, cluster, program)
+
+
+def require_explainable(plan: RunPlan) -> None:
+    if plan.config.task == "graph":
+        raise InputError("`explain` is for node, edge and link models, and this one labels small graphs.")
+
+
+def _queries(plan: RunPlan, asked: Asked) -> Path:
+    """The user's file. Refuses arguments that this kind of model has no use for."""
+    require_explainable(plan)
+    task = plan.config.task
+    given = {name for name in ("nodes", "pairs", "top_k") if getattr(asked, name) is not None}
+    if task == "node" and given != {"nodes"}:
+        raise InputError("For a node model give --nodes FILE, such as some rows of the file that `predict` wrote.")
+    if task == "edge" and given != {"pairs"}:
+        raise InputError("For an edge model give --pairs FILE, and neither --nodes nor --top-k.")
+    if task == "link" and given not in ({"pairs"}, {"nodes", "top_k"}):
+        raise InputError("For a link model give --pairs FILE; or --nodes FILE with --top-k K, for their best partners.")
+    queries = asked.nodes or asked.pairs
+    assert queries
+    return queries
+
+
+def _check_targets(out: Path, asked: Asked) -> None:
+    prediction_files.check_target(out, asked.force, 0)
+    html = asked.html
+    if html is None:
+        return
+    if html.suffix.lower() not in (".html", ".htm") or html.is_dir():
+        raise InputError(f"--html must be an .html file, not {html}.")
+    if not html.absolute().parent.is_dir():
+        raise InputError(f"There is no folder {html.parent} for --html. Make it, or choose another place.")
+    if html.exists() and not asked.force:
+        raise InputError(f"{html} already exists. Choose another --html, or add --force to replace it.")
+
+
+def _subject(run: Path, plan: RunPlan) -> Subject:
+    labels = plan.labels
+    table = None if plan.seeds_are_edges else plan.graph.node_types[plan.node_type].name
+    subject = Subject(run.absolute().name, table, has_log_odds=bool(labels and labels.kind != "regression"))
+    return replace(subject, question=labels.question.describe()) if labels and labels.question else subject
+
+
+def _write(pieces: Path, out: Path, asked: Asked, subject: Subject) -> None:
+    """Join the files that the trainers wrote in `pieces` into `out`, and write the page if one is asked for."""
+    files = sorted(pieces.glob("[0-9]*"))
+    page = reasons_page(map(pq.read_table, files), subject) if asked.html else ""  # merging deletes the files
+    rows = prediction_files.merge(files, out, None, asked.allow_formulas)
+    print(f"Wrote {rows:,} reasons to {out}")
+    if asked.html:
+        write_atomically(asked.html, page)
+        print(f"Wrote {asked.html}")

@@ -1,0 +1,150 @@
+"""With times: reasons have the user's own values, and nothing in them depends on the future."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from scipy.special import logit
+
+from graphshard.errors import InputError
+from graphshard.launcher.workflows import explanation
+from tests.support import predict_here, train_here
+from tests.trainer.explain.shops import (
+    DAY,
+    TIMED_SPEC,
+    assert_same_reasons,
+    explain_here,
+    run_here,
+    timed_shop,
+    write_shop,
+)
+from tests.trainer.explain.test_completeness import ALL, assert_complete, predictions
+
+pytestmark = pytest.mark.xdist_group("reasons-in-time")
+SETTINGS = {"model": "residual", "hidden": 8, "epochs": 1, "fanout": [3, 2], "history_windows": "30d,200d"}
+TIMES = np.array(["2021-03-05", "2021-08-20", "2021-09-01", "2021-06-11"], "M8[D]")
+ASKED = {"id": ["<i>0", "<i>1", "<i>129", "<i>0"], "time": TIMES}
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("timed-shop")
+    tables = timed_shop()
+    parts = write_shop(folder / "shop", tables, TIMED_SPEC)
+    run = folder / "run"
+    labels = str(folder / "shop/labels.parquet")
+    train_here(parts, run, labels=labels, target="customers", label_window="30d", **SETTINGS)
+    return SimpleNamespace(tables=tables, parts=parts, run=run, reasons=explain_here(run, ASKED, reasons=ALL))
+
+
+def test_a_file_that_predict_wrote_is_explained(shop, tmp_path):
+    pq.write_table(pa.table(ASKED), tmp_path / "asked.parquet")
+    predict_here(shop.parts, shop.run, tmp_path / "asked.parquet", out=tmp_path / "said.parquet")
+    found = explain_here(shop.run, tmp_path / "said.parquet", reasons=ALL)
+    assert_complete(found, pq.read_table(tmp_path / "said.parquet")["prediction"].to_numpy())
+    assert [reasons[0].time for reasons in found] == TIMES.tolist()
+
+
+def test_no_row_from_the_future_is_cited(shop):
+    for reasons, time in zip(shop.reasons, TIMES, strict=True):
+        orders = [int(reason.row) for reason in reasons if reason.table == "orders" and reason.row]
+        calls = [reason.row.split(" at ")[1] for reason in reasons if reason.table == "calls" and reason.row]
+        assert (shop.tables["orders"]["placed"][orders] < time).all() and (np.array(calls, "M8[s]") < time).all()
+        assert orders or calls
+
+
+def test_another_future_gives_the_same_reasons(shop, tmp_path):
+    other = write_shop(tmp_path / "other", timed_shop(other_future=True), TIMED_SPEC, 3, like=shop.parts)
+    later = {"id": ["<i>1"], "time": [np.datetime64("2021-11-20").item()]}
+    assert explain_here(shop.run, later)[0][0].predicted != explain_here(shop.run, later, graph=other)[0][0].predicted
+    assert_same_reasons(shop.reasons, explain_here(shop.run, ASKED, reasons=ALL, graph=other), tolerance=1e-2)
+
+
+def test_values_are_those_of_the_tables(shop):
+    customers = pa.table(shop.tables["customers"]).to_pylist()
+    orders = shop.tables["orders"]
+    checked = set()
+    for reasons, time in zip(shop.reasons, TIMES, strict=True):
+        for reason in (reason for reason in reasons if reason.row):
+            expected = None
+            if reason.table == "customers" and reason.column in customers[0]:
+                cell = customers[int(reason.row[3:])][reason.column]
+                expected = "(missing)" if cell is None else str(cell).lower().replace("|", ", ")
+                assert sorted((reason.value or "").split(", ")) == sorted(expected.split(", ")) or reason.column == "note"
+            elif (reason.table, reason.column) == ("orders", "amount"):
+                expected = orders["amount"][int(reason.row)]
+                assert float(reason.value) == expected
+            elif reason.column == "placed (age)":
+                expected = (time - orders["placed"][int(reason.row)]) / DAY
+                assert expected < 2 or float(reason.value.removesuffix(" days")) == pytest.approx(expected, abs=0.51)
+            elif reason.column.startswith("orders_customer: ") and reason.column.endswith("last 200d"):
+                ages = (time - orders["placed"]) / DAY
+                is_counted = (orders["customer"] == reason.row) & (ages > 0) & (ages < 200)
+                expected = figure(reason.column, ages[is_counted], orders["amount"][is_counted])
+                if expected is not None:
+                    assert float(reason.value.removesuffix(" days")) == pytest.approx(expected, abs=0.51)
+            if expected is not None:
+                checked.add(reason.column)
+    assert checked >= {"age", "city", "note", "member", "born", "hobbies", "amount", "placed (age)"}
+    assert sum("last 200d" in column for column in checked) == 3
+
+
+def figure(name, ages, amounts):
+    if ": count," in name:
+        return len(ages)
+    if ": age of first," in name and ages.max(initial=0) > 2:
+        return ages.max()
+    return amounts.mean() if ": mean of orders.amount," in name and len(ages) else None
+
+
+def test_the_importance_of_figures_goes_to_their_tables(shop):
+    found = {(entry["table"], entry["column"]) for entry in json.loads((shop.run / "importance.json").read_text())["columns"]}
+    assert found >= {("orders", "amount"), ("orders", "(number and times of rows)"), ("customers", "(earlier labels)")}
+    assert ("calls", "minutes") in found and not any(":" in column for _, column in found)
+
+
+@pytest.mark.parametrize("task", ["edge", "link"])
+def test_pairs_with_and_without_a_past(shop, tmp_path, task):
+    run = tmp_path / "run"
+    train_here(shop.parts, run, task=task, target="calls", **SETTINGS | {"fanout": [2]})
+    pairs = {"src": ["<i>7", "<i>7", "<i>9"], "dst": ["<i>8", "<i>300", "<i>9"]}
+    rows = predictions(shop.parts, run, pairs, tmp_path)
+    found = explain_here(run, pairs, reasons=ALL)
+    assert_complete(found, [row["score"] if task == "link" else logit(row["probability"]) for row in rows])
+    has_past = [any("from src to dst" in reason.column for reason in reasons) for reasons in found]
+    assert has_past == [True, False, False]
+
+
+def test_the_page_keeps_text_as_text_and_needs_no_other_file(shop, tmp_path):
+    (reasons, *_) = explain_here(shop.run, ASKED, html=tmp_path / "reasons.html", reasons=3)
+    page = (tmp_path / "reasons.html").read_text()
+    assert "<i>" not in page and "customers &lt;i&gt;0, as of 2021-03-05" in page
+    assert not re.search(r"<script|<link|src=|href=|url\(", page)
+    assert page.count("<section>") == 4 and f"<strong>{reasons[0].predicted:,.6g}</strong>" in page
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"nodes": None}, "For a node model give --nodes"),
+        ({"top_k": 3}, "For a node model give --nodes"),
+        ({"reasons": 0}, "--reasons"),
+        ({"label": "nothing"}, "--label must be one of"),
+        ({"html": "page.txt"}, "must be an .html file"),
+        ({"html": "nowhere/page.html"}, "no folder"),
+        ({"html": "taken.html"}, "already exists"),
+    ],
+)
+def test_bad_arguments_are_named_and_nothing_is_written(shop, tmp_path, asked, message):
+    (tmp_path / "ids.csv").write_text("id\n<i>1\n")
+    (tmp_path / "taken.html").write_text("mine")
+    arguments = {"nodes": tmp_path / "ids.csv", **asked}
+    if "html" in asked:
+        arguments["html"] = tmp_path / asked["html"]
+    with pytest.raises(InputError, match=message):
+        explanation.explain(shop.run, tmp_path / "out.csv", explanation.Asked(**arguments), {}, run_here)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ids.csv", "taken.html"]

@@ -1,0 +1,250 @@
+"""`Explainer`: from the user's queries to a table of reasons."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from graphshard.errors import InputError
+from graphshard.server.tables import edge_draw_key_table
+from graphshard.trainer.components import Components
+from graphshard.trainer.config.settings import QUERIES_FILE, ExplainConfig
+from graphshard.trainer.explain.citations import Citations
+from graphshard.trainer.explain.columns import EDGE_KINDS, Kind, Names, Source, seed_table
+from graphshard.trainer.explain.examples import training_examples
+from graphshard.trainer.explain.gradients import Attribution, IntegratedGradients
+from graphshard.trainer.explain.inputs import Input, InputBatch, OpenModel
+from graphshard.trainer.explain.outputs import Output, make_output
+from graphshard.trainer.explain.ranking import Cells, largest_reasons
+from graphshard.trainer.explain.samples import BoundedSampler, Sample
+from graphshard.trainer.explain.values import TEXT
+from graphshard.trainer.inference.probe import differ
+from graphshard.trainer.run.run_labels import RunLabels
+from graphshard.trainer.sampling.neighbourhood import distinct
+from graphshard.trainer.sampling.seed_batch import SeedBatch
+from graphshard.trainer.targets.queries import Queries
+from graphshard.trainer.targets.times import given_times
+from graphshard.trainer.tasks.task import Task
+
+MOST_VALUES = 1 << 24  # the budget of a seed that is examined alone. A batch of several has an eighth of it.
+_EXAMPLES = 256
+_MOST_SEEDS = 256  # in a batch
+_WINDOW = 2048  # seeds whose reasons make one table
+_STEPS = (16, 64, 256)  # a seed whose contributions do not add up gets the next number
+_TOLERANCE = 0.02  # of its whole change or its largest contribution
+_TRIAL_SEEDS = 8
+_ROUNDING = 1e-4
+
+
+class Explainer:
+    """Making it is a collective, and so is `explain`. Use it in eval mode, with gradients off.
+
+    Attributes:
+        inexact: How many of this rank's predictions in the last call have contributions that do not add up.
+    """
+
+    def __init__(self, task: Task, listed: RunLabels | None) -> None:
+        """`listed` are the labels of a run with --labels."""
+        surroundings = task.inference.surroundings()
+        self.inexact = 0
+        self._task = task
+        self._names = Names(task.plan, task.client.manifest)
+        self._sampler = BoundedSampler(task, surroundings.boundary)
+        self._model = OpenModel(task, surroundings)
+        examples = training_examples(task, listed, _EXAMPLES)
+        if not len(examples):
+            raise InputError("This graph has nothing of the target's type to compare with. Check --graph.")
+        reference = self._model.fetch(self._sampler.largest(examples, MOST_VALUES))
+        self._method = IntegratedGradients(task, self._model, self._names, reference)
+        self._citations = Citations(task, self._names, self._method.typical)
+        self._most_seeds = 1 if surroundings.fixed_batches or self._mixes_seeds(examples) else _MOST_SEEDS
+
+    def explain(self, request: ExplainConfig, asked: pa.Table) -> Iterator[pa.Table]:
+        """Yield the reasons for this rank's share of the queries, in their order."""
+        task = self._task
+        output = make_output(task, request.label)
+        queries = Queries(asked, request.queries, task.client, task.alignment, task.ranks)
+        own_rows = queries.own_rows()
+        seeds = task.target.seeds_at(task.target.query_nodes(queries), given_times(asked))[own_rows]
+        edge_types = queries.types[own_rows] if task.plan.seeds_are_edges else seeds.types
+        choices, predicted = self._predictions(seeds, edge_types, output)
+        self.inexact = 0
+        for first in range(0, task.ranks.largest(len(seeds)), _WINDOW):
+            window = np.arange(first, min(first + _WINDOW, len(seeds)))
+            tables = list(self._reasons(seeds, window, output, choices, predicted, request.reasons))
+            if tables:
+                table = pa.concat_tables(tables).sort_by([("seed", "ascending"), ("rank", "ascending")])
+                columns = {name: table[name] for name in table.column_names if name != "seed"}
+                yield queries.answered(own_rows[table["seed"].to_numpy()], columns)
+
+    def remark(self) -> str | None:
+        """A collective, after `explain`: a warning, if some contributions do not add up."""
+        count = int(self._task.ranks.sum(np.array([self.inexact]))[0])
+        if not count:
+            return None
+        return (
+            f"For {count:,} prediction(s), the contributions miss the model's change by over {_TOLERANCE:.0%}, even "
+            f"with {_STEPS[-1]} steps. The model has jumps or inputs without a gradient, whose effect no reason shows."
+        )
+
+    def _predictions(self, seeds: SeedBatch, edge_types: np.ndarray, output: Output) -> tuple[np.ndarray, np.ndarray]:
+        """Each seed's choice and its value, by the very inference that `predict` runs."""
+        choices = np.empty(len(seeds), np.int64)
+        values = np.empty(len(seeds))
+        for span, rows in self._task.inference.outputs(seeds, output.width):
+            choices[span] = output.choices(rows, edge_types[span])
+            values[span] = output.values(rows, choices[span]).cpu().numpy()
+        return choices, values
+
+    def _reasons(
+        self, seeds: SeedBatch, left: np.ndarray, output: Output, choices: np.ndarray, predicted: np.ndarray, top: int
+    ) -> Iterator[pa.Table]:
+        """Yield the reasons for the seeds at the positions `left`, in any order. Column `seed` has those positions."""
+        for steps in _STEPS:
+            again = [left[:0]]
+            for span, batch in self._batches(seeds[left]):
+                positions = left[span]
+                found = self._method.attribute(batch, output, choices[positions], steps)
+                is_done = _adds_up(batch, found)
+                if steps == _STEPS[-1]:
+                    self.inexact += np.count_nonzero(~is_done)
+                    is_done[:] = True
+                again.append(positions[~is_done])
+                if is_done.any():
+                    names = pa.array(output.names, TEXT).take(choices[positions])
+                    table = self._table(batch, found, positions, names, predicted[positions], top)
+                    yield table.filter(np.isin(table["seed"].to_numpy(), positions[is_done]))
+            left = np.concatenate(again)
+
+    def _batches(self, seeds: SeedBatch) -> Iterator[tuple[slice, InputBatch]]:
+        """A collective: yield the seeds in order. One whose neighbourhood is large comes alone."""
+        done = 0
+        size = 1
+        while self._task.ranks.largest(done < len(seeds)):
+            if done == len(seeds):
+                self._model.fetch_nothing()
+                continue
+            sample = self._sample_of_first(seeds[done : done + min(8 * size, self._most_seeds)])
+            size = len(sample.seeds)
+            yield slice(done, done + size), self._model.fetch(sample)
+            done += size
+
+    def _sample_of_first(self, seeds: SeedBatch) -> Sample:
+        """The sample of some leading seeds. Each gets the same one in any company."""
+        while len(seeds) > 1:
+            sample = self._sampler.whole(seeds, MOST_VALUES // 8)
+            if sample:
+                return sample
+            seeds = seeds[: len(seeds) // 2]
+        return self._sampler.largest(seeds, MOST_VALUES)
+
+    def _mixes_seeds(self, examples: SeedBatch) -> bool:
+        """A collective: whether a trial shows that a seed's outputs depend on the others of its batch."""
+        if self._task.encoder.is_built_in:
+            return False
+        width = make_output(self._task).width
+        outputs = []
+        for count in (_TRIAL_SEEDS // 2, _TRIAL_SEEDS):
+            batch = self._model.fetch(self._sampler.smallest(examples[:count]))
+            outputs.append(self._model.outputs(batch, [each.values for each in batch.inputs], width))
+        alone, in_company = outputs
+        return differ(in_company[: len(alone)], alone)
+
+    def _table(
+        self,
+        batch: InputBatch,
+        found: Attribution,
+        positions: np.ndarray,
+        names: pa.Array,
+        predicted: np.ndarray,
+        top: int,
+    ) -> pa.Table:
+        by_source = defaultdict(list)
+        for each, cells in zip(batch.inputs, found.cells, strict=True):
+            if len(cells):
+                by_source[each.source].append((each, cells))
+        sources = [
+            self._of_whole_seeds(Kind.LINKS, found.start, found.baseline, found),
+            self._of_whole_seeds(Kind.UNEXAMINED, predicted, found.end, found),
+            *(self._merged(source, pieces) for source, pieces in by_source.items()),
+        ]
+        reasons = largest_reasons(sources, len(positions), top)
+        cited = self._citations.of(reasons, sources)
+        return pa.table(
+            {
+                "seed": positions[reasons.seeds],
+                "rank": reasons.ranks,
+                **{name: cited[name] for name in ("table", "column", "row")},
+                "contribution": reasons.contributions,
+                "value": cited["value"],
+                "typical": cited["typical"],
+                "rows": reasons.counts,
+                "output": names.take(reasons.seeds),
+                "baseline": found.baseline[reasons.seeds],
+                "predicted": predicted[reasons.seeds],
+            }
+        )
+
+    def _of_whole_seeds(self, kind: Kind, after: np.ndarray, before: np.ndarray, found: Attribution) -> Cells:
+        """A change of each seed's output that no single input makes."""
+        change = after - before
+        change[abs(change) <= _ROUNDING * _scale(found)] = 0
+        seeds = np.arange(len(change))
+        return Cells(Source(kind, seed_table(self._task.plan)), seeds, seeds, change[:, None], change[:, None])
+
+    def _merged(self, source: Source, pieces: list[tuple[Input, Tensor]]) -> Cells:
+        """Add up the copies of each row: from both ends of a pair, from each hop, and an edge's two directions."""
+        seeds = np.concatenate([each.seeds for each, _ in pieces])
+        rows = np.concatenate([each.rows for each, _ in pieces])
+        keys = rows
+        if source.kind in EDGE_KINDS:
+            client = self._task.client
+            keys = client.fetch(edge_draw_key_table(client.manifest), np.ascontiguousarray(rows[:, 0]))
+        # Rows stay in the order in which they were reached, so that the cut breaks no tie.
+        by_seed = np.argsort(seeds, kind="stable")
+        codes = keys.astype(np.int64) * (seeds.max() + 1) + seeds
+        _, merged_row = distinct(codes[by_seed], int(codes.max()) + 1)
+        first = by_seed[np.unique(merged_row, return_index=True)[1]]
+
+        cells = torch.cat([cells for _, cells in pieces])[by_seed]
+        sums = cells.new_zeros((len(first), cells.shape[1])).index_add_(0, torch.from_numpy(merged_row), cells)
+        values = torch.cat([each.values for each, _ in pieces]).cpu().numpy()
+        return Cells(source, seeds[first], rows[first], values[first], sums.numpy())
+
+
+def _scale(found: Attribution) -> np.ndarray:
+    """For each seed, a size beside which a difference may be mere rounding."""
+    return abs(found.end - found.start) + abs(found.start - found.baseline)
+
+
+def _adds_up(batch: InputBatch, found: Attribution) -> np.ndarray:
+    """For each seed, whether the integral is close enough."""
+    change = found.end - found.start
+    total = np.zeros(len(change))
+    largest = abs(change)
+    for each, cells in zip(batch.inputs, found.cells, strict=True):
+        np.add.at(total, each.seeds, cells.sum(1, dtype=torch.float64).numpy())
+        np.maximum.at(largest, each.seeds, cells.abs().amax(1).numpy())
+    return abs(total - change) <= _TOLERANCE * largest + _ROUNDING * _scale(found)
+
+
+def explain(components: Components, task: Task, request: ExplainConfig) -> None:
+    """A collective: write this rank's reasons to the exchange folder, where the launcher merges them."""
+    supervisor = components.supervisor
+    asked = pq.read_table(pa.BufferReader(supervisor.exchange.read(QUERIES_FILE)))
+    listed = RunLabels.read(supervisor.source) if supervisor.source and task.config.labels else None
+    components.tell(task.target.times.remark(given_times(asked)))
+    components.tell(f"A positive contribution raises {make_output(task, request.label).description}.")
+    with torch.no_grad():
+        explainer = Explainer(task, listed)
+        for number, table in enumerate(explainer.explain(request, asked)):
+            content = io.BytesIO()
+            pq.write_table(table, content, compression="none")
+            supervisor.exchange.write(f"rows/{components.ranks.rank:06d}-{number:09d}.parquet", content.getvalue())
+    components.tell(explainer.remark())
+    components.client.local.require_not_overwritten()
