@@ -10,7 +10,7 @@ from torch import Tensor
 from graphshard.partition.store.layout import layout_of
 from graphshard.server.tables import edge_features_table, edge_time_table
 from graphshard.trainer.config.times import span_ticks
-from graphshard.trainer.explain.columns import AGE_KINDS, EDGE_KINDS, SEED_KINDS, Column, Kind, Names, Source
+from graphshard.trainer.explain.columns import AGE_KINDS, EDGE_KINDS, FEATURE_KINDS, SEED_KINDS, Column, Kind, Names, Source
 from graphshard.trainer.explain.ranking import NO_ROW, Cells, Reasons
 from graphshard.trainer.explain.values import TEXT, duration_text, feature_text, figure_text, joined
 from graphshard.trainer.loaders.assembler import Assembler, Needs
@@ -50,15 +50,16 @@ class Citations:
         source = cells.source
         is_of_several = rows == NO_ROW
         rows = np.where(is_of_several, 0, rows)
-        shown = self._stored_rows(source, cells.rows[rows]) if self._names.features(source) else cells.values[rows]
+        shown = self._stored_rows(source, cells.rows[rows]) if source.kind in FEATURE_KINDS else cells.values[rows]
         typical_row = self._typical_row(source)
-        is_exact = getattr(self._names.features(source), "dtype", None) == "float32"
+        features = self._names.features(source)
+        digits = _DIGITS if features and features.dtype == "float32" else _ROUGH_DIGITS
 
         all_columns = self._names.columns(source)
         used, starts, column_of_reason = np.unique(columns, return_index=True, return_inverse=True)
         cited = [all_columns[index] for index in used]
         values = [
-            self._text(source, column, some, _DIGITS if is_exact else _ROUGH_DIGITS)
+            self._text(source, column, some, digits)
             for column, some in zip(cited, np.split(shown, starts[1:]), strict=True)
         ]
         typical = pa.nulls(len(cited), TEXT)
@@ -77,7 +78,7 @@ class Citations:
         )
 
     def _text(self, source: Source, column: Column, rows: np.ndarray, digits: int) -> pa.Array:
-        if source.kind in (Kind.FEATURES, Kind.EDGE_FEATURES):
+        if source.kind in FEATURE_KINDS:
             return feature_text(column, rows, digits)
         if source.kind in AGE_KINDS:
             assert self._manifest.clock

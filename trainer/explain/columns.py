@@ -8,7 +8,7 @@ import numpy as np
 
 from graphshard.partition.store.encoders import CODE_WIDTH, Encoder
 from graphshard.partition.store.layout import layout_of
-from graphshard.partition.store.manifest import Features, Manifest
+from graphshard.partition.store.manifest import Features, Manifest, NodeType
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.history.layout import Figure, HistoryLayout, Relation, history_layout
 
@@ -24,6 +24,7 @@ class Kind(Enum):
     DEGREE = auto()
     HISTORY = auto()
     AGE = auto()
+    STORED_HOP = auto()  # the neighbours' features, aggregated, for a user's model that asks for them so
     EDGE_FEATURES = auto()
     EDGE_AGE = auto()
     PAIR_HISTORY = auto()
@@ -31,6 +32,7 @@ class Kind(Enum):
     UNEXAMINED = auto()
 
 
+FEATURE_KINDS = (Kind.FEATURES, Kind.EDGE_FEATURES)
 EDGE_KINDS = (Kind.EDGE_FEATURES, Kind.EDGE_AGE)
 AGE_KINDS = (Kind.AGE, Kind.EDGE_AGE)
 SEED_KINDS = (Kind.PAIR_HISTORY, Kind.LINKS, Kind.UNEXAMINED)  # each has one row for a whole prediction
@@ -47,6 +49,7 @@ class Source(NamedTuple):
 
     kind: Kind
     table: str
+    edge_type: str = ""  # of a stored hop
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Column:
         span: Its positions in a stored row of features, or in a row of figures.
         encoder: How those stand for the user's value, if they are not that value itself.
         figure: The figure, if it is one.
-        origin: For a figure, the table and column that it is computed from.
+        origin: For a figure or a stored hop, the table and column that it is computed from.
     """
 
     table: str
@@ -84,6 +87,8 @@ class Names:
         graph = self._plan.graph
         if source.kind is Kind.FEATURES:
             return next(kind.features for kind in graph.node_types if kind.name == source.table)
+        if source.kind is Kind.STORED_HOP:
+            return self._neighbour_type(source).features
         if source.kind is Kind.EDGE_FEATURES:
             return next(edge_set.features for edge_set in graph.edge_sets if edge_set.name == source.table)
         return None
@@ -104,9 +109,19 @@ class Names:
         of_codes = of_stored[[coded.span.start for coded in layout.coded]]
         return np.concatenate([of_stored[layout.plain], np.repeat(of_codes, CODE_WIDTH)])
 
+    def _neighbour_type(self, source: Source) -> NodeType:
+        graph = self._plan.graph
+        return next(graph.node_types[kind.src] for kind in graph.edge_types if kind.name == source.edge_type)
+
     def _find_columns(self, source: Source) -> list[Column]:
-        kind, table = source
+        kind, table, _ = source
         features = self.features(source)
+        if features and kind is Kind.STORED_HOP:
+            neighbours = self._neighbour_type(source).name
+            return [
+                Column(table, f"{source.edge_type}: {neighbours}.{each.name}", each.span, origin=(neighbours, each.name))
+                for each in _feature_columns(neighbours, features)
+            ]
         if features:
             return _feature_columns(table, features)
         if kind in AGE_KINDS:

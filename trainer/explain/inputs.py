@@ -61,11 +61,11 @@ class OpenModel:
     def __init__(self, task: Task, surroundings: Surroundings) -> None:
         self._task = task
         self._manifest = task.client.manifest
-        self._move = task.assembler.mover.move
+        self._assembler = task.assembler.without_stored_hop()
         self._surroundings = surroundings
         self._stack = task.encoder if isinstance(task.encoder, Stack) else None
         self._encoder = _taking_vectors(self._stack) if self._stack else task.encoder
-        self._pipeline = evaluation_pipeline(task.target, task.assembler, task.ranks)
+        self._pipeline = evaluation_pipeline(task.target, self._assembler, task.ranks)
 
     def fetch(self, sample: Sample) -> InputBatch:
         """A collective. A rank that has no sample calls `fetch_nothing`."""
@@ -91,21 +91,27 @@ class OpenModel:
         features = {}
         learned = {}
         history = {}
+        neighbours = {}
         pair_history = None
         blocks = list(batch.subgraph.blocks)
         for each, rows in zip(batch.inputs, values, strict=True):
-            kind, table = each.source
+            kind, table, edge_type = each.source
             if each.block is not None:
                 blocks[each.block] = self._with_values(blocks[each.block], each, rows)
             elif kind is Kind.PAIR_HISTORY:
                 pair_history = rows[:, None]
             elif kind is Kind.HISTORY:
                 history[table] = rows
+            elif kind is Kind.STORED_HOP:
+                neighbours[edge_type] = rows
             elif kind is Kind.LEARNED:
                 learned[table] = rows
             else:
                 features[table] = rows
         subgraph = replace(batch.subgraph, features=features, history=history, blocks=blocks)
+        if subgraph.stored_hop and subgraph.stored_hop.stored:
+            stored = [replace(each, values=neighbours[each.edge_name]) for each in subgraph.stored_hop.stored]
+            subgraph = replace(subgraph, stored_hop=replace(subgraph.stored_hop, stored=stored))
         outputs = self._encoder(node_batch(subgraph), {**features, **learned})
         outputs = outputs[:, :width].unflatten(0, batch.seeds.nodes.shape)
         if pair_history is None:
@@ -113,7 +119,7 @@ class OpenModel:
         return torch.cat([outputs, F.pad(pair_history, (0, 0, 1, 0))], 2)
 
     def _subgraph(self, sample: Sample) -> Subgraph:
-        assembler = self._task.assembler
+        assembler = self._assembler
         seeds = sample.seeds
         roots = seeds.nodes.ravel()
         if seeds.times is None:
@@ -134,20 +140,25 @@ class OpenModel:
 
     def _node_inputs(self, sample: Sample, subgraph: Subgraph, learned: dict[str, Tensor]) -> Iterator[Input]:
         types = self._manifest.types_of(subgraph.nodes)
-        for index, node_type in enumerate(self._task.plan.graph.vertex_types):
+        graph = self._task.plan.graph
+        neighbours = subgraph.neighbour_features
+        for index, node_type in enumerate(graph.vertex_types):
             name = node_type.name
             is_of_type = types == self._task.alignment.stored_node_type[index]
             given = subgraph.features.get(name)
             if given is not None and self._stack:
                 given = self._stack.columns[index](given)
-            by_kind = {
-                Kind.FEATURES if node_type.features else Kind.DEGREE: given,
-                Kind.LEARNED: learned.get(name),
-                Kind.HISTORY: subgraph.history.get(name),
+            by_source = {
+                Source(Kind.FEATURES if node_type.features else Kind.DEGREE, name): given,
+                Source(Kind.LEARNED, name): learned.get(name),
+                Source(Kind.HISTORY, name): subgraph.history.get(name),
             }
-            for kind, values in by_kind.items():
+            for kind in graph.edge_types:
+                if kind.dst == index and kind.name in neighbours:
+                    by_source[Source(Kind.STORED_HOP, name, kind.name)] = neighbours[kind.name]
+            for source, values in by_source.items():
                 if values is not None:
-                    yield Input(Source(kind, name), values, sample.seed_of_node[is_of_type], subgraph.nodes[is_of_type])
+                    yield Input(source, values, sample.seed_of_node[is_of_type], subgraph.nodes[is_of_type])
 
     def _edge_features(self, sample: Sample, index: int, block: Block, hop: Hop) -> Iterator[Input]:
         layer = self._stack.layers[index] if self._stack else None
@@ -182,7 +193,7 @@ class OpenModel:
             edges = np.flatnonzero(has_age & np.isin(types, its_types))
             src = hop.src[edges]
             rows = sample.neighbourhood.nodes[src] if source.kind is Kind.AGE else self._edge_rows(sample, hop, edges)
-            positions = self._move(edges)
+            positions = self._assembler.mover.move(edges)
             yield Input(source, logarithms[positions], sample.seed_of_node[src], rows, index, positions)
 
     def _edge_rows(self, sample: Sample, hop: Hop, edges: np.ndarray) -> np.ndarray:

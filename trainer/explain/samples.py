@@ -36,7 +36,7 @@ class BoundedSampler:
     def __init__(self, task: Task, with_boundary: bool = False) -> None:
         """`with_boundary` adds one more hop, with the in-edges of the outermost nodes."""
         self._client = task.client
-        self._assembler = task.assembler
+        self._assembler = task.assembler.without_stored_hop()
         self._with_boundary = with_boundary
         self._queries = _prediction_queries(task)
         graph = task.plan.graph
@@ -85,6 +85,7 @@ class BoundedSampler:
         most_edges = budget // self._edge_width
         root_times = None if seeds.times is None else np.repeat(seeds.times, ends)
         queries = queries_for(queries, self._assembler)
+        boundary = len(queries)
         if self._with_boundary:
             queries += queries[-1:]
 
@@ -93,7 +94,7 @@ class BoundedSampler:
         for depth, query in enumerate(queries):
             nodes, root = np.divmod(codes, roots)
             # In the boundary, the inner nodes have their edges already.
-            inner = hops[-1].num_dst if depth == len(self._queries) else 0
+            inner = hops[-1].num_dst if depth == boundary else 0
             before = UNTIMED if root_times is None else root_times[root[inner:]]
             if self._is_far_too_large(nodes[inner:], query, before, _OVERDRAW * most_edges):
                 return None

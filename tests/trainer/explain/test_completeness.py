@@ -31,6 +31,9 @@ class Linear(torch.nn.Module):
     def forward(self, batch, x):
         return self.linear(x)
 
+class OfNeighbours(Linear):
+    stored_hop = "mean"
+
 class Detached(Linear):
     def forward(self, batch, x):
         return self.linear(x.detach())
@@ -110,6 +113,11 @@ def test_learned_vectors_edge_features_and_weights(typed, tmp_path):
 def test_own_models(dgl, plain, typed, tmp_path, name):
     graph, queries = (typed, PAPERS) if name == "Hetero" else (plain, NODES)
     check_classes(graph.parts(2), queries, tmp_path, model=f"{SCRIPTS / 'models.py'}:{name}")
+
+
+def test_an_own_model_that_takes_the_stored_hop_as_columns(plain, tmp_path):
+    found = check_classes(plain.parts(2), NODES, tmp_path, model=own_model(tmp_path, "OfNeighbours"), fanout=["all"])
+    assert "edge: node.feature[2]" in [reason.column for reason in found[0]]
 
 
 @pytest.mark.parametrize("settings", [{"model": "rgcn"}, {"model": "embedding", "fanout": [3]}], ids=str)

@@ -19,7 +19,7 @@ def test_reasons_and_importance_are_the_same_on_two_hosts(typed, tmp_path):
     shares = [{(entry["table"], entry["column"]): entry["share"] for entry in found} for found in (alone, spread)]
     assert shares[0] == pytest.approx(shares[1], abs=2e-3)
 
-    ids = list(range(0, 57, 3))  # 10 for one rank, which takes three batches, and 9 for the other, which takes two
+    ids = list(range(0, 51, 3))  # 9 for one rank, which takes two batches, and 8 for the other, which takes one
     (tmp_path / "ids.csv").write_text("id\n" + "\n".join(map(str, ids)))
     flags = "--nodes ids.csv --reasons 1000 --out why.parquet --html why.html --local-hosts 2 --device cpu"
     printed = cli("explain run", flags, cwd=tmp_path)
