@@ -48,7 +48,8 @@ def epoch_lines(event: EpochDone) -> list[str]:
 
 def result_lines(result: Result) -> list[str]:
     ranking = f" (ranked against {result.ranked_against})" if result.ranked_against else ""
-    lines = [f"Kept epoch {result.epoch}: {_scores(result) or 'no validation or test split'}{ranking}"]
+    kept = f"epoch {result.epoch}" if result.epoch else "the starting weights"
+    lines = [f"Kept {kept}: {_scores(result) or 'no validation or test split'}{ranking}"]
     if result.baseline:
         lines.append(f"Without the graph, {result.baseline.name} scores: {_scores(result.baseline)}")
     return lines

@@ -70,7 +70,8 @@ def _result(path: Path, last: Record) -> list[Html]:
     if not path.exists():
         return [tag("p", f"This run stopped at step {last['step']:,}. The same command resumes it.")]
     result = json.loads(path.read_bytes())
-    text = f"Trained for {last['epoch']:,} epoch(s) and {last['step']:,} steps, and kept epoch {result['epoch']}."
+    kept = f"epoch {result['epoch']}" if result["epoch"] else "the starting weights, which no epoch beat"
+    text = f"Trained for {last['epoch']:,} epoch(s) and {last['step']:,} steps, and kept {kept}."
     if "ranked_against" in result:
         text += f" Edges were ranked against {result['ranked_against']}."
     names = list(dict.fromkeys([*result["val"], *result["test"]]))
@@ -82,6 +83,8 @@ def _result(path: Path, last: Record) -> list[Html]:
         rows.append(_score_row(split, result[split], names))
         if baseline:
             rows.append(_score_row(f"{split}, without the graph", baseline[split], names))
+    if result.get("starting_val"):
+        rows.append(_score_row("val, starting weights", result["starting_val"], names))
     sections = [tag("p", text), table(["Split", *names], rows)]
     if baseline:
         sections.append(tag("p", f"Without the graph, {baseline['name']} gives those scores."))
