@@ -27,9 +27,10 @@ def feature_text(column: Column, rows: np.ndarray, digits: int) -> pa.Array:
     if encoder.kind in ("category", "tags"):
         return _terms(encoder, cells)
     text = _scalars(encoder, cells[:, 0], digits)
-    # Without a flag, a missing or blank cell is stored as the mean is. An odd one, such as `<5`, has no plain value.
-    odd_flags = cells[:, encoder.value_width : encoder.width - encoder.flags_missing]
-    text = _where(~cells.any(1) | (odd_flags > 0.5).any(1), None, text)
+    is_unclear = (cells[:, encoder.value_width : encoder.width - encoder.flags_missing] > 0.5).any(1)  # such as `<5`
+    if encoder.kind != "boolean":
+        is_unclear |= ~cells.any(1)  # without a flag, a missing cell is stored as the mean is
+    text = _where(is_unclear, None, text)
     return _where(cells[:, -1] > 0.5, _MISSING, text) if encoder.flags_missing else text
 
 

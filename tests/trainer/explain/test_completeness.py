@@ -14,7 +14,7 @@ from graphshard.trainer.explain import explainer
 from graphshard.trainer.explain.columns import Kind, Source
 from graphshard.trainer.explain.ranking import NAMED_ROWS, NO_ROW, Cells, largest_reasons
 from tests.support import SCRIPTS, cut_files, predict_here, result_of, table, train_here
-from tests.trainer.explain.shops import assert_same_reasons, explain_here
+from tests.trainer.explain.shops import assert_same_reasons, explain_here, write_shop
 
 QUICK = {"hidden": 8, "epochs": 1, "fanout": [3, 3]}
 ALL = 10_000
@@ -149,28 +149,23 @@ def test_no_held_out_edge_is_cited_and_best_partners_are_explained(tmp_path):
     assert_complete(found, [row["score"] for row in best])
 
 
-def linear_run(folder, labels, **options):
+def linear_run(folder, labels):
     """A linear model on each node's own two columns, and those columns."""
     x = np.random.default_rng(0).normal(size=(60, 2)).astype(np.float32)
-    split = np.resize(["train", "val"], 60)
-    nodes = f"id,a,b,split,{','.join(labels)}"
-    files = {
-        "nodes.csv": table(nodes, range(60), *x.T, split, *labels.values()),
-        "edges.csv": "src,dst\n58,59\n",
-        "graph.yaml": f"nodes: {{n: {{file: nodes.csv, features: [a, b], label: [{', '.join(labels)}]}}}}\n"
-        "edges: {e: {file: edges.csv}}",
-    }
-    train_here(cut_files(folder, files, **options), folder / "run", model=own_model(folder, "Linear"), **QUICK)
+    nodes = {"id": range(60), "a": x[:, 0], "b": x[:, 1], "split": ["train", "val"] * 30, "label": labels}
+    spec = "nodes: {n: {file: n.parquet, features: [a, b]}}\nedges: {e: {file: e.parquet}}"
+    parts = write_shop(folder / "graph", {"n": nodes, "e": {"src": [58], "dst": [59]}}, spec, 1)
+    train_here(parts, folder / "run", model=own_model(folder, "Linear"), **QUICK)
     return torch.load(folder / "run/model.pt", weights_only=True), x
 
 
 @pytest.mark.parametrize(
     ("labels", "label", "output"),
     [
-        ({"y": np.resize(["fraud", "ok", "ok"], 60)}, None, "fraud"),
-        ({"y": np.resize(["fraud", "ok", "ok"], 60)}, "OK", "ok"),
-        ({"cost": np.arange(60) * 10.5, "time_spent": np.arange(60) / -7}, "time_spent", "time_spent"),
-        ({"red": np.arange(60) % 2, "round": np.arange(60) % 3 // 2}, "round", "round"),
+        (["fraud", "ok", "ok"] * 20, None, "fraud"),
+        (["fraud", "ok", "ok"] * 20, "OK", "ok"),
+        ([[row * 10.5, row / -7] for row in range(60)], 1, "1"),
+        ([["red"], ["red", "round"], ["round"]] * 20, "round", "round"),
     ],
     ids=["positive class", "other class", "regression", "multi-label"],
 )
@@ -178,7 +173,7 @@ def test_a_linear_models_contributions_are_its_weights_times_the_values(tmp_path
     saved, x = linear_run(tmp_path, labels)
     fitted = saved["labels"]
     weights = (saved["model"]["linear.weight"] * fitted.get("scale", fitted.get("spread"))[:, None]).numpy()
-    index = fitted["names"].index(output)
+    index = list(map(str, fitted["names"])).index(output)
     slopes = weights[index] - weights[1 - index] if fitted["kind"] == "class" else weights[index]
     (reasons,) = explain_here(tmp_path / "run", {"id": [3]}, label=label)
     assert {(reason.table, reason.row, reason.output) for reason in reasons} == {("n", "3", output)}
