@@ -37,6 +37,7 @@ _MOST_SEEDS = 256  # in a batch
 _WINDOW = 2048  # seeds whose reasons make one table
 _STEPS = (16, 64, 256)  # a seed whose contributions do not add up gets the next number
 _TOLERANCE = 0.02  # of its whole change or its largest contribution
+_LAST_TOLERANCE = 0.1  # beyond it, the fault is not in the number of steps
 _TRIAL_SEEDS = 8
 _ROUNDING = 1e-4
 
@@ -88,8 +89,8 @@ class Explainer:
         if not count:
             return None
         return (
-            f"For {count:,} prediction(s), the contributions miss the model's change by over {_TOLERANCE:.0%}, even "
-            f"with {_STEPS[-1]} steps. The model has jumps or inputs without a gradient, whose effect no reason shows."
+            f"For {count:,} prediction(s), the contributions miss the model's change by over {_LAST_TOLERANCE:.0%}. "
+            "The model has jumps or inputs without a gradient, whose effect no reason shows."
         )
 
     def _predictions(self, seeds: SeedBatch, edge_types: np.ndarray, output: Output) -> tuple[np.ndarray, np.ndarray]:
@@ -110,9 +111,9 @@ class Explainer:
             for span, batch in self._batches(seeds[left]):
                 positions = left[span]
                 found = self._method.attribute(batch, output, choices[positions], steps)
-                is_done = _adds_up(batch, found)
+                is_done = _adds_up(batch, found, _TOLERANCE)
                 if steps == _STEPS[-1]:
-                    self.inexact += np.count_nonzero(~is_done)
+                    self.inexact += int(np.count_nonzero(~_adds_up(batch, found, _LAST_TOLERANCE)))
                     is_done[:] = True
                 again.append(positions[~is_done])
                 if is_done.any():
@@ -222,7 +223,7 @@ def _scale(found: Attribution) -> np.ndarray:
     return abs(found.end - found.start) + abs(found.start - found.baseline)
 
 
-def _adds_up(batch: InputBatch, found: Attribution) -> np.ndarray:
+def _adds_up(batch: InputBatch, found: Attribution, tolerance: float) -> np.ndarray:
     """For each seed, whether the integral is close enough."""
     change = found.end - found.start
     total = np.zeros(len(change))
@@ -230,7 +231,7 @@ def _adds_up(batch: InputBatch, found: Attribution) -> np.ndarray:
     for each, cells in zip(batch.inputs, found.cells, strict=True):
         np.add.at(total, each.seeds, cells.sum(1, dtype=torch.float64).numpy())
         np.maximum.at(largest, each.seeds, cells.abs().amax(1).numpy())
-    return abs(total - change) <= _TOLERANCE * largest + _ROUNDING * _scale(found)
+    return abs(total - change) <= tolerance * largest + _ROUNDING * _scale(found)
 
 
 def explain(components: Components, task: Task, request: ExplainConfig) -> None:

@@ -1,7 +1,8 @@
 """Integrated gradients (Sundararajan, Taly and Yan, ICML 2017), from typical rows to a seed's own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from graphshard.trainer.tasks.task import Task
 
 # A link's score jumps as soon as its pair has any past, and no gradient shows a jump. So the path starts just after it.
 _HARDLY_ANY = 1e-6
+_LEAST_CHANGE = 1e-4  # so that rounding does not place the steps of an output that stays the same
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,27 @@ class Attribution:
     start: np.ndarray
     end: np.ndarray
     cells: list[Tensor]
+
+
+class _Path:
+    """The straight line from `starts` to a batch's inputs."""
+
+    def __init__(self, batch: InputBatch, starts: list[Tensor]) -> None:
+        self.starts = starts
+        self.changes = [each.values - start for each, start in zip(batch.inputs, starts, strict=True)]
+        self._seeds = [each.seeds for each in batch.inputs]
+
+    def values(self, share: float) -> list[Tensor]:
+        """The inputs at this share of the way."""
+        return [start.add(change, alpha=share) for start, change in zip(self.starts, self.changes, strict=True)]
+
+    def shares(self, of_seeds: np.ndarray) -> list[Tensor]:
+        """For each input, a leaf of its shape that holds each row's seed's share of the way."""
+        found = []
+        for seeds, change in zip(self._seeds, self.changes, strict=True):
+            of_rows = to_device(of_seeds[seeds, None], change.device).to(change.dtype)
+            found.append(of_rows.expand_as(change).clone().requires_grad_())
+        return found
 
 
 class IntegratedGradients:
@@ -54,21 +77,24 @@ class IntegratedGradients:
 
     def attribute(self, batch: InputBatch, output: Output, choices: np.ndarray | None, steps: int) -> Attribution:
         """Integrate by the midpoint rule. Without `choices`, the output makes its own."""
-        starts = [self._start(each) for each in batch.inputs]
-        changes = [each.values - start for each, start in zip(batch.inputs, starts, strict=True)]
+        path = _Path(batch, [self._start(each) for each in batch.inputs])
         at_end = self._outputs(batch, [each.values for each in batch.inputs], output)
         if choices is None:
             choices = output.choices(at_end, batch.seeds.types)
         end = output.values(at_end, choices)
-        at_start = self._typical_outputs(output) if batch is self._examples else self._outputs(batch, starts, output)
-        start = output.values(at_start, choices)
+        start = output.values(self._outputs(batch, path.starts, output), choices)
 
-        totals = [torch.zeros_like(change) for change in changes]
-        for step in range(steps):
-            gradients = self._gradients(batch, output, choices, starts, changes, (step + 0.5) / steps)
+        def output_at(values: Sequence[Tensor]) -> Tensor:
+            return output.values(self._model.outputs(batch, values, output.width), choices)
+
+        on_the_way = [output_at(path.values(share)) for share in np.linspace(0, 1, steps // 2 + 1)[1:-1].tolist()]
+        bounds = _step_bounds(torch.stack([start, *on_the_way, end], 1).cpu().numpy(), steps)
+        totals = [torch.zeros_like(each.values) for each in batch.inputs]
+        for low, high in pairwise(bounds):
+            gradients = self._gradients(path, output_at, low, high)
             for total, gradient in zip(totals, gradients, strict=True):
                 if gradient is not None:
-                    total.add_(gradient, alpha=1 / steps)
+                    total.add_(gradient)
             if all(gradient is None for gradient in gradients) and differ(start, end):
                 raise self._no_gradient("its outputs have no gradient with respect to its inputs")
 
@@ -89,23 +115,18 @@ class IntegratedGradients:
         return self._model.outputs(batch, copies, output.width)
 
     def _gradients(
-        self,
-        batch: InputBatch,
-        output: Output,
-        choices: np.ndarray,
-        starts: Sequence[Tensor],
-        changes: Sequence[Tensor],
-        share: float,
+        self, path: _Path, output_at: Callable[[Sequence[Tensor]], Tensor], low: np.ndarray, high: np.ndarray
     ) -> Sequence[Tensor | None]:
-        """For each input, its change times the gradient at this share of the way. None if it has no gradient."""
-        shares = [torch.full_like(change, share).requires_grad_() for change in changes]
+        """Each input's contributions in each seed's step from `low` to `high`. None if it has no gradient."""
+        shares = path.shares((low + high) / 2)
         # cuDNN's recurrent layers have no backward pass in eval mode.
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-            values = [torch.addcmul(*terms) for terms in zip(starts, shares, changes, strict=True)]
+            values = [torch.addcmul(*terms) for terms in zip(path.starts, shares, path.changes, strict=True)]
             try:
-                total = output.values(self._model.outputs(batch, values, output.width), choices).sum()
-                if not total.requires_grad:
+                outputs = output_at(values)
+                if not outputs.requires_grad:
                     return [None] * len(shares)
+                total = (outputs * to_device(high - low, outputs.device)).sum()
                 return torch.autograd.grad(total, shares, allow_unused=True)
             except RuntimeError as error:
                 if self._task.encoder.is_built_in or isinstance(error, torch.cuda.OutOfMemoryError):
@@ -146,3 +167,20 @@ class IntegratedGradients:
     def _node_types(self, batch: InputBatch) -> np.ndarray:
         nodes = batch.seeds.nodes
         return self._task.client.manifest.types_of(nodes.ravel()).reshape(nodes.shape)
+
+
+def _step_bounds(outputs: np.ndarray, steps: int) -> np.ndarray:
+    """The shares of the way at which each seed's steps meet, as (steps + 1, seeds).
+
+    `outputs` has a row for each seed, at even distances. A trained model's output often changes within a small part of
+    the way, so half of the steps go where it does, and half are spread evenly.
+    """
+    seeds, points = outputs.shape
+    changes = abs(np.diff(outputs)) + _LEAST_CHANGE
+    density = (changes / changes.sum(1, keepdims=True) + 1 / (points - 1)) / 2
+    # Set side by side, all seeds' distributions are one rising function, which one call inverts.
+    offsets = np.arange(seeds)[:, None]
+    reached = np.pad(density.cumsum(1), ((0, 0), (1, 0))) + 2 * offsets
+    wanted = np.linspace(0, 1, steps + 1) + 2 * offsets
+    positions = np.linspace(0, 1, points) + 2 * offsets
+    return (np.interp(wanted, reached.ravel(), positions.ravel()) - 2 * offsets).T

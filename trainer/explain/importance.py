@@ -17,11 +17,14 @@ from graphshard.trainer.inference.chunks import Surroundings
 from graphshard.trainer.run.store import IMPORTANCE_FILE, FileStore, as_json
 from graphshard.trainer.tasks.task import Task
 
-_VALUES = 1 << 22  # the budget of the one batch
+_VALUES_PER_SEED = 1 << 14  # in the budget of the one batch
+_LEAST_VALUES = 1 << 20
 _LEAST_SEEDS = 16
 _MOST_SEEDS = 256
-_MOST_STEPS = 8
-_TRAINED_PER_EXAMINED = 100  # seeds that training took, for each seed and step of the integral
+_LEAST_STEPS = 2
+_MOST_STEPS = 16
+_TRAINED_PER_STEP = 1000  # a model that has hardly been trained is nearly linear, and needs few steps
+_TRAINED_PER_EXAMINED = 20  # seeds that training took, for each seed and step of the integral
 _MOST_COLUMNS = 2000
 
 
@@ -36,9 +39,8 @@ def write_importance(task: Task, labels: FileStore, run: FileStore, seeds_traine
     """
     if task.config.task == "graph":
         return
-    affordable = seeds_trained // _TRAINED_PER_EXAMINED
-    seeds = int(np.clip(affordable, _LEAST_SEEDS, _MOST_SEEDS))
-    steps = int(np.clip(affordable // seeds, 1, _MOST_STEPS))
+    steps = int(np.clip(seeds_trained // _TRAINED_PER_STEP, _LEAST_STEPS, _MOST_STEPS))
+    seeds = int(np.clip(seeds_trained // (_TRAINED_PER_EXAMINED * steps), _LEAST_SEEDS, _MOST_SEEDS))
     task.network.eval()
     try:
         with torch.no_grad():
@@ -63,7 +65,8 @@ def _examples(task: Task, labels: FileStore, most: int) -> tuple[OpenModel, Inpu
 
         listed = RunLabels.read(labels)
     model = OpenModel(task, Surroundings())
-    sample = BoundedSampler(task).largest(training_examples(task, listed, most), _VALUES)
+    budget = max(most * _VALUES_PER_SEED, _LEAST_VALUES)
+    sample = BoundedSampler(task).largest(training_examples(task, listed, most), budget)
     return model, model.fetch(sample)
 
 

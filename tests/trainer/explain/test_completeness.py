@@ -116,7 +116,7 @@ def test_own_models(dgl, plain, typed, tmp_path, name):
 
 
 def test_an_own_model_that_takes_the_stored_hop_as_columns(plain, tmp_path):
-    found = check_classes(plain.parts(2), NODES, tmp_path, model=own_model(tmp_path, "OfNeighbours"), fanout=["all"])
+    found = check_classes(plain.parts(2), NODES, tmp_path, model=own_model(tmp_path, "OfNeighbours"), fanout=[1, "all"])
     assert "edge: node.feature[2]" in [reason.column for reason in found[0]]
 
 
