@@ -1,7 +1,8 @@
 """`graphshard.explain`."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
 from graphshard.launcher.api.commands import optional_path, public_errors
 from graphshard.launcher.api.keywords import PredictKeywords, StrPath
@@ -19,6 +20,8 @@ def explain(
     label: str | int | None = None,
     top_k: int | None = None,
     graph: StrPath | None = None,
+    new: Mapping[str, StrPath] | None = None,
+    unknown: Literal["error", "skip", "new"] = "error",
     model: str | None = None,
     force: bool = False,
     allow_formulas: bool = False,
@@ -38,6 +41,8 @@ def explain(
         label: The class, label or target to explain. By default the positive, likeliest or first one.
         top_k: For link models: explain this many best partners of each of `nodes`.
         graph: Other parts, whose types and columns have the same names.
+        new: A file of rows that the parts lack, for each of some tables of graph.yaml.
+        unknown: For an ID that nothing describes: raise, `skip` its rows, or take it as a `new` node.
         model: FILE.py:Class, if your model's file has moved.
         force: Replace `out` and `html`.
         allow_formulas: Write a .csv although a spreadsheet would run some of its cells as formulas.
@@ -59,6 +64,8 @@ def explain(
         model=model,
         force=force,
         allow_formulas=allow_formulas,
+        unknown=unknown,
+        new=[(table, str(optional_path(file))) for table, file in (new or {}).items()],
     )
     with public_errors():
         explanation.explain(Path(run), Path(out), asked, settings)

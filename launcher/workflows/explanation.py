@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,8 @@ class Asked:
     model: str | None = None
     force: bool = False
     allow_formulas: bool = False
+    unknown: str = "error"
+    new: Sequence[tuple[str, str]] = ()  # each table's name, with a file of its new rows
 
 
 def explain(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner: Runner = lead) -> None:
@@ -58,19 +60,19 @@ def explain(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner
         graph = trained.graph(asked.graph)
         remarks = align(plan.graph, graph.manifest, plan.config).remarks + trained.remarks
         queries = _queries(plan, asked)
-        request = validate(ExplainConfig, {"queries": str(queries), "reasons": asked.reasons, "label": asked.label})
+        request = _request(queries, asked)
         _check_targets(out, asked)
 
         with locked_folder(out.absolute().parent, f".{out.name}.partial-") as exchange:
             if asked.top_k is not None:
                 queries = exchange / "partners.parquet"
-                partners = prediction.Asked(graph=asked.graph, nodes=asked.nodes, top_k=asked.top_k, model=asked.model)
-                prediction.predict(run, queries, partners, flags, runner)
-                text = TextOptions()
+                prediction.predict(run, queries, _as_predict_takes(asked), flags, runner)
             trained.supply_old_ids(graph.manifest, exchange)
+            clock, on_new_rows = prediction.supply_new_rows(graph.manifest, _as_predict_takes(asked), text, exchange)
             target = exchange / QUERIES_FILE
-            are_pairs = plan.seeds_are_edges
-            remarks += write_queries(queries, are_pairs, plan.graph, plan.config, target, text, graph.manifest.clock)
+            options = text if asked.top_k is None else None
+            remarks += on_new_rows
+            remarks += write_queries(queries, plan.seeds_are_edges, plan.graph, plan.config, target, options, clock)
             for remark in remarks:
                 print(remark, file=sys.stderr, flush=True)
             program = Program(
@@ -103,6 +105,16 @@ def _queries(plan: RunPlan, asked: Asked) -> Path:
     queries = asked.nodes or asked.pairs
     assert queries
     return queries
+
+
+def _request(queries: Path, asked: Asked) -> ExplainConfig:
+    values = {name: getattr(asked, name) for name in ("reasons", "label", "unknown")}
+    return validate(ExplainConfig, {**values, "queries": str(queries), "has_new_rows": bool(asked.new)})
+
+
+def _as_predict_takes(asked: Asked) -> prediction.Asked:
+    shared = ("graph", "pairs", "nodes", "top_k", "model", "unknown", "new")
+    return prediction.Asked(**{name: getattr(asked, name) for name in shared})
 
 
 def _check_targets(out: Path, asked: Asked) -> None:

@@ -10,7 +10,16 @@ from torch import Tensor
 from graphshard.partition.store.layout import layout_of
 from graphshard.server.tables import edge_features_table, edge_time_table
 from graphshard.trainer.config.times import span_ticks
-from graphshard.trainer.explain.columns import AGE_KINDS, EDGE_KINDS, FEATURE_KINDS, SEED_KINDS, Column, Kind, Names, Source
+from graphshard.trainer.explain.columns import (
+    AGE_KINDS,
+    EDGE_KINDS,
+    FEATURE_KINDS,
+    SEED_KINDS,
+    Column,
+    Kind,
+    Names,
+    Source,
+)
 from graphshard.trainer.explain.ranking import NO_ROW, Cells, Reasons
 from graphshard.trainer.explain.values import TEXT, duration_text, feature_text, figure_text, joined
 from graphshard.trainer.loaders.assembler import Assembler, Needs

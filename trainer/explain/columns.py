@@ -119,7 +119,9 @@ class Names:
         if features and kind is Kind.STORED_HOP:
             neighbours = self._neighbour_type(source).name
             return [
-                Column(table, f"{source.edge_type}: {neighbours}.{each.name}", each.span, origin=(neighbours, each.name))
+                Column(
+                    table, f"{source.edge_type}: {neighbours}.{each.name}", each.span, origin=(neighbours, each.name)
+                )
                 for each in _feature_columns(neighbours, features)
             ]
         if features:

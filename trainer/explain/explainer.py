@@ -1,19 +1,16 @@
 """`Explainer`: from the user's queries to a table of reasons."""
 
-import io
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
 from graphshard.errors import InputError
 from graphshard.server.tables import edge_draw_key_table
-from graphshard.trainer.components import Components
-from graphshard.trainer.config.settings import QUERIES_FILE, ExplainConfig
+from graphshard.trainer.config.settings import ExplainConfig
 from graphshard.trainer.explain.citations import Citations
 from graphshard.trainer.explain.columns import EDGE_KINDS, Kind, Names, Source, seed_table
 from graphshard.trainer.explain.examples import training_examples
@@ -82,6 +79,10 @@ class Explainer:
                 table = pa.concat_tables(tables).sort_by([("seed", "ascending"), ("rank", "ascending")])
                 columns = {name: table[name] for name in table.column_names if name != "seed"}
                 yield queries.answered(own_rows[table["seed"].to_numpy()], columns)
+
+    def meaning(self, request: ExplainConfig) -> str:
+        """A sentence on what the signs refer to."""
+        return f"A positive contribution raises {make_output(self._task, request.label).description}."
 
     def remark(self) -> str | None:
         """A collective, after `explain`: a warning, if some contributions do not add up."""
@@ -232,20 +233,3 @@ def _adds_up(batch: InputBatch, found: Attribution, tolerance: float) -> np.ndar
         np.add.at(total, each.seeds, cells.sum(1, dtype=torch.float64).numpy())
         np.maximum.at(largest, each.seeds, cells.abs().amax(1).numpy())
     return abs(total - change) <= tolerance * largest + _ROUNDING * _scale(found)
-
-
-def explain(components: Components, task: Task, request: ExplainConfig) -> None:
-    """A collective: write this rank's reasons to the exchange folder, where the launcher merges them."""
-    supervisor = components.supervisor
-    asked = pq.read_table(pa.BufferReader(supervisor.exchange.read(QUERIES_FILE)))
-    listed = RunLabels.read(supervisor.source) if supervisor.source and task.config.labels else None
-    components.tell(task.target.times.remark(given_times(asked)))
-    components.tell(f"A positive contribution raises {make_output(task, request.label).description}.")
-    with torch.no_grad():
-        explainer = Explainer(task, listed)
-        for number, table in enumerate(explainer.explain(request, asked)):
-            content = io.BytesIO()
-            pq.write_table(table, content, compression="none")
-            supervisor.exchange.write(f"rows/{components.ranks.rank:06d}-{number:09d}.parquet", content.getvalue())
-    components.tell(explainer.remark())
-    components.client.local.require_not_overwritten()

@@ -16,7 +16,7 @@ from graphshard.trainer.run.url_store import open_store
 from graphshard.trainer.targets.times import given_times
 
 
-class ModelReasons:
+class Reasons:
     """Finds what is typical at the first call, so that a model which only predicts pays nothing."""
 
     def __init__(self, scorer: Scorer) -> None:
@@ -32,6 +32,8 @@ class ModelReasons:
         request = validate(ExplainConfig, {"queries": ORIGIN, "reasons": reasons, "label": label}, "explain")
         explainer = self._explainer or self._new_explainer()
         with scorer.prepared(question) as asked:
+            if not len(asked.table):
+                raise InputError(f"{' '.join(asked.remarks)} No row is left to explain. Check the IDs.")
             tables = list(explainer.explain(request, asked.table))
             remarks = [*asked.remarks, scorer.task.target.times.warning(given_times(asked.table)), explainer.remark()]
         for remark in filter(None, remarks):

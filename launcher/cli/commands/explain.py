@@ -1,11 +1,12 @@
 """`graphshard explain`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from graphshard.launcher.backends.config import JobConfig
+from graphshard.launcher.cli.commands.predict import table_and_file
 from graphshard.launcher.cli.flags import with_flags
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.trainer.config.settings import DEFAULT_REASONS
@@ -27,6 +28,14 @@ def explain(
     graph: Annotated[
         Path | None, typer.Option(help="Other parts, whose types and columns have the same names.")
     ] = None,
+    new: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TABLE=FILE", help="Rows that the parts lack, with that table's columns. Repeatable."),
+    ] = None,
+    unknown: Annotated[
+        Literal["error", "skip", "new"],
+        typer.Option(help="For an ID that nothing describes: stop, leave its rows out, or take it as a new node."),
+    ] = "error",
     model: Annotated[str | None, typer.Option(help="FILE.py:Class, if your model's file has moved.")] = None,
     force: Annotated[bool, typer.Option(help="Replace --out and --html.")] = False,
     allow_formulas: Annotated[
@@ -37,5 +46,8 @@ def explain(
     """Write the columns and rows that moved each prediction most."""
     from graphshard.launcher.workflows import explanation
 
-    asked = explanation.Asked(nodes, pairs, html, reasons, label, top_k, graph, model, force, allow_formulas)
+    files = [table_and_file(text) for text in new or []]
+    asked = explanation.Asked(
+        nodes, pairs, html, reasons, label, top_k, graph, model, force, allow_formulas, unknown, files
+    )
     explanation.explain(run, out, asked, flags)

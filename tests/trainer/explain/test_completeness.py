@@ -9,12 +9,13 @@ import pytest
 import torch
 from scipy.special import logit
 
+import graphshard as gs
 from graphshard.errors import InputError
 from graphshard.trainer.explain import explainer
 from graphshard.trainer.explain.columns import Kind, Source
 from graphshard.trainer.explain.ranking import NAMED_ROWS, NO_ROW, Cells, largest_reasons
 from tests.support import SCRIPTS, cut_files, predict_here, result_of, table, train_here
-from tests.trainer.explain.shops import assert_same_reasons, explain_here, write_shop
+from tests.trainer.explain.shops import assert_same_reasons, by_prediction, explain_here, write_shop
 
 QUICK = {"hidden": 8, "epochs": 1, "fanout": [3, 3]}
 ALL = 10_000
@@ -127,6 +128,9 @@ def test_link_models_of_several_relations(typed, tmp_path, settings):
     pairs = {"src": ["a3", "5", "a0"], "dst": [3, 5, 70], "relation": ["writes", "cites", "writes"]}
     scores = [row["score"] for row in predictions(typed.parts(2), run, pairs, tmp_path)]
     assert_complete(explain_here(run, pairs, reasons=ALL), scores)
+    with gs.load(run, device="cpu") as model:
+        found = model.explain_pairs(pairs["src"], pairs["dst"], relation=pairs["relation"], reasons=ALL)
+    assert_complete(by_prediction(found), scores)
 
 
 def test_no_held_out_edge_is_cited_and_best_partners_are_explained(tmp_path):
@@ -224,7 +228,9 @@ def test_ranking_equals_a_plain_loop(seed):
         cells = random.normal(size=(len(seeds), 2)) * (random.random((len(seeds), 2)) < 0.8)
         sources.append(Cells(Source(Kind.FEATURES, "t"), seeds, seeds, cells, cells))
         for owner, column in np.ndindex(6, 2):
-            rows = sorted(np.flatnonzero((seeds == owner) & (cells[:, column] != 0)), key=lambda r: -abs(cells[r, column]))
+            rows = sorted(
+                np.flatnonzero((seeds == owner) & (cells[:, column] != 0)), key=lambda r: -abs(cells[r, column])
+            )
             for some in filter(None, [*([row] for row in rows[:NAMED_ROWS]), rows[NAMED_ROWS:]]):
                 row = some[0] if len(some) == 1 else NO_ROW
                 expected[owner].append((cells[some, column].sum().round(9), index, column, row, len(some)))

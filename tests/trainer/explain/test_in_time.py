@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from scipy.special import logit
 
+import graphshard as gs
 from graphshard.errors import InputError
 from graphshard.launcher.workflows import explanation
 from tests.support import predict_here, train_here
@@ -17,6 +18,7 @@ from tests.trainer.explain.shops import (
     DAY,
     TIMED_SPEC,
     assert_same_reasons,
+    by_prediction,
     explain_here,
     run_here,
     timed_shop,
@@ -64,6 +66,20 @@ def test_another_future_gives_the_same_reasons(shop, tmp_path):
     assert_same_reasons(shop.reasons, explain_here(shop.run, ASKED, reasons=ALL, graph=other), tolerance=1e-2)
 
 
+def test_a_loaded_model_gives_the_same_reasons_and_cites_new_rows(shop, tmp_path):
+    new = {"orders": {"id": [9000], "customer": ["<i>1"], "placed": ["2021-08-19 18:00:00"], "amount": [777.0]}}
+    pq.write_table(pa.table(new["orders"]), tmp_path / "new.parquet")
+    asked = {name: column[1:2] for name, column in ASKED.items()}
+    from_files = explain_here(shop.run, asked, reasons=ALL, new=[("orders", str(tmp_path / "new.parquet"))])
+    with gs.load(shop.run, device="cpu") as model:
+        with_new = by_prediction(model.explain(asked["id"], time=asked["time"], reasons=ALL, new=new))
+        assert_same_reasons(by_prediction(model.explain(ASKED["id"], time=TIMES, reasons=ALL)), shop.reasons, 1e-2)
+        with pytest.raises(InputError, match="no customers 'nobody'"):
+            model.explain(["nobody"])
+    assert_same_reasons(with_new, from_files, 1e-2)
+    assert ("amount", "9000", "777") in [(reason.column, reason.row, reason.value) for reason in with_new[0]]
+
+
 def test_values_are_those_of_the_tables(shop):
     customers = pa.table(shop.tables["customers"]).to_pylist()
     orders = shop.tables["orders"]
@@ -74,7 +90,9 @@ def test_values_are_those_of_the_tables(shop):
             if reason.table == "customers" and reason.column in customers[0]:
                 cell = customers[int(reason.row[3:])][reason.column]
                 expected = "(missing)" if cell is None else str(cell).lower().replace("|", ", ")
-                assert sorted((reason.value or "").split(", ")) == sorted(expected.split(", ")) or reason.column == "note"
+                assert (
+                    sorted((reason.value or "").split(", ")) == sorted(expected.split(", ")) or reason.column == "note"
+                )
             elif (reason.table, reason.column) == ("orders", "amount"):
                 expected = orders["amount"][int(reason.row)]
                 assert float(reason.value) == expected
@@ -102,7 +120,9 @@ def figure(name, ages, amounts):
 
 
 def test_the_importance_of_figures_goes_to_their_tables(shop):
-    found = {(entry["table"], entry["column"]) for entry in json.loads((shop.run / "importance.json").read_text())["columns"]}
+    found = {
+        (entry["table"], entry["column"]) for entry in json.loads((shop.run / "importance.json").read_text())["columns"]
+    }
     assert found >= {("orders", "amount"), ("orders", "(number and times of rows)"), ("customers", "(earlier labels)")}
     assert ("calls", "minutes") in found and not any(":" in column for _, column in found)
 

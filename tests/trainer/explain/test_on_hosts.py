@@ -15,7 +15,9 @@ def test_reasons_and_importance_are_the_same_on_two_hosts(typed, tmp_path):
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
     train_here(typed.parts(3), tmp_path / "alone", **settings)
     cli("train", typed.parts(2), "--out run --local-hosts 2 --device cpu", flags, cwd=tmp_path)
-    alone, spread = (json.loads((tmp_path / run / "importance.json").read_text())["columns"] for run in ("alone", "run"))
+    alone, spread = (
+        json.loads((tmp_path / run / "importance.json").read_text())["columns"] for run in ("alone", "run")
+    )
     shares = [{(entry["table"], entry["column"]): entry["share"] for entry in found} for found in (alone, spread)]
     assert shares[0] == pytest.approx(shares[1], abs=2e-3)
 
