@@ -14,6 +14,7 @@ from graphshard.trainer.runtime.placement import Placement
 LARGE_BATCH_BYTES = 32 << 20  # a smaller second batch costs too little to matter
 _BATCHES_OF_ROOM = 8  # a step's activations and gradients take several times its inputs
 _IDLE_SHARE = 0.1
+_LOADING_SHARE = 0.5
 _LEAST_STEPS = 3
 _RECENT_STEPS = 5
 
@@ -22,7 +23,8 @@ class Overlap:
     """It changes when a batch is made, and never what is in it.
 
     On a CPU, a large batch is fetched between the steps if memory is tight. So it is on one core, where overlap could
-    only hide the waits for other hosts, unless those are a tenth of the time.
+    only hide the waits for other hosts, unless those are a tenth of the time. A loop that spends most of its time on
+    loading runs no large model, and gains more from reusing two buffers than from the memory.
 
     Attributes:
         batch_bytes: The size of the latest batch's inputs, which the loader sets.
@@ -34,7 +36,8 @@ class Overlap:
         self._is_on_gpu = device.type != "cpu"
         self.is_on = self._is_on_gpu
         self._placement = placement
-        self._idle_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)  # of batches that were made between steps
+        self._loading_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)  # of batches that were made between steps
+        self._idle_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)  # the part of that without work to do
         self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)  # from one batch to the next
         self._last_arrival: float | None = None
 
@@ -51,6 +54,7 @@ class Overlap:
         yield
         arrival = time.perf_counter()
         if not self.is_on:
+            self._loading_seconds.append(arrival - start)
             self._idle_seconds.append(arrival - start - (time.process_time() - cpu_before))
         if self._last_arrival is not None:
             self._step_seconds.append(arrival - self._last_arrival)
@@ -66,4 +70,5 @@ class Overlap:
             return True
         if len(self._idle_seconds) < _LEAST_STEPS:
             return False
-        return median(self._idle_seconds) > _IDLE_SHARE * median(self._step_seconds)
+        step = median(self._step_seconds)
+        return median(self._idle_seconds) > _IDLE_SHARE * step or median(self._loading_seconds) > _LOADING_SHARE * step

@@ -28,11 +28,12 @@ CPU = torch.device("cpu")
         pytest.param(GB, 15 * GB, 4, 1, 1, [False] * 4, id="tight memory, for two trainers"),
         pytest.param(GB, 99 * GB, 1, 0.05, 1, [False] * 4, id="one core, which is busy"),
         pytest.param(GB, 99 * GB, 1, 0.5, 1, [False, False, True, True], id="one core, which waits for the network"),
+        pytest.param(GB, 99 * GB, 1, 0, 0.1, [False, False, True, True], id="one core, and a loop that only loads"),
         pytest.param(1000, 0, 1, 0, 1, [True] * 4, id="small batches"),
     ],
 )
 def test_the_next_batch_is_made_during_the_step_where_that_pays(monkeypatch, size, free, cores, idle, step, expected):
-    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now, process_time=lambda: 0)
+    clock = SimpleNamespace(now=0, busy=0, perf_counter=lambda: clock.now, process_time=lambda: clock.busy)
     monkeypatch.setattr(overlap, "time", clock)
     monkeypatch.setattr(overlap, "free_memory", lambda: free)
     rule = Overlap(SimpleNamespace(cores=cores, trainers_per_host=2), CPU)
@@ -40,7 +41,8 @@ def test_the_next_batch_is_made_during_the_step_where_that_pays(monkeypatch, siz
     for _ in expected:
         with rule.waiting():
             rule.batch_bytes = size
-            clock.now += idle
+            clock.busy += 0.2
+            clock.now += 0.2 + idle
         found.append(rule.is_on)
         clock.now += step
     assert found == expected
