@@ -13,6 +13,7 @@ from graphshard.errors import STOPPED_EXIT_CODE, InputError
 from graphshard.partition.store.manifest import Split
 from graphshard.trainer.components import Components
 from graphshard.trainer.config.settings import TrainConfig
+from graphshard.trainer.explain.importance import write_importance
 from graphshard.trainer.learner import Learner
 from graphshard.trainer.loaders.loader import warm_up
 from graphshard.trainer.models.trained import describe_embeddings, load_best
@@ -242,6 +243,8 @@ class Training(Learner):
         self._client.local.require_not_overwritten()
         if self._ranks.rank == 0:
             self._write_results(result, breakdown)
+        seeds_trained = self._loader.epoch * self._sizes[Split.TRAIN]
+        write_importance(self._task, self._supervisor.checkpoints, self._supervisor.run, seeds_trained)
         self._ranks.barrier()  # so that any rank can then read the result
 
     def _breakdown(self, split: Split) -> dict[str, Any]:

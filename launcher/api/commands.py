@@ -96,7 +96,7 @@ def train(parts: StrPath, *, out: StrPath, config: StrPath | None = None, **sett
     from graphshard.launcher.workflows import training
 
     with public_errors():
-        metrics = training.train(Path(parts), Path(out), _path(config), with_named_model(settings))
+        metrics = training.train(Path(parts), Path(out), optional_path(config), with_named_model(settings))
     return Run(Path(out).absolute(), metrics)
 
 
@@ -125,9 +125,11 @@ def tune(
     from graphshard.launcher.workflows.tuning import search
     from graphshard.launcher.workflows.tuning.record import BEST_FOLDER
 
-    given_space = space if isinstance(space, Mapping) else _path(space)
+    given_space = space if isinstance(space, Mapping) else optional_path(space)
     with public_errors():
-        metrics = search.tune(Path(parts), Path(out), trials, given_space, _path(config), with_named_model(settings))
+        metrics = search.tune(
+            Path(parts), Path(out), trials, given_space, optional_path(config), with_named_model(settings)
+        )
     return Run(Path(out).absolute() / BEST_FOLDER, metrics)
 
 
@@ -156,7 +158,9 @@ def evaluate(
     from graphshard.launcher.workflows import evaluation
 
     with public_errors():
-        return evaluation.evaluate(Path(run), evaluation.Scored(_path(graph), _path(labels), model), settings)
+        return evaluation.evaluate(
+            Path(run), evaluation.Scored(optional_path(graph), optional_path(labels), model), settings
+        )
 
 
 def predict(
@@ -202,24 +206,24 @@ def predict(
     from graphshard.launcher.workflows import prediction
 
     asked = prediction.Asked(
-        graph=_path(graph),
+        graph=optional_path(graph),
         embeddings=embeddings,
-        pairs=_path(pairs),
-        nodes=_path(nodes),
+        pairs=optional_path(pairs),
+        nodes=optional_path(nodes),
         top_k=top_k,
         known=known,
         model=model,
         force=force,
         allow_formulas=allow_formulas,
         unknown=unknown,
-        new=[(table, os.fspath(file)) for table, file in (new or {}).items() if _path(file)],
+        new=[(table, os.fspath(file)) for table, file in (new or {}).items() if optional_path(file)],
     )
     with public_errors():
         prediction.predict(Path(run), Path(out), asked, settings)
     return Path(out).absolute()
 
 
-def _path(given: StrPath | None) -> Path | None:
+def optional_path(given: StrPath | None) -> Path | None:
     if not isinstance(given, str | os.PathLike | None):
         raise InputError(f"Expected a path, not a {type(given).__name__}. For IDs in memory, use gs.load(run).predict.")
     return None if given is None else Path(given)

@@ -47,10 +47,9 @@ def _run(components: "Components", program: messages.Run | None) -> None:
 
             evaluate(components, program.config, program.epoch, program.has_label_file)
         case messages.RunExplanation():
-            from graphshard.trainer.explain.explainer import explain
-            from graphshard.trainer.predict import trained_task
+            from graphshard.trainer.predict import explain
 
-            explain(components, trained_task(components, program.config), program.request)
+            explain(components, program.config, program.request)
         case messages.RunSelfTest():
             self_test(components, program.cases)
         case messages.RunScript():
