@@ -59,7 +59,7 @@ class LocalParts:
 
 
 class HeldRows:
-    """Remote rows of one table, fetched ahead for several steps. They never change."""
+    """Remote rows of one table, fetched ahead for some steps or for a whole job. They never change."""
 
     def __init__(self, ids: np.ndarray, rows: np.ndarray, fresh: float) -> None:
         """`ids` are sorted. `fresh` is the rows that crossed the network, over the times that all will be wanted."""

@@ -14,7 +14,8 @@ from graphshard.partition.store.manifest import Manifest
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.sampling import ALL, Query
 from graphshard.server.tables import Table, features_table
-from graphshard.trainer.features.cache import slot_bytes, write_cache
+from graphshard.trainer.features.cache.changing import slot_bytes, write_cache
+from graphshard.trainer.features.cache.fixed import PROBE_BYTES, is_link_fast, write_fixed_cache
 
 _NODES_AT_ONCE = 1 << 15
 _EDGES_SEEN = 256  # a node with more edges is estimated from a sample of this many
@@ -95,8 +96,11 @@ def first_that_fit(manifest: Manifest, tables: Tables, nodes: np.ndarray, budget
     return {node_type: nodes[types == node_type] for node_type in np.unique(types).tolist()}
 
 
-def fill_cache(client: GraphClient, tables: Tables, popular: np.ndarray, budget: int, folder: Path) -> None:
-    """Write a cache for each node type, within `budget` bytes in all, with the first remote nodes of `popular`."""
+def fill_cache(client: GraphClient, tables: Tables, popular: np.ndarray, budget: int, cores: int, folder: Path) -> None:
+    """Write a cache for each node type, within `budget` bytes in all, with the first remote nodes of `popular`.
+
+    The caches are fixed if the link is fast for the `cores` of this host's trainers. Small ones are not worth the test.
+    """
     manifest = client.manifest
     nodes = popular[~client.is_local(popular)]
     sizes = np.zeros(len(manifest.node_types), np.int64)
@@ -104,6 +108,11 @@ def fill_cache(client: GraphClient, tables: Tables, popular: np.ndarray, budget:
     types = manifest.types_of(nodes)
     size = sizes[types]
     fits = (size > 0) & (np.cumsum(size) <= budget)
+    first = fits.argmax() if size[fits].sum() > PROBE_BYTES else None
+    if first is not None and is_link_fast(client, tables[int(types[first])], int(nodes[first]), cores):
+        for index in np.unique(types[fits]).tolist():
+            write_fixed_cache(client, tables[index], nodes[fits & (types == index)], folder / str(index))
+        return
     spare = min(2, budget / max(size[fits].sum(), 1))  # empty slots keep an unlucky set from overflowing
     for index, table in tables.items():
         slots = int(spare * np.count_nonzero(fits & (types == index)))

@@ -11,7 +11,7 @@ from graphshard.server.client import GraphClient
 from graphshard.server.kernels.bits import bits_where, numbers_of
 from graphshard.server.sources import RowCounts, Wanted
 from graphshard.server.tables import TableName
-from graphshard.trainer.features.cache import RowCache, fill
+from graphshard.trainer.features.cache.changing import RowCache, fill
 from graphshard.trainer.features.popularity import Tables, first_that_fit
 from graphshard.trainer.runtime.device import finish_uploads, to_device
 
@@ -59,6 +59,9 @@ def load_resident(
     on_host = client.is_local(popular)
     for cached in cache.values():
         on_host |= cached.holds(popular)
+    for table in tables.values():
+        for held in client.held(table.name):
+            on_host |= held.holds(popular)
     own = (np.arange(part.start, part.stop) for part in client.owned.values())
     unlikely = [nodes[~np.isin(nodes, popular, kind="table")] for nodes in own]
 

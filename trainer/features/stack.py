@@ -14,9 +14,11 @@ from graphshard.common.settings import budget_bytes
 from graphshard.server.client import GraphClient
 from graphshard.server.kernels.gather import within
 from graphshard.server.kernels.sampling import Query
+from graphshard.server.sources import HeldRows
 from graphshard.server.tables import Table, TableName
-from graphshard.trainer.features.cache import RowCache, fill
-from graphshard.trainer.features.cache_sets import ALONE, SHARED
+from graphshard.trainer.features.cache.bookkeeping import ALONE, SHARED
+from graphshard.trainer.features.cache.changing import RowCache, fill
+from graphshard.trainer.features.cache.fixed import open_fixed_cache
 from graphshard.trainer.features.mover import Mover
 from graphshard.trainer.features.popularity import (
     Tables,
@@ -46,6 +48,7 @@ class FeatureStack:
         # On a CPU the model needs the cores, and two threads hide the network's delay.
         self.threads = 2 if device.type == "cpu" else min(8, max(3, placement.cores))
         self.cache: dict[TableName, RowCache] = {}
+        self._fixed_cache: dict[TableName, HeldRows] = {}  # in place of that, on a fast link
         self.resident: dict[TableName, ResidentRows] = {}
         self.window = ALONE if placement.trainers_per_host == 1 else SHARED
         self._cached_tables: Tables = {}
@@ -78,7 +81,7 @@ class FeatureStack:
         return self.is_cached(table, ids) | self.is_held(table, ids)
 
     def is_held(self, table: Table, ids: np.ndarray) -> np.ndarray:
-        """For each remote node, whether its row was fetched for a round that is under way."""
+        """For each remote node, whether its row is in a fixed cache, or held for a round that is under way."""
         found = np.zeros(len(ids), np.bool_)
         for held in self.client.held(table.name):
             found |= held.holds(ids)
@@ -87,7 +90,7 @@ class FeatureStack:
     def is_cached(self, table: Table, ids: np.ndarray) -> np.ndarray:
         """For each remote node, whether its row is now in the cache or on the GPU."""
         found = np.zeros(len(ids), np.bool_)
-        for source in (self.cache.get(table.name), self.resident.get(table.name)):
+        for source in (self.cache.get(table.name), self._fixed_cache.get(table.name), self.resident.get(table.name)):
             if source:
                 found |= source.holds(ids)
         return found
@@ -129,6 +132,7 @@ class FeatureStack:
             return
         self._cached_tables = dict(tables)
         self.cache = {}
+        self._fixed_cache = {}
         self.resident = {}
         name = fingerprint_of({"of": [table.name.stem for table in tables.values()]})[:16]
         folder = placement.scratch / placement.job / f"rows-{name}"
@@ -144,14 +148,19 @@ class FeatureStack:
 
         host_budget = budget_bytes(placement.cache, own_bytes(client, tables))
         if host_budget and len(client.owned) < len(client.manifest.parts):
-            caches = made_once(
-                folder / "cache", partial(fill_cache, client, tables, popular(), host_budget), placement.patience
-            )
-            self.cache = {
-                tables[int(of_type.name)].name: RowCache(of_type, self.window, placement.timeout)
-                for of_type in caches.iterdir()
-            }
+            cores = min(placement.cores, self.threads) * placement.trainers_per_host
+            write = partial(fill_cache, client, tables, popular(), host_budget, cores)
+            for of_type in made_once(folder / "cache", write, placement.patience).iterdir():
+                self._open_cache(tables[int(of_type.name)].name, of_type)
         if self.device.type == "cuda":
             gpu_budget = budget_bytes(placement.gpu_cache, free_memory_on(self.device))
             if gpu_budget:
                 self.resident = load_resident(client, tables, self.cache, popular(), gpu_budget, self.device)
+
+    def _open_cache(self, table: TableName, folder: Path) -> None:
+        fixed = open_fixed_cache(folder)
+        if fixed:
+            self._fixed_cache[table] = fixed
+            self.client.hold(table, fixed)
+        else:
+            self.cache[table] = RowCache(folder, self.window, self.placement.timeout)

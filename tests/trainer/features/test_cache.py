@@ -6,17 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from graphshard import ClusterError
+from graphshard.server.kernels.sampling import Query
 from graphshard.server.rpc.remote import RemoteParts
 from graphshard.server.sources import RowCounts
 from graphshard.server.tables import features_table
-from graphshard.trainer.features.cache import RowCache, fill, slot_bytes, write_cache
-from graphshard.trainer.features.cache_sets import ALONE, SHARED
+from graphshard.trainer.features import popularity
+from graphshard.trainer.features.cache import fixed
+from graphshard.trainer.features.cache.bookkeeping import ALONE, SHARED
+from graphshard.trainer.features.cache.changing import RowCache, fill, slot_bytes, write_cache
 from graphshard.trainer.features.popularity import fill_cache
+from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.runtime.host_files import made_once
+from graphshard.trainer.runtime.placement import Placement
+from graphshard.trainer.sampling.seed_batch import SeedBatch
 from tests.support import served, wait_for
 
 NODES = np.arange(240)
@@ -47,11 +54,32 @@ def fetched(host, cache, ids, step=-1):
 
 
 def test_it_starts_with_the_likeliest_remote_rows_within_its_budget(host, tmp_path):
-    fill_cache(host.client, {0: host.table}, NODES[::-1].copy(), 2000, tmp_path)
+    fill_cache(host.client, {0: host.table}, NODES[::-1].copy(), 2000, 1, tmp_path)
     cache, size = RowCache(tmp_path / "0", ALONE, 60), slot_bytes(host.table, host.manifest.id_dtype)
     assert sum(array.nbytes for array in (*cache.sets, cache.rows)) <= 2000 < size * (len(cache.rows) + 1)
     assert fetched(host, cache, NODES[-len(cache.rows) :]) == 0
     assert fetched(host, cache, NODES) == len(host.remote) - len(cache.rows)
+
+
+@pytest.mark.parametrize("fast_from", [0, np.inf])
+def test_on_a_fast_link_it_is_fixed(plain, tmp_path, monkeypatch, fast_from):
+    monkeypatch.setattr(popularity, "PROBE_BYTES", 0)
+    monkeypatch.setattr(fixed, "_FAST_BYTES_PER_SECOND", fast_from)
+    (tmp_path / "job").mkdir()
+    with served(plain.parts(4), 4, tmp_path) as host:
+        host.table = features_table(host.manifest, 0)
+        host.x = host.client.fetch(host.table, NODES)
+        placement = Placement(plain.parts(4), tmp_path, "job", "", (), cache="100%")
+        features = FeatureStack(host.client, placement, torch.device("cpu"))
+        features.fill_caches(lambda most: SeedBatch.of_nodes(NODES[:20, None]), 5, [Query((3,))] * 2)
+        assert bool(features.cache) == bool(fast_from)
+
+        remote = NODES[host.manifest.part_starts[1] :]
+        cached = features.is_cached(host.table, remote).sum()
+        assert cached == host.manifest.part_starts[1] * 32 // slot_bytes(host.table, host.manifest.id_dtype)
+        before = host.client.bytes_received
+        assert fetched(host, features.cache.get(host.table.name), NODES) == len(remote) - cached
+        assert host.client.bytes_received - before == 32 * (len(remote) - cached)
 
 
 @given(st.integers(1, 170), st.sampled_from([ALONE, SHARED]), st.integers(0, 999))

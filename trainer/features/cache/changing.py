@@ -18,8 +18,8 @@ from graphshard.server.client import GraphClient
 from graphshard.server.kernels.gather import copy_rows
 from graphshard.server.sources import RowCounts, Wanted
 from graphshard.server.tables import Table
-from graphshard.trainer.features import cache_sets
-from graphshard.trainer.features.cache_sets import DEMAND_PER_SLOT, EMPTY, HIT, KEEP, LOADING, WAYS, Sets, Window
+from graphshard.trainer.features.cache import bookkeeping
+from graphshard.trainer.features.cache.bookkeeping import DEMAND_PER_SLOT, EMPTY, HIT, KEEP, LOADING, WAYS, Sets, Window
 from graphshard.trainer.runtime.host_files import POLL_SECONDS, holding
 
 _FILL_BYTES = 16 << 20
@@ -33,7 +33,7 @@ def slot_bytes(table: Table, id_dtype: np.dtype) -> int:
 def write_cache(client: GraphClient, table: Table, slots: int, popular: np.ndarray, folder: Path) -> None:
     """Make a cache of at most `slots` rows in the new `folder`, and fill it with the first of `popular` that fit."""
     sets = _empty_sets(slots, client.manifest.id_dtype)
-    cache_sets.place(sets.tags, sets.popularity, popular)
+    bookkeeping.place(sets.tags, sets.popularity, popular)
     folder.mkdir()
     for name, array in sets._asdict().items():
         save_array(folder / f"{name}.npy", array)
@@ -89,11 +89,11 @@ class RowCache:
 
     def holds(self, ids: np.ndarray) -> np.ndarray:
         """For each node, whether its row is in the cache now."""
-        return cache_sets.slots_of(self.sets.tags, ids) >= 0
+        return bookkeeping.slots_of(self.sets.tags, ids) >= 0
 
     def announce(self, ids: np.ndarray, step: int) -> Callable[[], object]:
         """Say that `step` will want these rows. Call the result, or drop it, to take that back."""
-        change = partial(cache_sets.change_demand, self.sets.demand, ids, step, self.window.bits)
+        change = partial(bookkeeping.change_demand, self.sets.demand, ids, step, self.window.bits)
         change(1)
         return _Announcement(partial(change, -1))
 
@@ -146,7 +146,7 @@ class _Visit:
         self.ids = np.concatenate([ids for _, ids in wanted.by_part.values()])
         with self._cache.locked() as may_change:
             step = self._step if may_change else -1
-            self._slots, self._outcomes = cache_sets.claim(self._cache.sets, self.ids, step, self._cache.window)
+            self._slots, self._outcomes = bookkeeping.claim(self._cache.sets, self.ids, step, self._cache.window)
         self._unstored = np.flatnonzero(self._outcomes == KEEP)
         hits = np.flatnonzero(self._outcomes == HIT)
         lacking = {}
@@ -188,7 +188,7 @@ class _Visit:
             failed = self._slots[self._unstored]
             self._tags[failed] = EMPTY
             self._is_loading[failed] = 0
-            cache_sets.release(self._pins, self._slots[self._slots >= 0])
+            bookkeeping.release(self._pins, self._slots[self._slots >= 0])
 
     def _copy_out(self, chosen: np.ndarray, out: np.ndarray) -> None:
         copy_rows(self._cache.rows, self._slots[chosen], out, self.at[chosen])
