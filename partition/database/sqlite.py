@@ -80,9 +80,7 @@ class Sqlite(Database):
         return Definition({name: declared for name, declared, _ in columns}, primary_key, foreign_keys)
 
     def _selection(self, relation: Relation, types: dict[str, str], limit: int | None) -> tuple[list[Selected], int]:
-        dated = [
-            name for name in types if _DATE_NAME.search(name_words(name)) or _DATE_NAME.search(types[name].lower())
-        ]
+        dated = [name for name, declared in types.items() if _is_meant_for_dates(name, declared)]
         widest = [_widest_cell(self._quoted(name)) for name in types]
         are_dates = [_has_numbers_for_dates(self._quoted(name)) for name in dated]
         ((count, *answers),) = self._query(self._select(["count(*)", *widest, *are_dates], relation, limit))
@@ -121,6 +119,13 @@ class Sqlite(Database):
         if "not a database" in reason:
             return "If it is another system's file, name its ADBC driver as `driver`, or with --driver."
         return "Check that the sqlite3 shell can read it."
+
+
+def _is_meant_for_dates(name: str, declared: str) -> bool:
+    """A key such as `sold_date_sk` may hold Julian days too, and must stay as it is."""
+    words = name_words(name)
+    is_named_so = _DATE_NAME.search(words) and not words.endswith(("id", "key", "_sk"))
+    return bool(is_named_so or _DATE_NAME.search(declared.lower()))
 
 
 def _widest_cell(cell: str) -> str:

@@ -17,8 +17,8 @@ from graphshard.partition.formats.description import Description
 from graphshard.partition.formats.files import adjacency_npz, jodie, konect, matrix_market, metis_graph
 from graphshard.partition.formats.flags import with_flags
 from graphshard.partition.formats.libraries import dgl_chunked, dgl_csv, dgl_graph, ogb, pyg_file, pyg_graph, tu
-from graphshard.partition.tables.storage.location import reading
-from graphshard.partition.tables.text import first_line
+from graphshard.partition.tables.storage.location import reading, refuse_database_url
+from graphshard.partition.tables.text import SQLITE_ADVICE, SQLITE_MAGIC, first_line
 from graphshard.partition.work import Work
 
 Reader = Callable[[Any, Builder], None]
@@ -55,6 +55,8 @@ def describe(source: Any, given: InputOptions, work: Work) -> Description:
             return _describe_path(os.fspath(source), given, work)
     if isinstance(source, Mapping):
         return _from_spec(dict(source), "the graph's description", given)
+    if isinstance(source, str):
+        refuse_database_url(source)
     if isinstance(source, str) and _suffix(Path(source)) in (*_YAML, *_BY_SUFFIX):
         raise InputError(f"Only tables are read from a URL. Copy {source} to this machine, and give its path.")
     if given.edges is not None or isinstance(source, str | Frame) or is_frame(source):
@@ -115,8 +117,11 @@ def _file_reader(path: Path) -> Reader | None:
     if not path.is_file():
         return None
     with open(path, "rb") as file:
-        if file.read(len(dgl_graph.MAGIC)) == dgl_graph.MAGIC:
-            return dgl_graph.read
+        start = file.read(max(len(dgl_graph.MAGIC), len(SQLITE_MAGIC)))
+    if start.startswith(dgl_graph.MAGIC):
+        return dgl_graph.read
+    if start.startswith(SQLITE_MAGIC):
+        raise InputError(f"{path} is {SQLITE_ADVICE}.")
     suffix = _suffix(path)
     if suffix in _YAML:
         return dgl_csv.read if "dataset_name" in read_yaml(path) else None

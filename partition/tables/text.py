@@ -29,11 +29,12 @@ _CODECS = {
     "Windows-1252": "Windows-1252",
 }
 SQLITE_MAGIC = b"SQLite format 3\0"
+SQLITE_ADVICE = "a SQLite database. Run `graphshard describe` on it, which writes a graph.yaml of its tables"
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"\x93NUMPY": "a NumPy array. Save it as a CSV or Parquet table",
-    SQLITE_MAGIC: "a SQLite database. Run `graphshard describe` on it, which writes a graph.yaml of its tables",
+    SQLITE_MAGIC: SQLITE_ADVICE,
     b"ARROW1\0": "an Arrow (Feather) file. Save it as Parquet",
 }
 

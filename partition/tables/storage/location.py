@@ -31,11 +31,8 @@ class Url:
     def parse(cls, url: str) -> "Url":
         import fsspec
 
+        refuse_database_url(url)
         shown = without_password(url)
-        if url.lower().startswith(_DATABASE_SCHEMES):
-            raise InputError(
-                f"{shown} is a database. Run `graphshard describe` on it, which writes a graph.yaml of its tables."
-            )
         try:
             filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
         except Exception as error:  # an unknown scheme, a missing package, or a failed login
@@ -91,6 +88,14 @@ class Url:
 
 
 Location = Path | Url
+
+
+def refuse_database_url(url: str) -> None:
+    if url.lower().startswith(_DATABASE_SCHEMES):
+        raise InputError(
+            f"{without_password(url)} is a database. Run `graphshard describe` on it, which writes a graph.yaml of its "
+            "tables."
+        )
 
 
 def size_of(file: Location) -> int | None:

@@ -96,11 +96,11 @@ def test_a_column_takes_the_type_that_all_of_its_cells_need(tmp_path):
 
 
 def test_dates_may_be_text_unix_times_and_julian_days(tmp_path):
-    script = "CREATE TABLE t (mixed DATETIME, created_at REAL, amount REAL, unix DATETIME)"
+    script = "CREATE TABLE t (mixed DATETIME, created_at REAL, date_key REAL, unix DATETIME)"
     moments = ["2024-01-31 12:00:00.000", 1706702400, 1706702400000, 2460341.0]
     database = sqlite_file(tmp_path / "t.db", script, t=[(each, 2460341.0, 2460341.5, 1706702400) for each in moments])
     found = {name: set(cells) for name, cells in read_table(database, "t", tmp_path).to_pydict().items()}
-    assert found == {"mixed": {moments[0]}, "created_at": {moments[0]}, "amount": {2460341.5}, "unix": {1706702400}}
+    assert found == {"mixed": {moments[0]}, "created_at": {moments[0]}, "date_key": {2460341.5}, "unix": {1706702400}}
 
     sqlite_file(database, "CREATE TABLE votes (candidate)", votes=[(1706702400,), ("none of them",)])
     assert read_table(database, "votes", tmp_path)["candidate"].to_pylist() == ["1706702400", "none of them"]
