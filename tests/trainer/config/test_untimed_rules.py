@@ -67,9 +67,9 @@ def test_many_labels_start_with_three_residual_hops_and_keep_their_inputs():
     assert found["residual"].fanout == [15, 10, 5] and found["residual"].input_dropout == 0
 
 
-def test_nodes_without_features_try_their_degrees_and_never_go_without_hops():
+def test_nodes_without_features_start_with_spectral_vectors_and_never_go_without_hops():
     found = candidates(facts(10_000, 60, 6000, columns=0))
-    assert [config.featureless for config in found.values()] == [None, None, "degree"]
+    assert [config.featureless for config in found.values()] == ["spectral", None, None, "degree"]
     assert all(config.fanout for config in found.values())
 
 

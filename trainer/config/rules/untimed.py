@@ -50,6 +50,9 @@ def _node_candidates(facts: Facts, given: TrainConfig, hidden: int) -> list[Cand
     if not has_features:
         counts = Choice({"model": "residual", "featureless": "degree"}, "the labels follow the graph's shape")
         candidates.append(Candidate("degrees", [counts]))
+    if not has_features and given.featureless in (None, "spectral"):
+        has_only_edges = not any(kind.features for kind in facts.node_types)
+        candidates.insert(0 if has_only_edges else 1, _spectral(facts, given))
     if has_features and "fanout" not in given.model_fields_set:
         if not is_wide:
             candidates.append(_one_hop(facts, given))
@@ -69,9 +72,25 @@ def _smoothing(facts: Facts, given: TrainConfig, hidden: int) -> Candidate:
     return Candidate("appnp", [Choice(settings, "neighbours are alike, and hops without weights cannot overfit")])
 
 
+def _spectral(facts: Facts, given: TrainConfig) -> Candidate:
+    """The vectors already describe a node's wider surroundings, so one hop is enough."""
+    settings = {
+        "model": "residual",
+        "featureless": "spectral",
+        "fanout": _fanout_of_one_hop(facts, given),
+        "dropout": 0.3,
+        "input_dropout": 0.3,
+    }
+    return Candidate("spectral", [Choice(settings, "fixed vectors from the edges cannot memorise a node's label")])
+
+
 def _one_hop(facts: Facts, given: TrainConfig) -> Candidate:
-    fanout = ALL if _takes_every_edge(facts, given) else _widest_fanout(facts, _ONE_HOP_FANOUTS)[0]
-    return Candidate("one hop", [Choice({"model": "residual", "fanout": [fanout]}, "further hops add only noise")])
+    settings = {"model": "residual", "fanout": _fanout_of_one_hop(facts, given)}
+    return Candidate("one hop", [Choice(settings, "further hops add only noise")])
+
+
+def _fanout_of_one_hop(facts: Facts, given: TrainConfig) -> list[int]:
+    return [ALL] if _takes_every_edge(facts, given) else _widest_fanout(facts, _ONE_HOP_FANOUTS)
 
 
 def _without_hops() -> Candidate:
