@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from graphshard.common.dgl_import import import_dgl
     from graphshard.launcher.api.commands import Run, evaluate, labels, predict, train, tune
     from graphshard.launcher.api.connection import connect
+    from graphshard.launcher.api.explaining import explain
     from graphshard.launcher.api.loaders import GraphLoader, LinkLoader, NodeLoader
     from graphshard.launcher.api.model import Model, load
     from graphshard.launcher.api.partitioning import describe, inspect, partition_graph
@@ -44,6 +45,7 @@ __all__ = [
     "connect",
     "describe",
     "evaluate",
+    "explain",
     "import_dgl",
     "inspect",
     "labels",
@@ -63,6 +65,7 @@ _NAMES_IN = {
     "trainer.api.dropout": ["Dropout"],
     "trainer.api.job": ["Embeddings", "Job"],
     "launcher.api.commands": ["Run", "evaluate", "labels", "predict", "train", "tune"],
+    "launcher.api.explaining": ["explain"],
     "launcher.api.connection": ["connect"],
     "launcher.api.model": ["Model", "load"],
     "launcher.api.loaders": ["GraphLoader", "LinkLoader", "NodeLoader"],

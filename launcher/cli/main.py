@@ -12,21 +12,10 @@ from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
 from graphshard.launcher.cli.commands import add_command
 
-_WORKFLOW = (
-    "describe",
-    "labels",
-    "partition",
-    "inspect",
-    "train",
-    "tune",
-    "evaluate",
-    "predict",
-    "endpoint",
-    "launch",
-    "compare",
-)
-_HELPERS = ("serve", "slurm", "kubernetes", "doctor", "demo")
-_COMMANDS = _WORKFLOW + _HELPERS
+_FOR_GRAPHS = ("describe", "labels", "partition", "inspect")
+_FOR_MODELS = ("train", "tune", "evaluate", "predict", "explain", "endpoint", "compare")
+_FOR_CLUSTERS = ("launch", "serve", "slurm", "kubernetes", "doctor", "demo")
+_COMMANDS = _FOR_GRAPHS + _FOR_MODELS + _FOR_CLUSTERS
 
 
 def _new_app() -> typer.Typer:

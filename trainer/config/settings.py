@@ -108,7 +108,8 @@ class TrainConfig(Settings):
         [15, 10], description="Neighbours to sample at each hop, from the seeds outward: a count or `all`. Or `none`."
     )
     stored_hop: bool = Field(
-        False, description="If the last fan-out is `all`: compute that hop once, and keep it. A new run does by default."
+        False,
+        description="If the last fan-out is `all`: compute that hop once, and keep it. A new run does by default.",
     )
     hidden: int = Field(256, ge=1, le=MAX_WIDTH, description="The width of hidden layers and learned embeddings.")
     batch_size: int = Field(1000, ge=1, description="Seed nodes, edges or graphs in a step, for each trainer.")
@@ -239,9 +240,9 @@ class PredictConfig(Settings):
     has_new_rows: bool = False  # the exchange folder has NEW_ROWS_FILE
 
 
-class ExplainConfig(Settings):
+class ExplainConfig(PredictConfig):
     """What `explain` asks of the trainers."""
 
-    queries: str  # the name of the user's file of pairs or nodes, for messages
+    queries: str
     reasons: int = Field(DEFAULT_REASONS, ge=1)  # the most for each prediction
     label: Annotated[str, BeforeValidator(str)] | None = None  # the class, label or target to explain

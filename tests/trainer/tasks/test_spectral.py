@@ -66,7 +66,9 @@ def test_fewer_nodes_than_columns_and_nodes_without_edges(tmp_path):
     assert np.square(vectors[:6]).mean(1) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize(("settings", "reason"), [({"inductive": True}, "holds out"), ({"task": "link"}, "node labels")])
+@pytest.mark.parametrize(
+    ("settings", "reason"), [({"inductive": True}, "holds out"), ({"task": "link"}, "node labels")]
+)
 def test_it_is_refused_where_it_cannot_work(tmp_path, settings, reason):
     with pytest.raises(gs.InputError, match=reason):
         train_here(parts_of(tmp_path, communities(20)), tmp_path / "run", **SETTINGS, **settings)
