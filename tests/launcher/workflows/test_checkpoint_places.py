@@ -73,7 +73,7 @@ def test_a_kill_in_mid_upload_changes_no_bit_and_no_shard_crosses_the_channel(s3
     assert losses(run) == losses(tmp_path / "unbroken")
     assert_same_weights(run, tmp_path / "unbroken")
     assert set((tmp_path / "channel").read_text().split()) == {
-        *("log.jsonl", "epochs.jsonl", "metrics.json", "breakdown.json", "model.pt")
+        *("log.jsonl", "epochs.jsonl", "metrics.json", "breakdown.json", "importance.json", "model.pt")
     }
     assert not (run / "checkpoints").exists() and len(store.sizes("checkpoints")) == 2
 
