@@ -185,7 +185,8 @@ class GraphClient:
         """Write the rows into `out`: from this host's parts, held rows and `caches`, and the rest from their owners."""
         table = wanted.table
         writes = []
-        for source in (LocalParts(self.local), *self.held(table.name), *caches):
+        sources: list[FeatureSource[np.ndarray]] = [LocalParts(self.local), *self.held(table.name), *caches]
+        for source in sources:
             write, wanted = source.supply(wanted, counts)
             writes.append(write)
         calls = []

@@ -70,7 +70,7 @@ def write_timeline(part: Part, spec: TimelineSpec, fetch: FetchFeatures, folder:
 
 def build_timeline(part: Part, spec: TimelineSpec, fetch: FetchFeatures) -> Timeline:
     """The timeline that `write_timeline` would write, in memory."""
-    pieces = {name: [np.empty(0, np.int64)] for name in Timeline._fields}
+    pieces: dict[str, list[np.ndarray]] = {name: [np.empty(0, np.int64)] for name in Timeline._fields}
     pieces["sums"] = [np.empty((0, spec.columns))]
     for name, rows in _pieces(part, spec, fetch):
         pieces[name].append(rows)
