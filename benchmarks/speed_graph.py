@@ -12,7 +12,7 @@ from benchmarks.common import GRAPHSHARD, WORK, once, run
 from graphshard.partition.synthetic import write_graph
 
 MEDIUM_NODES = 1_000_000
-NOISE = 4  # times that of the generated features, with which one epoch nearly solves the graph
+NOISE = 1.5  # times that of the generated features, so that a good accuracy takes several epochs
 
 
 def cut_in_two(graph: Path, out: Path, dtype: str) -> Path:
