@@ -58,12 +58,12 @@ def partition(cores: Cores, name: str, graph: list[object]) -> None:
         cores.graphshard("partition", *graph, "--parts", case.parts, "--seed", seed, "--out", parts_of(name, seed))
 
 
-def train(cores: Cores, name: str, seed: int) -> Run:
+def train(cores: Cores, name: str, seed: int, flags: list[str]) -> Run:
     case = CASES[name]
     parts = parts_of(name, seed)
     out = FOLDER / name / f"seed-{seed}"
     seconds = cores.graphshard(
-        "train", parts, "--out", out, "--local-hosts", case.hosts, "--seed", seed, *case.flags.split()
+        "train", parts, "--out", out, "--local-hosts", case.hosts, "--seed", seed, *case.flags.split(), *flags
     )
     score = json.loads((out / "metrics.json").read_text())["test"][case.metric]
     return Run(parts, out, score, seconds)
@@ -120,6 +120,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join([*GROUPS, *CASES])}")
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side, which divide the cores")
+    parser.add_argument("--feature-dtype", choices=["float16", "int8"], help="for every case's parts")
+    parser.add_argument("--precision", choices=["bf16"], help="for every case's training")
     arguments = parser.parse_args()
     arguments.names = [case for name in arguments.names or GROUPS for case in GROUPS.get(name, [name])]
     unknown = set(arguments.names) - set(CASES)
@@ -140,10 +142,15 @@ def main() -> None:
     (FOLDER / "data").symlink_to(DATA)
 
     cores = Cores(arguments.jobs)
-    graphs = {name: CASES[name].graph() for name in names}
+    cut_flags = ["--feature-dtype", arguments.feature_dtype] if arguments.feature_dtype else []
+    train_flags = ["--precision", arguments.precision] if arguments.precision else []
+    graphs = {name: [*CASES[name].graph(), *cut_flags] for name in names}
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(lambda name: partition(cores, name, graphs[name]), names))
-        pending = {name: [pool.submit(train, cores, name, seed) for seed in range(CASES[name].seeds)] for name in names}
+        pending = {
+            name: [pool.submit(train, cores, name, seed, train_flags) for seed in range(CASES[name].seeds)]
+            for name in names
+        }
         runs = {}
         for name in names:
             runs[name] = [future.result() for future in pending[name]]
