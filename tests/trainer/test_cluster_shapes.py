@@ -173,6 +173,8 @@ def links(typed, tmp_path_factory):
         "hidden edges": {**EXACT, **link, "model": "gcn", "fanout": [{"cites": 0, "*": 2}, 2], "epochs": 1},
         "trial": {"task": "link", "precision": "float64", "hidden": 8, "epochs": 2, "rivals": RIVALS},
         "complex": {**EXACT, **link, **vectors},
+        "spectral": {**EXACT, "model": "residual", "featureless": "spectral", "batch_size": 8, "epochs": 1},
+        "stored hop": {**EXACT, **link, "fanout": [2, {"writes": 0, "*": "all"}], "epochs": 1},
         "recommender": {**DEFAULTS, "task": "link", "target": ["writes"], "epochs": 2},
         "unbroken vectors": {**link, **vectors},
         "broken vectors": {**link, **vectors, "checkpoint_every": 3, "die_at": 7},
@@ -187,7 +189,9 @@ def links(typed, tmp_path_factory):
 
 @pytest.mark.xdist_group("links")
 class TestTypedGraphsWithEmbeddings:
-    @pytest.mark.parametrize("name", ["link", "bipartite", "rgcn", "hidden edges", "complex", "recommender"])
+    @pytest.mark.parametrize(
+        "name", ["link", "bipartite", "rgcn", "hidden edges", "complex", "recommender", "spectral", "stored hop"]
+    )
     def test_losses_metrics_and_embeddings_agree(self, links, name):
         assert_alike(links, name)
 
