@@ -8,6 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from graphshard.launcher.report.html import Html, bar_cell, page, table, tag, words_cell
+from graphshard.partition.store.question import Question
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -34,13 +35,13 @@ class Subject:
         run: The run's name.
         table: The name of the predicted nodes' table, if they are nodes.
         has_log_odds: Whether the outputs are the log odds of classes, which the page gives as probabilities.
-        question: The labels' meaning in words, if it is known.
+        question: What the labels answer, if `graphshard labels` made them.
     """
 
     run: str
     table: str | None
     has_log_odds: bool
-    question: str | None = None
+    question: Question | None = None
 
 
 def reasons_page(tables: Iterable["pa.Table"], subject: Subject) -> str:
@@ -75,7 +76,7 @@ def _introduction(subject: Subject) -> list[Html]:
         f"typical one, and its effect is how far that moved the prediction up (orange) or down (blue).{unit}"
     )
     caution = "Reasons show what the model relied on. They do not show that changing a value would change the outcome."
-    asked = [tag("p", f"The model predicts, {subject.question}.")] if subject.question else []
+    asked = [tag("p", f"The question is: {subject.question.describe()}.")] if subject.question else []
     return [*asked, tag("p", how_to_read), tag("p", caution, class_="note")]
 
 
@@ -124,6 +125,8 @@ def _verdict(reason: Reason, subject: Subject) -> Html:
     typical = f"{reason['baseline']:,.6g}"
     if subject.has_log_odds:
         what = f"Probability of \u201c{reason['output']}\u201d"
+        if subject.question and subject.question.kind == "class" and reason["output"] == "1":
+            what = f"Probability that {subject.question.label} in the next {subject.question.within}"
         predicted = _probability(reason["predicted"])
         typical = _probability(reason["baseline"])
     return tag("p", f"{what}: ", tag("strong", predicted), f". A typical case gets {typical}.")

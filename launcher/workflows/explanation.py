@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -133,8 +133,9 @@ def _check_targets(out: Path, asked: Asked) -> None:
 def _subject(run: Path, plan: RunPlan) -> Subject:
     labels = plan.labels
     table = None if plan.seeds_are_edges else plan.graph.node_types[plan.node_type].name
-    subject = Subject(run.absolute().name, table, has_log_odds=bool(labels and labels.kind != "regression"))
-    return replace(subject, question=labels.question.describe()) if labels and labels.question else subject
+    if labels is None:
+        return Subject(run.absolute().name, table, has_log_odds=False)
+    return Subject(run.absolute().name, table, labels.kind != "regression", labels.question)
 
 
 def _write(pieces: Path, out: Path, asked: Asked, subject: Subject) -> None:

@@ -21,7 +21,7 @@ from graphshard.trainer.explain.columns import (
     Source,
 )
 from graphshard.trainer.explain.ranking import NO_ROW, Cells, Reasons
-from graphshard.trainer.explain.values import TEXT, duration_text, feature_text, figure_text, joined
+from graphshard.trainer.explain.values import TEXT, duration_text, feature_text, figure_text, joined, number_text
 from graphshard.trainer.loaders.assembler import Assembler, Needs
 from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.tasks.task import Task
@@ -92,6 +92,8 @@ class Citations:
         if source.kind in AGE_KINDS:
             assert self._manifest.clock
             return duration_text(np.exp(rows[:, 0].astype(np.float64)), self._manifest.clock)
+        if source.kind is Kind.LINKS and not np.isnan(rows).any():
+            return number_text(rows[:, 0].astype(np.float64).round(1), 12)
         if column.figure is None:
             return pa.nulls(len(rows), TEXT)
         clock = self._plan.graph.clock

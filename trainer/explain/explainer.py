@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphshard.errors import InputError
+from graphshard.server.kernels.sampling import UNTIMED
 from graphshard.server.tables import edge_draw_key_table
 from graphshard.trainer.config.settings import ExplainConfig
 from graphshard.trainer.explain.citations import Citations
@@ -59,7 +60,8 @@ class Explainer:
             raise InputError("This graph has nothing of the target's type to compare with. Check --graph.")
         reference = self._model.fetch(self._sampler.largest(examples, MOST_VALUES))
         self._method = IntegratedGradients(task, self._model, self._names, reference)
-        self._citations = Citations(task, self._names, self._method.typical)
+        self._typical_links = torch.tensor([self._links(examples).mean()])
+        self._citations = Citations(task, self._names, self._typical)
         self._most_seeds = 1 if surroundings.fixed_batches or self._mixes_seeds(examples) else _MOST_SEEDS
 
     def explain(self, request: ExplainConfig, asked: pa.Table) -> Iterator[pa.Table]:
@@ -93,6 +95,17 @@ class Explainer:
             f"For {count:,} prediction(s), the contributions miss the model's change by over {_LAST_TOLERANCE:.0%}. "
             "The model has jumps or inputs without a gradient, whose effect no reason shows."
         )
+
+    def _typical(self, source: Source) -> Tensor | None:
+        return self._typical_links if source.kind is Kind.LINKS else self._method.typical(source)
+
+    def _links(self, seeds: SeedBatch) -> np.ndarray:
+        """How many edges each seed's own nodes have that the model may see. NaN for a model without hops."""
+        queries = self._task.target.evaluation_queries
+        if not queries:
+            return np.full(len(seeds), np.nan)
+        times = UNTIMED if seeds.times is None else np.repeat(seeds.times, seeds.nodes.shape[1])
+        return self._task.client.degrees(seeds.nodes.ravel(), queries[0], times).reshape(seeds.nodes.shape).sum(1)
 
     def _predictions(self, seeds: SeedBatch, edge_types: np.ndarray, output: Output) -> tuple[np.ndarray, np.ndarray]:
         """Each seed's choice and its value, by the very inference that `predict` runs."""
@@ -171,8 +184,8 @@ class Explainer:
             if len(cells):
                 by_source[each.source].append((each, cells))
         sources = [
-            self._of_whole_seeds(Kind.LINKS, found.start, found.baseline, found),
-            self._of_whole_seeds(Kind.UNEXAMINED, predicted, found.end, found),
+            self._of_whole_seeds(Kind.LINKS, found.start - found.baseline, self._links(batch.seeds), found),
+            self._of_whole_seeds(Kind.UNEXAMINED, predicted - found.end, predicted, found),
             *(self._merged(source, pieces) for source, pieces in by_source.items()),
         ]
         reasons = largest_reasons(sources, len(positions), top)
@@ -192,12 +205,11 @@ class Explainer:
             }
         )
 
-    def _of_whole_seeds(self, kind: Kind, after: np.ndarray, before: np.ndarray, found: Attribution) -> Cells:
+    def _of_whole_seeds(self, kind: Kind, change: np.ndarray, values: np.ndarray, found: Attribution) -> Cells:
         """A change of each seed's output that no single input makes."""
-        change = after - before
         change[abs(change) <= _ROUNDING * _scale(found)] = 0
         seeds = np.arange(len(change))
-        return Cells(Source(kind, seed_table(self._task.plan)), seeds, seeds, change[:, None], change[:, None])
+        return Cells(Source(kind, seed_table(self._task.plan)), seeds, seeds, values[:, None], change[:, None])
 
     def _merged(self, source: Source, pieces: list[tuple[Input, Tensor]]) -> Cells:
         """Add up the copies of each row: from both ends of a pair, from each hop, and an edge's two directions."""
