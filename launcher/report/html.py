@@ -11,7 +11,7 @@ th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #e3e7
 th:first-child, td:first-child { text-align: left }
 .bar { min-width: 8rem; background: linear-gradient(to right, #bcd6f0 var(--share), transparent var(--share)) }
 .bar { border-left: .5rem solid white }
-.words { text-align: left; overflow-wrap: anywhere; max-width: 24rem }
+.words { text-align: left; overflow-wrap: break-word; max-width: 26rem }
 .wide { overflow-x: auto }
 svg { max-width: 100%; font-size: 12px }
 """

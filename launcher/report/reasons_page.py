@@ -18,6 +18,7 @@ _COMMONEST = 8
 _STYLE = """
 section { border-top: 2px solid #e3e7ec; margin-top: 2rem }
 section h2 { margin: .8rem 0 .2rem } section p { margin: .2rem 0 .6rem } section table { width: 100% }
+section td:not(.words) { white-space: nowrap }
 .note, .rest td { color: #5a6675 }
 .effect { width: 12rem; min-width: 8rem }
 .effect div { height: .9rem; border-radius: 2px }
@@ -140,7 +141,7 @@ def _probability(log_odds: float) -> str:
 
 
 def _row_text(reason: Reason) -> str:
-    return f"{reason['rows']:,} others" if reason["rows"] > 1 else reason["row"] or ""
+    return f"{reason['rows']:,}\u00a0others" if reason["rows"] > 1 else reason["row"] or ""
 
 
 def _shortened(text: str) -> str:

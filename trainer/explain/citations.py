@@ -73,7 +73,7 @@ class Citations:
         ]
         typical = pa.nulls(len(cited), TEXT)
         if typical_row is not None:
-            typical = pa.concat_arrays([self._text(source, column, typical_row, _ROUGH_DIGITS) for column in cited])
+            typical = pa.concat_arrays([self._typical_text(source, column, typical_row) for column in cited])
 
         single_rows = pa.array(np.arange(len(rows)), mask=is_of_several)
         return pa.table(
@@ -85,6 +85,11 @@ class Citations:
                 "typical": typical.take(column_of_reason),
             }
         )
+
+    def _typical_text(self, source: Source, column: Column, row: np.ndarray) -> pa.Array:
+        if column.figure and column.figure.statistic == "age of first":
+            return pa.nulls(1, TEXT)  # empty periods are in its mean, which so is no age
+        return self._text(source, column, row, _ROUGH_DIGITS)
 
     def _text(self, source: Source, column: Column, rows: np.ndarray, digits: int) -> pa.Array:
         if source.kind in FEATURE_KINDS:

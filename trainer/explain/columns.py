@@ -1,5 +1,6 @@
 """Names each position of a model's inputs after the user's own tables and columns."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -108,6 +109,15 @@ class Names:
         of_stored = np.repeat(np.arange(len(columns)), [len(column.span) for column in columns])
         of_codes = of_stored[[coded.span.start for coded in layout.coded]]
         return np.concatenate([of_stored[layout.plain], np.repeat(of_codes, CODE_WIDTH)])
+
+    def families(self, source: Source) -> list[list[int]]:
+        """The columns of a history that tell nearly the same: a relation's counts, its ages, or one column's means."""
+        found = defaultdict(list)
+        for index, column in enumerate(self.columns(source)):
+            if column.figure:
+                statistic = column.figure.statistic.replace("active days", "count")
+                found[column.figure.relation, statistic, column.origin].append(index)
+        return list(found.values())
 
     def _neighbour_type(self, source: Source) -> NodeType:
         graph = self._plan.graph

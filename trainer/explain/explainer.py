@@ -18,7 +18,7 @@ from graphshard.trainer.explain.examples import training_examples
 from graphshard.trainer.explain.gradients import Attribution, IntegratedGradients
 from graphshard.trainer.explain.inputs import Input, InputBatch, OpenModel
 from graphshard.trainer.explain.outputs import Output, make_output
-from graphshard.trainer.explain.ranking import Cells, largest_reasons
+from graphshard.trainer.explain.ranking import Cells, gather_families, largest_reasons
 from graphshard.trainer.explain.samples import BoundedSampler, Sample
 from graphshard.trainer.explain.values import TEXT
 from graphshard.trainer.inference.probe import differ
@@ -31,7 +31,8 @@ from graphshard.trainer.tasks.task import Task
 
 MOST_VALUES = 1 << 24  # the budget of a seed that is examined alone. A batch of several has an eighth of it.
 _EXAMPLES = 256
-_MOST_SEEDS = 256  # in a batch
+_FIRST_SEEDS = 64  # in a batch
+_MOST_SEEDS = 512
 _WINDOW = 2048  # seeds whose reasons make one table
 _STEPS = (16, 64, 256)  # a seed whose contributions do not add up gets the next number
 _TOLERANCE = 0.02  # of its whole change or its largest contribution
@@ -139,15 +140,16 @@ class Explainer:
     def _batches(self, seeds: SeedBatch) -> Iterator[tuple[slice, InputBatch]]:
         """A collective: yield the seeds in order. One whose neighbourhood is large comes alone."""
         done = 0
-        size = 1
+        most = _FIRST_SEEDS
         while self._task.ranks.largest(done < len(seeds)):
             if done == len(seeds):
                 self._model.fetch_nothing()
                 continue
-            sample = self._sample_of_first(seeds[done : done + min(8 * size, self._most_seeds)])
+            sample = self._sample_of_first(seeds[done : done + min(most, self._most_seeds)])
             size = len(sample.seeds)
             yield slice(done, done + size), self._model.fetch(sample)
             done += size
+            most = 4 * size
 
     def _sample_of_first(self, seeds: SeedBatch) -> Sample:
         """The sample of some leading seeds. Each gets the same one in any company."""
@@ -227,6 +229,7 @@ class Explainer:
 
         cells = torch.cat([cells for _, cells in pieces])[by_seed]
         sums = cells.new_zeros((len(first), cells.shape[1])).index_add_(0, torch.from_numpy(merged_row), cells)
+        gather_families(sums.numpy(), self._names.families(source))
         values = torch.cat([each.values for each, _ in pieces]).cpu().numpy()
         return Cells(source, seeds[first], rows[first], values[first], sums.numpy())
 

@@ -43,6 +43,20 @@ class Reasons:
     contributions: np.ndarray
 
 
+def gather_families(contributions: np.ndarray, families: Sequence[Sequence[int]]) -> None:
+    """In each row, move the sum of each family of columns to the member that adds most to it.
+
+    Apart, a history's many periods would each be too small to rank beside a plain column.
+    """
+    rows = np.arange(len(contributions))
+    for family in families:
+        members = contributions[:, family]
+        totals = members.sum(1)
+        leaders = np.array(family)[(members * np.sign(totals)[:, None]).argmax(1)]
+        contributions[:, family] = 0
+        contributions[rows, leaders] = totals
+
+
 def largest_reasons(sources: Sequence[Cells], seeds: int, most: int) -> Reasons:
     """At least one and up to `most` reasons for each seed. Of equal ones, that of the earlier source comes first."""
     found = [_candidates(cells, seeds) for cells in sources]

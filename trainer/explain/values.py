@@ -43,7 +43,7 @@ def figure_text(column: Column, rows: np.ndarray, count_at: int, windows: list[i
     if column.figure.statistic == "mean":
         means = np.sinh(scaled)
         encoder = column.encoder
-        text = number_text(means.round(4), 4) if encoder is None else _numbers(encoder, means, 4)
+        text = number_text(means.round(4), 3) if encoder is None else _numbers(encoder, means, 4)
     else:
         youngest = min(windows) / 100
         ticks = (2 * max(windows) + youngest) / np.exp(4 * scaled) - youngest

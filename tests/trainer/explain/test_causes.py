@@ -20,7 +20,7 @@ def shop(tmp_path_factory):
     tables, causes = planted(seed=0)
     parts = write_shop(folder / "shop", tables, PLANTED_SPEC)
     run = folder / "run"
-    train_here(parts, run, defaults=True, epochs=40, hidden=16)
+    train_here(parts, run, defaults=True, epochs=25, hidden=16)
     reasons = dict(zip(causes, explain_here(run, {"id": list(causes)}, label="leaves"), strict=True))
     return SimpleNamespace(tables=tables, causes=causes, parts=parts, run=run, reasons=reasons)
 

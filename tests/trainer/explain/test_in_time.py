@@ -99,24 +99,38 @@ def test_values_are_those_of_the_tables(shop):
             elif reason.column == "placed (age)":
                 expected = (time - orders["placed"][int(reason.row)]) / DAY
                 assert expected < 2 or float(reason.value.removesuffix(" days")) == pytest.approx(expected, abs=0.51)
-            elif reason.column.startswith("orders_customer: ") and reason.column.endswith("last 200d"):
-                ages = (time - orders["placed"]) / DAY
-                is_counted = (orders["customer"] == reason.row) & (ages > 0) & (ages < 200)
-                expected = figure(reason.column, ages[is_counted], orders["amount"][is_counted])
+            elif reason.column.startswith("orders_customer: ") and reason.value != "(none)":
+                is_counted = (orders["customer"] == reason.row) & (orders["placed"] < time)
+                expected = figure(
+                    reason.column, (time - orders["placed"][is_counted]) / DAY, orders["amount"][is_counted]
+                )
                 if expected is not None:
                     assert float(reason.value.removesuffix(" days")) == pytest.approx(expected, abs=0.51)
             if expected is not None:
                 checked.add(reason.column)
     assert checked >= {"age", "city", "note", "member", "born", "hobbies", "amount", "placed (age)"}
-    assert sum("last 200d" in column for column in checked) == 3
+    assert {"count", "age of first", "mean of orders.amount"} <= {re.split(": |, ", name + ", ")[1] for name in checked}
 
 
 def figure(name, ages, amounts):
+    """The figure of these events, or None where it is not checked."""
+    number = int(re.search(r"(\d*)d?$", name)[1] or len(ages))
+    latest = np.argsort(ages, kind="stable")
+    counted = latest[ages[latest] < number] if ", last " in name else latest[:number]
+    if ", latest " in name and len(set(ages)) < len(ages):
+        return None
+    ages, amounts = ages[counted], amounts[counted]
     if ": count," in name:
         return len(ages)
     if ": age of first," in name and ages.max(initial=0) > 2:
         return ages.max()
     return amounts.mean() if ": mean of orders.amount," in name and len(ages) else None
+
+
+def test_the_periods_of_a_figure_are_one_reason(shop):
+    for reasons in shop.reasons:
+        own = [reason.column for reason in reasons if reason.row == reasons[0].id]
+        assert sum(name.startswith("orders_customer: mean of orders.amount") for name in own) == 1
 
 
 def test_the_importance_of_figures_goes_to_their_tables(shop):

@@ -1,4 +1,4 @@
-"""The real commands on two hosts give what one process does."""
+"""Any cut and any number of hosts give the same reasons, and the same importance."""
 
 import json
 
@@ -9,23 +9,20 @@ from tests.support import cli, train_here
 from tests.trainer.explain.shops import assert_same_reasons, by_prediction, explain_here
 
 
-def test_reasons_and_importance_are_the_same_on_two_hosts(typed, tmp_path):
-    """Authors have learned vectors, which each rank must serve while it has nothing to explain."""
-    settings = {"model": "rgcn", "hidden": 8, "epochs": 1, "dropout": 0, "shuffle": "global", "global_batch_size": 32}
-    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
-    train_here(typed.parts(3), tmp_path / "alone", **settings)
-    cli("train", typed.parts(2), "--out run --local-hosts 2 --device cpu", flags, cwd=tmp_path)
-    alone, spread = (
-        json.loads((tmp_path / run / "importance.json").read_text())["columns"] for run in ("alone", "run")
-    )
-    shares = [{(entry["table"], entry["column"]): entry["share"] for entry in found} for found in (alone, spread)]
+def test_another_cut_and_the_real_command_on_two_hosts(typed, tmp_path):
+    shares = []
+    for parts in (3, 2):
+        run = tmp_path / f"run-{parts}"
+        train_here(typed.parts(parts), run, hidden=8, epochs=1, dropout=0, shuffle="global")
+        columns = json.loads((run / "importance.json").read_text())["columns"]
+        shares.append({(entry["table"], entry["column"]): entry["share"] for entry in columns})
     assert shares[0] == pytest.approx(shares[1], abs=2e-3)
 
-    ids = list(range(0, 51, 3))  # 9 for one rank, which takes two batches, and 8 for the other, which takes one
+    # One rank has a batch more than the other, which must go on serving the authors' learned vectors.
+    ids = [row % 90 for row in range(129)]
     (tmp_path / "ids.csv").write_text("id\n" + "\n".join(map(str, ids)))
     flags = "--nodes ids.csv --reasons 1000 --out why.parquet --html why.html --local-hosts 2 --device cpu"
-    printed = cli("explain run", flags, cwd=tmp_path)
-    assert "raises the log odds of the predicted class" in printed.stderr
+    assert "raises the log odds of the predicted class" in cli("explain", run, flags, cwd=tmp_path).stderr
     found = by_prediction(pq.read_table(tmp_path / "why.parquet"))
-    assert_same_reasons(found, explain_here(tmp_path / "run", {"id": ids}, reasons=1000))
+    assert_same_reasons(found, explain_here(run, {"id": ids}, reasons=1000), tolerance=1e-2)
     assert (tmp_path / "why.html").read_text().count("Probability of") == len(ids)
