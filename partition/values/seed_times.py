@@ -1,14 +1,17 @@
 """The times in a file of labels or queries: which column has them, and their ticks on the graph's clock."""
 
+import math
 import re
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from decimal import Context, Decimal
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from graphshard.errors import InputError
-from graphshard.partition.store.manifest import NEVER, UNIT_DECIMALS, Clock, Features, Manifest, TimeUnit
+from graphshard.partition.store.manifest import MAX_TICKS, NEVER, UNIT_DECIMALS, Clock, Features, Manifest, TimeUnit
 from graphshard.partition.tables.numbers import as_floats
 from graphshard.partition.tables.table import Chunk, Table
 from graphshard.partition.values.cells import as_text, matches, name_words
@@ -29,6 +32,12 @@ _PERIOD_NAME = re.compile(r"^(at|hour|day|week|month|quarter|year|period|step|ti
 _SAMPLE_ROWS = 1000
 _YEAR = 365 * DAY
 _OTHER_SCALE = 100  # times that differ by this factor are not of one unit
+# In UTC, and from years that hold no placeholder.
+_PLAIN_DATE = re.compile(r"20([012]\d|3[0-7])-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?Z?)?", re.ASCII)
+_PLAIN_TYPES = (pa.int64(), pa.float64(), pa.large_string())
+_SMALL_NUMBERS = 10**7  # fewer digits than a date like 20240131 has
+_FEW_ROWS = 100
+_EXACT = Context(prec=60)
 
 
 def unix_unit(time: float) -> TimeUnit | None:
@@ -134,11 +143,53 @@ def read_row_ticks(chunk: Chunk, name: str, clock: Clock) -> tuple[np.ndarray, n
 
     Both are `NEVER` for an empty cell.
     """
+    cells = chunk.columns[name]
+    is_few_and_plain = len(cells) <= _FEW_ROWS and cells.type in _PLAIN_TYPES and not chunk.table.options.time_unit
+    ticks = plain_ticks(cells.to_pylist(), clock, takes_days=False) if is_few_and_plain else None
+    if ticks is not None:
+        return ticks, ticks
     times, decimals = _read_on_clock(chunk, name, clock)
     own = np.where(times.known, scaled_ticks(times, chunk, name, decimals), NEVER)
     if not times.is_day.any():
         return own, own
     return own, own + times.is_day * (DAY * 10**decimals - 1)
+
+
+def plain_ticks(times: Sequence[object], clock: Clock, takes_days: bool = True) -> np.ndarray | None:
+    """What `read_seed_ticks` gives for times that can be read in only one way. None if any of them is another.
+
+    It takes microseconds for each, where a table's column takes a millisecond at least. Without `takes_days`, a
+    midnight is not plain, since it may stand for a whole day.
+    """
+    is_unix = unix_unit(_seconds(clock, clock.latest)) == "s" and clock.unit is not None
+    takes_small_numbers = not _has_unix_times(clock) and _seconds(clock, clock.earliest) < _UNIX_SECONDS[0]
+    ticks = []
+    for time in times:
+        exact = None
+        if type(time) is int or type(time) is float:
+            is_small = takes_small_numbers and (time == 0 or 1 <= time < _SMALL_NUMBERS)
+            if is_small or (is_unix and unix_unit(time) == clock.unit):
+                exact = Decimal(repr(time))
+        elif is_unix and isinstance(time, str):
+            seconds = _plain_seconds(time, takes_days)
+            exact = seconds and seconds.scaleb(UNIT_DECIMALS[clock.unit or "s"], _EXACT)
+        if exact is None:
+            return None
+        ticks.append(math.ceil(exact.scaleb(clock.decimals, _EXACT)))
+    return np.array(ticks, np.int64) if max(ticks) < MAX_TICKS - 2 * 10**clock.decimals else None
+
+
+def _plain_seconds(text: str, takes_days: bool) -> Decimal | None:
+    if not _PLAIN_DATE.fullmatch(text):
+        return None
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        return None
+    if not (takes_days or moment.hour or moment.minute or moment.second or moment.microsecond):
+        return None
+    since = moment.replace(tzinfo=UTC) - datetime(1970, 1, 1, tzinfo=UTC)
+    return Decimal(since // timedelta(microseconds=1)).scaleb(-6, _EXACT)
 
 
 def _read_on_clock(chunk: Chunk, name: str, clock: Clock) -> tuple[Times, int]:

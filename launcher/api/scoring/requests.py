@@ -3,14 +3,12 @@
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any, get_args
 
-import pyarrow as pa
-
 from graphshard.common.settings import validate
 from graphshard.errors import InputError
-from graphshard.launcher.api.query_tables import query_table
 from graphshard.launcher.api.scoring.questions import ORIGIN, Question
 from graphshard.partition.values.seed_times import unix_unit
 from graphshard.trainer.config.choices import choose_node_type
@@ -65,14 +63,14 @@ class Request:
         """Equal for requests that the task can answer together."""
         return self.wanted.top_k, self.wanted.embeddings, self.node_type, self.question.time is None
 
-    @property
+    @cached_property
     def spelling(self) -> Hashable | None:
         """Equal for requests that read the same in one table as each would alone. None if that is not sure.
 
         A column's unit of time, or the order in its dates, follows from all of its cells.
         """
         columns = list(self.ids.values())
-        if self.question.new or any(type(ids) is not list or len(ids) != len(columns[0]) for ids in columns):
+        if any(type(ids) is not list or len(ids) != len(columns[0]) for ids in columns):
             return None
         columns += [value if type(value) is list else [value] * len(columns[0]) for value in self.extras.values()]
         kinds = [set(map(type, column)) for column in columns]
@@ -89,12 +87,9 @@ def require_choice(unknown: object) -> None:
         raise InputError(f"`unknown` is {unknown!r}, and must be one of {', '.join(get_args(Unknown))}.")
 
 
-def joined_table(requests: Sequence[Request]) -> tuple[pa.Table, list[int]]:
-    """The rows of one request, or of several with the same `spelling`, and how many each has."""
+def joined(requests: Sequence[Request]) -> tuple[dict[str, list[Any]], dict[str, list[Any]], list[int]]:
+    """For requests with one `spelling`: the columns of IDs, the other columns, and how many rows each request has."""
     first = requests[0]
-    if len(requests) == 1:
-        table = query_table(first.ids, first.extras)
-        return table, [len(table)]
     ids = {name: list(chain.from_iterable(request.ids[name] for request in requests)) for name in first.ids}
     sizes = [len(next(iter(request.ids.values()))) for request in requests]
     extras: dict[str, list[Any]] = {name: [] for name, value in first.extras.items() if value is not None}
@@ -102,7 +97,7 @@ def joined_table(requests: Sequence[Request]) -> tuple[pa.Table, list[int]]:
         for name, column in extras.items():
             value = request.extras[name]
             column += value if type(value) is list else [value] * size
-    return query_table(ids, extras), sizes
+    return ids, extras, sizes
 
 
 def _form_of_time(time: object) -> str | None:

@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from graphshard.errors import InputError
+from graphshard.launcher.api.query_tables import query_table
 from graphshard.launcher.api.scoring.given_rows import read_given
 from graphshard.launcher.api.scoring.kept import KeptRows, Snapshot
+from graphshard.launcher.api.scoring.plain_queries import plain_queries
 from graphshard.launcher.api.scoring.questions import ORIGIN, Answer, Question
-from graphshard.launcher.api.scoring.requests import Request, joined_table, require_choice
+from graphshard.launcher.api.scoring.requests import Request, joined, require_choice
 from graphshard.launcher.api.turns import Turns
 from graphshard.launcher.predictions.files import best_rows
 from graphshard.launcher.predictions.queries import read_queries
@@ -148,7 +151,7 @@ class Scorer:
             return self._try_alone(requests[0], results, scope=0)
         alike: dict[Hashable, list[Request]] = defaultdict(list)
         for request in requests:
-            alike[request.spelling].append(request)
+            alike[None if request.question.new else request.spelling].append(request)
         alone = alike.pop(None, [])
         found = [asked for group in alike.values() for asked in self._read_together(group, alone)]
         for request in alone:
@@ -216,18 +219,22 @@ class Scorer:
 
     def _read(self, requests: Sequence[Request], scope: int) -> tuple[pa.Table, list[int], list[str]]:
         """The requests' table as `read_queries` gives it, how many rows each has, and remarks."""
-        given, sizes = joined_table(requests)
         first = requests[0]
         plan = self.plan
+        clock = self.graph.clock(scope)
+        ids, extras, sizes = joined(requests) if first.spelling else (first.ids, first.extras, [])
+        plain = plain_queries(ids, extras, first, plan, clock) if first.spelling else None
+        if plain is not None:
+            return plain, sizes, []
         table, remarks = read_queries(
-            Frame(given, ORIGIN),
+            Frame(query_table(ids, extras), ORIGIN),
             are_pairs=first.question.ids is None,
             manifest=plan.graph,
             config=plan.config,
-            clock=self.graph.clock(scope),
+            clock=clock,
             node_type=first.node_type,
         )
-        return table, sizes, remarks
+        return table, sizes or [len(table)], remarks
 
     def _find(self, table: pa.Table, scope: int) -> list[End]:
         return find_ends(table, self.plan, self.task.alignment, partial(self.graph.find, scope=scope))
@@ -256,7 +263,8 @@ class Scorer:
         table = pa.concat_tables([asked.table.select(names) for asked in group])
         if wanted.top_k:
             table = table.append_column("position", pa.array(np.arange(len(table))))
-        pieces = list(self.task.predict(wanted, table))
+        with torch.inference_mode(self.task.encoder.is_built_in), torch.no_grad():
+            pieces = list(self.task.predict(wanted, table))
         if not pieces:
             return None
         return best_rows(iter(pieces), wanted.top_k) if wanted.top_k else pa.concat_tables(pieces)
