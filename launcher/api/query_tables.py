@@ -1,6 +1,7 @@
 """Puts the IDs that a caller holds in lists, arrays or tensors into one Arrow table."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,6 +40,8 @@ def _as_column(name: str, values: Any) -> pa.Array:
     if isinstance(values, np.ndarray) and values.dtype.kind == "M":  # Arrow has no hours, minutes or months
         values = values.astype(np.promote_types(values.dtype, "M8[s]"))
     try:
-        return pa.array(values.cpu().numpy() if isinstance(values, torch.Tensor) else values, from_pandas=True)
+        with suppress(OverflowError):
+            return pa.array(values.cpu().numpy() if isinstance(values, torch.Tensor) else values, from_pandas=True)
+        return pa.array(values, pa.uint64())  # hashed IDs need all 64 bits
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"The values of `{name}` must be a list of one type: {error}.") from None

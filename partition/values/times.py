@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.errors import InputError
-from graphshard.partition.store.manifest import ALWAYS, MAX_TICKS, Clock
+from graphshard.partition.store.manifest import ALWAYS, MAX_TICKS
 from graphshard.partition.tables.numbers import as_floats
 from graphshard.partition.tables.table import Chunk, Table
 from graphshard.partition.values.cells import as_text, is_among, mask, matches
@@ -66,11 +66,6 @@ def scaled_ticks(times: Times, chunk: Chunk, name: str, decimals: int) -> np.nda
         raise _too_long(chunk, name, row, f"with the {decimals} decimal(s) that the graph's times have")
     ticks = times.whole * scale - (-times.fraction // 10 ** (MOST_DECIMALS - decimals))
     return np.where(times.known, ticks, ALWAYS)
-
-
-def read_ticks(chunk: Chunk, name: str, clock: Clock) -> np.ndarray:
-    """Column `name`, which has the clock's kind and unit, as its ticks. See `scaled_ticks`."""
-    return scaled_ticks(read_times(chunk, name, clock.kind), chunk, name, clock.decimals)
 
 
 def kinds_of(chunk: Chunk, name: str) -> dict[str, np.ndarray]:

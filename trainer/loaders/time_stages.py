@@ -63,7 +63,7 @@ class TimedSampler:
         hops = []
         for depth, query in enumerate(self.queries):
             nodes, group = np.divmod(codes, groups)
-            edges = self.client.sample(nodes, request.query_at(depth, query), group_times[group])
+            edges = request.draw(self.client, nodes, depth, query, group_times[group])
             edges.columns[0] = edges.src * groups + np.repeat(group, edges.counts)
             codes, hop = add_hop(codes, edges, self.client.manifest.num_nodes * groups, query.undrawn)
             hops.append(hop)

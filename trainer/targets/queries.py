@@ -29,9 +29,9 @@ class End(NamedTuple):
     nodes: np.ndarray
 
     @classmethod
-    def of(cls, table: pa.Table, column: str, types: np.ndarray, find: Find) -> "End":
-        """`types` has the stored node type of each row."""
-        ids = table[column].combine_chunks()
+    def of(cls, column: str, cells: pa.ChunkedArray, types: np.ndarray, find: Find) -> "End":
+        """`types` has the stored node type of each of the IDs in `cells`."""
+        ids = cells.combine_chunks()
         kinds = np.flatnonzero(np.bincount(types)).tolist()
         if len(kinds) == 1:
             return cls(column, ids, types, find(kinds[0], ids))
@@ -46,8 +46,17 @@ def find_ends(table: pa.Table, plan: RunPlan, alignment: Alignment, find: Find) 
     names = table.schema.names
     types = table["type"].to_numpy() if "type" in names else np.full(len(table), plan.node_type)
     if "id" in names:
-        return [End.of(table, "id", np.array(alignment.stored_node_type)[types], find)]
-    return [End.of(table, end, _end_types(alignment, types, end), find) for end in ("src", "dst") if end in names]
+        return [End.of("id", table["id"], np.array(alignment.stored_node_type)[types], find)]
+    if "dst" not in names:
+        return [End.of("src", table["src"], _end_types(alignment, types, "src"), find)]
+    src_types, dst_types = np.array(alignment.stored_node_type)[alignment.model.end_types[types]].T
+    if table["src"].type != table["dst"].type:
+        return [End.of("src", table["src"], src_types, find), End.of("dst", table["dst"], dst_types, find)]
+    # One look-up for both ends saves a call to each server.
+    ids = pa.chunked_array(table["src"].chunks + table["dst"].chunks)
+    both = End.of("", ids, np.concatenate([src_types, dst_types]), find)
+    halves = {"src": slice(len(table)), "dst": slice(len(table), None)}
+    return [End(end, both.ids[half], both.types[half], both.nodes[half]) for end, half in halves.items()]
 
 
 def unknown_ids(ends: Sequence[End]) -> list[int | str]:
@@ -99,7 +108,7 @@ class Queries:
         if NODE_COLUMNS[column] in self.table.schema.names:
             return self.table[NODE_COLUMNS[column]].to_numpy().copy()
         types = self.end_types(column) if node_type is None else np.full(len(self.table), node_type)
-        end = End.of(self.table, column, types, lookup_of(self._client, self._ranks).find)
+        end = End.of(column, self.table[column], types, lookup_of(self._client, self._ranks).find)
         refuse_unknown(self.table, [end], self._origin, self._client.manifest)
         return end.nodes
 

@@ -13,6 +13,9 @@ from graphshard.partition.new_rows.reader import find_table, read_new_rows, tabl
 from graphshard.partition.store.manifest import Manifest
 from graphshard.partition.store.new_rows import NewRows
 
+# Arrow would infer these, but that takes it longer than all else that is done with one row.
+PLAIN_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.large_string()}
+
 
 @dataclass(frozen=True)
 class GivenRows:
@@ -62,7 +65,8 @@ def _of_columns(columns: Mapping[Any, Any], origin: str) -> pa.Table:
         if isinstance(cells, str) or not hasattr(cells, "__len__"):
             raise InputError(f"{origin}: column {name!r} is one value. Give a list of rows, like [{{...}}].")
         try:
-            arrays[str(name)] = pa.array(cells, from_pandas=True)
+            kind = PLAIN_TYPES.get(type(cells[0])) if type(cells) is list and len(cells) == 1 else None
+            arrays[str(name)] = pa.array(cells, kind, from_pandas=True)
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{origin}: column {name!r} must hold values of one type: {error}.") from None
     try:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from graphshard.launcher.api.scoring.given_rows import PLAIN_TYPES
 from graphshard.launcher.api.scoring.requests import Request
 from graphshard.partition.store.manifest import Clock
 from graphshard.partition.values.seed_times import plain_ticks
@@ -32,7 +33,7 @@ def plain_queries(
         ticks = plain_ticks(extras["time"], clock) if clock else None
         if ticks is None:
             return None
-        columns["time"] = pa.array(extras["time"], pa.large_string() if isinstance(extras["time"][0], str) else None)
+        columns["time"] = pa.array(extras["time"], PLAIN_TYPES[type(extras["time"][0])])
         columns["ticks"] = ticks
     if any(column is None for column in columns.values()):
         return None

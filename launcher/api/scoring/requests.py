@@ -111,7 +111,7 @@ def _form_of_time(time: object) -> str | None:
 def _of_pairs(question: Question, plan: RunPlan) -> PredictConfig:
     if not plan.seeds_are_edges:
         task = plan.config.task
-        raise InputError(f"Pairs are for link and edge models, and this is a {task} model. Call predict(ids).")
+        raise InputError(f"Pairs are for link and edge models, and this is a {task} model. Give `ids`.")
     if question.top_k is not None or question.embeds:
         raise InputError("Pairs get one score each. For partners or embeddings, give `ids`.")
     return _SCORES
@@ -120,7 +120,7 @@ def _of_pairs(question: Question, plan: RunPlan) -> PredictConfig:
 def _of_ids(question: Question, plan: RunPlan) -> PredictConfig:
     task = plan.config.task
     if task == "edge":
-        raise InputError("An edge model labels pairs of nodes. Call predict_pairs(src, dst).")
+        raise InputError("An edge model labels pairs of nodes. Give `src` and `dst`, in Python to predict_pairs.")
     if task == "link":
         if question.time is not None:
             raise InputError("Partners are found as of the graph's last time. Leave `time` out.")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from graphshard.launcher.api.scoring.kept import KeptRows, Snapshot
 from graphshard.launcher.api.scoring.plain_queries import plain_queries
 from graphshard.launcher.api.scoring.questions import ORIGIN, Answer, Question
 from graphshard.launcher.api.scoring.requests import Request, joined, require_choice
+from graphshard.launcher.api.scoring.threads import most_rows_on_one_core, on_one_core
 from graphshard.launcher.api.turns import Turns
 from graphshard.launcher.predictions.files import best_rows
 from graphshard.launcher.predictions.queries import read_queries
@@ -68,6 +69,7 @@ class Scorer:
         self.kept = KeptRows(loaded.kept, max_kept)
         self._loaded = loaded
         self._turns = Turns(on_gpu=self.task.features.device.type == "cuda")
+        self._most_small = most_rows_on_one_core(self.task, self.graph.stored.manifest)
         self._is_closed = False
 
     def answer_all(self, questions: Sequence[Question]) -> list[Answer | InputError]:
@@ -263,7 +265,9 @@ class Scorer:
         table = pa.concat_tables([asked.table.select(names) for asked in group])
         if wanted.top_k:
             table = table.append_column("position", pa.array(np.arange(len(table))))
-        with torch.inference_mode(self.task.encoder.is_built_in), torch.no_grad():
+        is_small = len(table) <= self._most_small and not wanted.top_k
+        mode = torch.inference_mode() if self.task.encoder.is_built_in else nullcontext()
+        with on_one_core(is_small), mode:
             pieces = list(self.task.predict(wanted, table))
         if not pieces:
             return None

@@ -16,7 +16,7 @@ from graphshard.partition.store.part import Part
 from graphshard.partition.store.window import parse_window
 from graphshard.partition.tables.table import Table
 from graphshard.partition.targets.time_splits import split_by_time
-from graphshard.partition.values.times import read_ticks
+from graphshard.partition.values.times import read_times, scaled_ticks
 from graphshard.partition.workers.group import Group
 from graphshard.trainer.config.alignment import align
 from graphshard.trainer.config.settings import TrainConfig
@@ -117,7 +117,7 @@ def test_the_clock_is_exact(tmp_path, cells, kind, decimals, expected):
 def test_a_finer_time_is_rounded_up(tmp_path, values, decimals):
     (tmp_path / "t.csv").write_text(table("id,t", range(len(values)), values))
     chunk = next(Table(tmp_path, "t.csv", ["id"], None).chunks(["t"]))
-    found = read_ticks(chunk, "t", Clock(kind="number", decimals=decimals, earliest=0, latest=0))
+    found = scaled_ticks(read_times(chunk, "t", "number"), chunk, "t", decimals)
     assert found.tolist() == [value.scaleb(decimals).to_integral_value(ROUND_CEILING) for value in values]
 
 
@@ -134,7 +134,7 @@ def test_a_finer_time_is_rounded_up(tmp_path, values, decimals):
 def test_parquet_times(tmp_path, column, kind, expected):
     pq.write_table(pa.table({"id": range(len(column)), "t": column}), tmp_path / "t.parquet")
     chunk = next(Table(tmp_path, "t.parquet", ["id"], None).chunks(["t"]))
-    assert read_ticks(chunk, "t", Clock(kind=kind, decimals=3, earliest=0, latest=0)).tolist() == expected
+    assert scaled_ticks(read_times(chunk, "t", kind), chunk, "t", 3).tolist() == expected
 
 
 def test_times_that_are_all_like_20240131_are_dates(tmp_path):
