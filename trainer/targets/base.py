@@ -61,7 +61,10 @@ class Target(ABC):
 
     def evaluation_batch(self, batch: MiniBatch, assembler: Assembler) -> Batch:
         """What the model gets in evaluation and `predict`: the subgraph of `batch`, with no labels."""
-        return node_batch(replace(batch.subgraph, index=assembler.index(batch.roots)))
+        if assembler.needs.index:
+            return node_batch(batch.subgraph)
+        unread = assembler.mover.move(np.zeros(len(batch.roots), np.int64))  # spares a call to the other hosts
+        return node_batch(replace(batch.subgraph, index=unread))
 
     @property
     def timed(self) -> bool:

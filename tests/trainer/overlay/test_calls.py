@@ -150,7 +150,8 @@ def test_a_batch_gives_each_question_its_own_answer(model):
     assert failed == [8, 10, 12, 14, 22, 23, 24]
 
 
-def test_a_later_model_takes_the_kept_rows_that_its_parts_lack(shop_runs, tmp_path):
+def test_a_later_model_takes_the_kept_rows_that_its_parts_lack(shop_runs, tmp_path, monkeypatch):
+    monkeypatch.setattr("graphshard.launcher.api.scoring.kept._LOOSE_PIECES", 8)
     run, like, _ = shop_runs("forecast")
     shop = Shop(3)
     later = "2024-03-26 12:00:00"
@@ -167,20 +168,20 @@ def test_a_later_model_takes_the_kept_rows_that_its_parts_lack(shop_runs, tmp_pa
     parts = shop.parts(tmp_path / "second", 0, 1, like=like)
     second = gs.load(run, graph=parts)
     assert second.keep_from(first) == 6
-    for _ in range(260):
+    for _ in range(9):
         first.keep({"rates": [RATING | {"at": later, "who": "new"}]})
     first.close()
-    assert (second.keep_from(first), second.keep_from(first), second.kept_count) == (260, 0, 266)
+    assert (second.keep_from(first), second.keep_from(first), second.kept_count) == (9, 0, 15)
     ids = ["new", "c0", "c1", "c2"]
     assert probabilities(second.predict(ids)) == pytest.approx(
         probabilities(
             gs.load(run, graph=parts).predict(
-                ids, new=today | {"rates": today["rates"] + [RATING | {"at": later, "who": "new"}] * 260}
+                ids, new=today | {"rates": today["rates"] + [RATING | {"at": later, "who": "new"}] * 9}
             )
         ),
         abs=1e-6,
     )
-    assert gs.load(run, graph=parts).keep_from(second) == 266
+    assert gs.load(run, graph=parts).keep_from(second) == 15
 
 
 def test_earlier_parts_take_unknown_ids_and_refuse_new_rows(tmp_path):

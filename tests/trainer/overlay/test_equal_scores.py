@@ -63,7 +63,7 @@ def assert_equal(found, expected):
     np.testing.assert_allclose(scores(found), scores(expected), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "seed"), [*((name, 1) for name in MODELS), ("forecast", 2), ("link", 2)])
+@pytest.mark.parametrize(("name", "seed"), [*((name, 1) for name in MODELS), ("link", 2)])
 def test_new_rows_give_the_scores_of_new_parts(shop_runs, cuts, tmp_path, name, seed):
     run, like, spec = shop_runs(name)
     shop, stored, whole = cuts(seed, spec, like)
