@@ -1,6 +1,7 @@
-"""A trainer's part of `graphshard predict`: its share of the rows, sent to the launcher as Parquet."""
+"""A trainer's part of `graphshard predict` and `explain`: its share of the rows, sent to the launcher as Parquet."""
 
 import io
+from collections.abc import Iterable
 from functools import partial
 
 import pyarrow as pa
@@ -11,7 +12,8 @@ from graphshard.errors import InputError
 from graphshard.partition.store.new_rows import unpack_rows
 from graphshard.trainer.components import Components
 from graphshard.trainer.config.plan import RunPlan
-from graphshard.trainer.config.settings import NEW_ROWS_FILE, QUERIES_FILE, PredictConfig, TrainConfig
+from graphshard.trainer.config.settings import NEW_ROWS_FILE, QUERIES_FILE, ExplainConfig, PredictConfig, TrainConfig
+from graphshard.trainer.explain.explainer import Explainer
 from graphshard.trainer.models.trained import SavedIds, load_best, read_old_ids, remark_on_new_nodes
 from graphshard.trainer.models.wrapping import allow_zero_in_degree
 from graphshard.trainer.on_demand.embeddings import vectors_of_new_nodes
@@ -46,6 +48,29 @@ def trained_task(components: Components, config: TrainConfig) -> Task:
 
 def predict(components: Components, config: TrainConfig, request: PredictConfig) -> None:
     """A collective: write this rank's predictions to the exchange folder, where the launcher merges them."""
+    task, asked = _prepare(components, config, request)
+    if request.top_k and not request.queries:
+        asked = every_source(task.plan, task.client, task.alignment)
+        request = request.model_copy(update={"queries": "the graph"})
+    components.tell(task.remark())
+    with torch.no_grad():
+        _send(components, task.predict(request, asked))
+
+
+def explain(components: Components, config: TrainConfig, request: ExplainConfig) -> None:
+    """A collective: as `predict`, for the predictions' reasons."""
+    task, asked = _prepare(components, config, request)
+    assert asked is not None
+    source = components.supervisor.source
+    with torch.no_grad():
+        explainer = Explainer(task, RunLabels.read(source) if source and config.labels else None)
+        components.tell(explainer.meaning(request))
+        _send(components, explainer.explain(request, asked))
+    components.tell(explainer.remark())
+
+
+def _prepare(components: Components, config: TrainConfig, request: PredictConfig) -> tuple[Task, pa.Table | None]:
+    """A collective: the trained task on the graph with any new rows, and the user's queries if there are any."""
     exchange = components.supervisor.exchange
     if request.has_new_rows or request.unknown == "new":
         components = components.with_overlay()
@@ -54,20 +79,20 @@ def predict(components: Components, config: TrainConfig, request: PredictConfig)
     else:
         task = trained_task(components, config)
     asked = None
-    if request.top_k and not request.queries:
-        asked = every_source(task.plan, task.client, task.alignment)
-        request = request.model_copy(update={"queries": "the graph"})
-    elif request.queries:
+    if request.queries:
         asked = _with_nodes(components, task, request, pq.read_table(pa.BufferReader(exchange.read(QUERIES_FILE))))
     if isinstance(task.client, Overlay):
         _adopt_vectors_of_new_nodes(components, task, task.client)
     components.tell(task.target.times.remark(given_times(asked)))
-    components.tell(task.remark())
-    with torch.no_grad():
-        for number, table in enumerate(task.predict(request, asked)):
-            content = io.BytesIO()
-            pq.write_table(table, content, compression="none", use_dictionary=False)
-            exchange.write(f"rows/{components.ranks.rank:06d}-{number:09d}.parquet", content.getvalue())
+    return task, asked
+
+
+def _send(components: Components, tables: Iterable[pa.Table]) -> None:
+    exchange = components.supervisor.exchange
+    for number, table in enumerate(tables):
+        content = io.BytesIO()
+        pq.write_table(table, content, compression="none", use_dictionary=False)
+        exchange.write(f"rows/{components.ranks.rank:06d}-{number:09d}.parquet", content.getvalue())
     components.client.local.require_not_overwritten()
 
 

@@ -14,8 +14,9 @@ from graphshard.launcher.api.keywords import StrPath
 from graphshard.launcher.api.query_tables import Ids
 from graphshard.launcher.api.scoring.opening import DEFAULT_MAX_KEPT, open_scorer
 from graphshard.launcher.api.scoring.questions import Answer, Question
+from graphshard.launcher.api.scoring.reasons import Reasons
 from graphshard.launcher.api.scoring.scorer import Scorer
-from graphshard.trainer.config.settings import Unknown
+from graphshard.trainer.config.settings import DEFAULT_REASONS, Unknown
 
 
 class Model:
@@ -29,6 +30,7 @@ class Model:
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
         self._plan = scorer.plan
+        self._reasons = Reasons(scorer)
         weakref.finalize(self, scorer.graph.stored.close)
 
     @property
@@ -122,6 +124,61 @@ class Model:
             model.predict_pairs(["u17", "u17"], ["m3", "m8"])["score"]
         """
         return self._answer(Question(src=src, dst=dst, time=time, relation=relation, new=new, unknown=unknown))
+
+    def explain(
+        self,
+        ids: Ids,
+        *,
+        time: Any = None,
+        reasons: int = DEFAULT_REASONS,
+        label: str | int | None = None,
+        new: Mapping[str, Any] | None = None,
+        unknown: Unknown = "error",
+    ) -> pa.Table:
+        """Return the table of `graphshard explain`: the columns and rows that moved each node's prediction most.
+
+        Args:
+            ids: Your IDs of nodes.
+            time: As for `predict`.
+            reasons: The most for each prediction.
+            label: The class, label or target to explain. By default the positive, likeliest or first one.
+            new: As for `predict`.
+            unknown: As for `predict`.
+
+        Example:
+            model.explain(["u17"], reasons=3).to_pylist()
+        """
+        return self._reasons.of(Question(ids=ids, time=time, new=new, unknown=unknown), reasons, label)
+
+    def explain_pairs(
+        self,
+        src: Ids,
+        dst: Ids,
+        *,
+        time: Any = None,
+        relation: str | Sequence[str] | None = None,
+        reasons: int = DEFAULT_REASONS,
+        label: str | int | None = None,
+        new: Mapping[str, Any] | None = None,
+        unknown: Unknown = "error",
+    ) -> pa.Table:
+        """Return the table of `graphshard explain --pairs`, for a link or edge model.
+
+        Args:
+            src: Each pair's source.
+            dst: Each pair's destination.
+            time: As for `predict_pairs`.
+            relation: As for `predict_pairs`.
+            reasons: As for `explain`.
+            label: As for `explain`.
+            new: As for `predict`.
+            unknown: As for `predict`.
+
+        Example:
+            model.explain_pairs(["u17"], ["m3"])["column"]
+        """
+        question = Question(src=src, dst=dst, time=time, relation=relation, new=new, unknown=unknown)
+        return self._reasons.of(question, reasons, label)
 
     def embed(
         self,

@@ -73,7 +73,7 @@ def predict(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner
 
         with locked_folder(out.absolute().parent, f".{out.name}.partial-") as exchange:
             trained.supply_old_ids(graph.manifest, exchange)
-            clock, remarks = _supply_new_rows(graph.manifest, asked, text, exchange)
+            clock, remarks = supply_new_rows(graph.manifest, asked, text, exchange)
             remarks += _supply_queries(plan, clock, asked, text, exchange)
             if not asked.allow_formulas:
                 _refuse_formulas(out, plan, graph, alignment, asked, exchange)
@@ -141,7 +141,7 @@ def _listed_types(plan: RunPlan, graph: Manifest, alignment: Alignment, asked: A
     return [alignment.stored_node_type[plan.node_type]]
 
 
-def _supply_new_rows(
+def supply_new_rows(
     graph: Manifest, asked: Asked, text: TextOptions, exchange: Path
 ) -> tuple[Clock | None, list[str]]:
     """Read and encode the files of --new into `exchange`. Returns the graph's clock with their times, and remarks."""

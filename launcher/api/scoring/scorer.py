@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from graphshard.errors import InputError
 from graphshard.launcher.api.query_tables import query_table
@@ -265,9 +264,7 @@ class Scorer:
         table = pa.concat_tables([asked.table.select(names) for asked in group])
         if wanted.top_k:
             table = table.append_column("position", pa.array(np.arange(len(table))))
-        is_small = len(table) <= self._most_small and not wanted.top_k
-        mode = torch.inference_mode() if self.task.encoder.is_built_in else nullcontext()
-        with on_one_core(is_small), mode:
+        with on_one_core(len(table) <= self._most_small and not wanted.top_k):
             pieces = list(self.task.predict(wanted, table))
         if not pieces:
             return None

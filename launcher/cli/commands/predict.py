@@ -48,14 +48,14 @@ def predict(
     """Write a trained model's predictions, under your own IDs."""
     from graphshard.launcher.workflows import prediction
 
-    files = [_table_and_file(text) for text in new or []]
+    files = [table_and_file(text) for text in new or []]
     asked = prediction.Asked(
         graph, embeddings, pairs, nodes, top_k, known, model, force, allow_formulas, unknown=unknown, new=files
     )
     prediction.predict(run, out, asked, flags)
 
 
-def _table_and_file(text: str) -> tuple[str, str]:
+def table_and_file(text: str) -> tuple[str, str]:
     table, _, file = text.partition("=")
     if not (table and file):
         raise InputError(f"--new is {text!r}. Give the table's name in graph.yaml and a file, like orders=today.csv.")
