@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from graphshard.common.columns import first_true
+from graphshard.common.columns import first_true, is_text
 from graphshard.common.files import needing_room
 from graphshard.errors import InputError
 from graphshard.partition.config.sources import Frame
@@ -16,6 +16,7 @@ from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.store.manifest import ALWAYS, Clock, EdgeSet, Manifest, NodeType
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.table import Chunk, Table
+from graphshard.partition.values.cells import as_text
 from graphshard.partition.values.seed_times import (
     feature_sources,
     named_time_column,
@@ -195,7 +196,8 @@ def _relations(
     names = pa.array([manifest.edge_types[index].name for index in types], pa.large_string())
     pieces = []
     for chunk in chunks:
-        given = chunk.columns[relation].cast(pa.large_string())
+        given = chunk.columns[relation]
+        given = given if is_text(given) else as_text(chunk, relation, given)
         pieces.append(pc.index_in(given, value_set=names))
         row = first_true(pieces[-1].is_null())
         if row is not None:

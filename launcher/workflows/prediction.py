@@ -22,7 +22,7 @@ from graphshard.launcher.workflows.settings import PredictFlags, settings_from
 from graphshard.launcher.workflows.trained_run import model_file, open_run
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.store.manifest import Clock, Manifest
-from graphshard.partition.store.new_rows import latest_time, pack_rows
+from graphshard.partition.store.new_rows import NewRows, latest_time, pack_rows
 from graphshard.trainer.config.alignment import Alignment, align
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import DEFAULT_TOP_K, NEW_ROWS_FILE, QUERIES_FILE, PredictConfig
@@ -141,15 +141,13 @@ def _listed_types(plan: RunPlan, graph: Manifest, alignment: Alignment, asked: A
     return [alignment.stored_node_type[plan.node_type]]
 
 
-def supply_new_rows(
-    graph: Manifest, asked: Asked, text: TextOptions, exchange: Path
-) -> tuple[Clock | None, list[str]]:
+def supply_new_rows(graph: Manifest, asked: Asked, text: TextOptions, exchange: Path) -> tuple[Clock | None, list[str]]:
     """Read and encode the files of --new into `exchange`. Returns the graph's clock with their times, and remarks."""
     if not asked.new:
         return graph.clock, []
     from graphshard.partition.new_rows.reader import find_table, read_new_rows  # loads the encoders
 
-    tables = []
+    tables: list[NewRows] = []
     remarks = []
     for name, file in asked.new:
         rows, own_remarks = read_new_rows(graph, find_table(graph, name), file, text)

@@ -18,7 +18,7 @@ from graphshard.partition.store.manifest import ALWAYS, InputTable, Manifest
 from graphshard.partition.store.new_rows import NewRows, features_of
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.table import Chunk, Table
-from graphshard.partition.values.cells import TEXT, filled, mask
+from graphshard.partition.values.cells import TEXT, as_text, filled, mask
 from graphshard.partition.values.seed_times import read_row_ticks
 from graphshard.partition.values.times import kinds_of, read_times
 
@@ -146,7 +146,8 @@ def _edge_columns(
 
 def _relations(chunk: Chunk, name: str, known: list[str]) -> np.ndarray:
     """The position among `known` of each row's relation."""
-    cells = chunk.columns[name].cast(TEXT)
+    cells = chunk.columns[name]
+    cells = cells if is_text(cells) else as_text(chunk, name, cells)
     positions = pc.index_in(cells, value_set=pa.array(known, TEXT))
     row = first_true(positions.is_null())
     if row is not None:

@@ -15,8 +15,8 @@ from graphshard.trainer.config.choices import choose_node_type
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import DEFAULT_TOP_K, PredictConfig, Unknown
 
-_SCORES = PredictConfig(queries=ORIGIN)
-_EMBEDDINGS = PredictConfig(queries=ORIGIN, embeddings=True)
+_SCORES = PredictConfig(queries=ORIGIN, top_k=None)
+_EMBEDDINGS = PredictConfig(queries=ORIGIN, top_k=None, embeddings=True)
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+(Z|[-+][\d:]+)?)?")
 
 
@@ -87,7 +87,7 @@ def require_choice(unknown: object) -> None:
         raise InputError(f"`unknown` is {unknown!r}, and must be one of {', '.join(get_args(Unknown))}.")
 
 
-def joined(requests: Sequence[Request]) -> tuple[dict[str, list[Any]], dict[str, list[Any]], list[int]]:
+def joined(requests: Sequence[Request]) -> tuple[dict[str, Any], dict[str, Any], list[int]]:
     """For requests with one `spelling`: the columns of IDs, the other columns, and how many rows each request has."""
     first = requests[0]
     ids = {name: list(chain.from_iterable(request.ids[name] for request in requests)) for name in first.ids}

@@ -198,7 +198,7 @@ class Scorer:
     def _read_alone(self, request: Request, scope: int) -> Asked:
         """Read one request, and add its new rows to `scope`."""
         question = request.question
-        remarks = []
+        remarks: list[str] = []
         if question.new or question.unknown == "new":
             require_own_outputs(self.task.inference)
         if question.new is not None:

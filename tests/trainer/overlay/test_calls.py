@@ -82,6 +82,7 @@ def test_rows_in_any_form_give_one_answer(model):
         ({"rates": [RATING | {"at": "soon"}]}, "row 1: the time in column 'at' is 'soon'"),
         ({"rates": [RATING | {"stars": "many"}]}, "row 1: column 'stars' has 'many'"),
         ({"rates": [RATING, RATING | {"how": "hates"}]}, "row 2: the parts have no relation 'hates'"),
+        ({"rates": [RATING | {"how": [1]}]}, "column 'how' holds list"),
         ({"rates": [RATING | {"who": None}]}, "row 1: the ID in column 'who' is empty"),
         ({"rates": [RATING, RATING | {"what": "x"}]}, "column 'what' must hold values of one type"),
         ({"rates": RATING}, "Give a list of rows"),

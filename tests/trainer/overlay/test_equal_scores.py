@@ -10,7 +10,7 @@ import pytest
 import graphshard as gs
 from tests.server.served.hosts import served_here
 from tests.support import cli, cut, predict_here, train_here, write_atomically
-from tests.trainer.overlay.conftest import MODELS
+from tests.trainer.overlay.conftest import HISTORY, MODELS, SMALL
 from tests.trainer.overlay.shop import START, TIMED, Shop
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -96,6 +96,18 @@ def test_new_rows_give_the_scores_of_new_parts(shop_runs, cuts, tmp_path, name, 
 
     model.keep(shop.rows(2), unknown="skip")
     assert_equal(ask(model, columns), expected)
+
+
+def test_new_orders_are_scored_at_their_own_times_beside_int8_parts(tmp_path):
+    shop = Shop(7, TIMED.replace("id: number,", "id: number, label: {column: amount, above: 50},"))
+    stored = shop.parts(tmp_path / "old", 0, val_from="2024-03-14", feature_dtype="int8")
+    whole = shop.parts(tmp_path / "all", 0, 1, 2, like=stored)
+    train_here(stored, tmp_path / "run", model="sage", fanout="4,4", sampling="latest", **SMALL, **HISTORY)
+    expected = predict_here(whole, tmp_path / "run")
+    model = gs.load(tmp_path / "run")
+    model.keep(shop.rows(1), unknown="skip")
+    assert_equal(model.predict([row["id"] for row in expected], new=shop.rows(2)), expected)
+    assert any(row["placed"] is None for row in shop.rows(0)["order"])  # these stand after the last new row
 
 
 def test_partners_include_new_nodes_and_leave_out_new_edges(shop_runs, cuts, tmp_path):

@@ -146,7 +146,7 @@ class _Resolver:
         edge_set = rows.index - len(manifest.node_types)
         end_types = ends_of(manifest, edge_set)
         ends = np.stack([self._find(kind, rows.text(end)) for kind, end in zip(end_types, ("src", "dst"), strict=True)])
-        is_whole = (ends >= 0).all(axis=0)
+        is_whole = (ends[0] >= 0) & (ends[1] >= 0)
         if not is_whole.all():
             self._review_lacking_ends(rows, ends, end_types)
             rows = rows.select(is_whole)
