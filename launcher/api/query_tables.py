@@ -21,7 +21,9 @@ def query_table(ids: dict[str, Ids], extras: dict[str, Any]) -> pa.Table:
         raise InputError("Give at least one ID.")
     for name, values in extras.items():
         if values is not None:
-            columns[name] = _as_column(name, values if isinstance(values, list) or np.ndim(values) else _repeated(values, count))
+            columns[name] = _as_column(
+                name, values if isinstance(values, list) or np.ndim(values) else _repeated(values, count)
+            )
     for name, column in columns.items():
         if len(column) != count:
             raise InputError(f"There are {count} IDs, and {len(column)} values of `{name}`. Give one for each.")
