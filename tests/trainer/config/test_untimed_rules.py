@@ -64,7 +64,24 @@ def test_few_labels_on_words_start_with_smoothing_and_get_hundreds_of_steps():
 def test_many_labels_start_with_three_residual_hops_and_keep_their_inputs():
     found = candidates(facts(1_000_000, 20, 50_000))
     assert list(found) == ["residual", "one hop", "no hops"]
-    assert found["residual"].fanout == [15, 10, 5] and found["residual"].input_dropout == 0
+    assert found["residual"].fanout == [15, 10, ALL] and found["residual"].input_dropout == 0
+
+
+@pytest.mark.parametrize(
+    ("graph", "given"),
+    [
+        (facts(1_000_000, 20, 50_000, columns=0), {}),
+        (facts(1_000_000, 20, 50_000, columns=300), {}),  # the first block would not read them directly
+        (facts(1_000_000, 20, 25_000, columns=256), {}),  # they are dropped
+        (facts(1_000_000, 20, 50_000, relations=3), {}),
+        (facts(1_000_000, 20, 1000), {}),  # an epoch draws fewer edges than the build reads
+        *((facts(1_000_000, 20, 50_000), {name: True}) for name in ("weighted", "edge_features")),
+        (facts(1_000_000, 20, 50_000), {"input_dropout": 0.1}),
+        (facts(1_000_000, 20, 50_000), {"stored_hop": False}),
+    ],
+)
+def test_the_last_hop_is_sampled_where_it_cannot_be_stored_or_that_would_not_pay(graph, given):
+    assert not any(ALL in config.fanout for config in candidates(graph, **given).values())
 
 
 def test_nodes_without_features_start_with_spectral_vectors_and_never_go_without_hops():

@@ -22,6 +22,7 @@ _SETTINGS_OF_TASK = ("task", "target", "labels", "label_kind", "missing_label", 
 _ALSO_OVERRIDES = {
     "batch_size": ["global_batch_size"],
     "epochs": ["patience", "eval_every"],
+    "fanout": ["stored_hop"],
     "patience": ["eval_every"],
 }
 _SMALL_GRAPH_NODES = 250_000  # up to here, little is gained by keeping each seed on its own host

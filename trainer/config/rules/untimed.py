@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from graphshard.partition.store.layout import layout_of
+from graphshard.trainer.config.models import WIDEST_DIRECT_INPUTS
 from graphshard.trainer.config.rules.facts import Facts
 from graphshard.trainer.config.rules.proposal import Candidate, Choice, Proposal
 from graphshard.trainer.config.settings import ALL, TrainConfig
@@ -18,6 +20,8 @@ _WORK = 6e11  # multiply-adds in all forward passes: under a minute's training o
 _LEAST_STEPS = 300
 _MOST_STEPS = 2000
 _MOST_EPOCHS = 400
+_MOST_STORED_RELATIONS = 2  # with more, a stored row costs more to fetch than the sample that it replaces
+_MOST_STORED_BYTES = 16 << 30  # a larger stored hop may not fit the hosts' disks, or their memory
 
 
 def propose(facts: Facts, given: TrainConfig) -> Proposal:
@@ -39,6 +43,11 @@ def _node_candidates(facts: Facts, given: TrainConfig, hidden: int) -> list[Cand
     if not facts.training_edges:
         return [_without_hops()]
     deep = Candidate("residual", [Choice({"model": "residual"}, "it can count neighbours and compare them")])
+    fanout = _widest_fanout(facts, _FANOUTS)
+    stores_hop = _gains_from_stored_hop(facts, given, hidden, fanout)
+    if stores_hop:
+        stored = Choice({"fanout": [*fanout[:-1], ALL]}, "the last hop is computed once, over all neighbours")
+        deep = Candidate(deep.name, [*deep.choices, stored])
     candidates = [deep]
     is_wide = _input_width(facts, hidden) >= _WIDE_INPUTS
     has_features = bool(facts.node_types[facts.target_types[0]].features)
@@ -55,7 +64,7 @@ def _node_candidates(facts: Facts, given: TrainConfig, hidden: int) -> list[Cand
         candidates.insert(0 if has_only_edges else 1, _spectral(facts, given))
     if has_features and "fanout" not in given.model_fields_set:
         if not is_wide:
-            candidates.append(_one_hop(facts, given))
+            candidates.append(_one_hop(facts, given, stores_hop))
         candidates.append(_without_hops())
     return [*candidates, *_with_edge_features(facts)]
 
@@ -84,8 +93,27 @@ def _spectral(facts: Facts, given: TrainConfig) -> Candidate:
     return Candidate("spectral", [Choice(settings, "fixed vectors from the edges cannot memorise a node's label")])
 
 
-def _one_hop(facts: Facts, given: TrainConfig) -> Candidate:
-    settings = {"model": "residual", "fanout": _fanout_of_one_hop(facts, given)}
+def _gains_from_stored_hop(facts: Facts, given: TrainConfig, hidden: int, fanout: Sequence[int]) -> bool:
+    """Whether `residual` can store its last hop, and that costs less than drawing the last hop of `fanout`."""
+    features = facts.node_types[0].features
+    if _takes_every_edge(facts, given) or len(facts.node_types) > 1 or not features:
+        return False
+    drops_inputs = bool(_regularisation(facts, hidden).settings.get("input_dropout") or given.input_dropout)
+    is_refused = "stored_hop" in given.model_fields_set and not given.stored_hop
+    if drops_inputs or is_refused or given.weighted or given.edge_features:
+        return False
+    if layout_of(features).coded or features.width > WIDEST_DIRECT_INPUTS * hidden:
+        return False
+    relations = len(facts.edge_types)
+    bytes_per_value = 1 if features.dtype == "int8" and not given.normalize_features else 4
+    size = facts.nodes * (features.row_bytes + 2 * relations * features.width * bytes_per_value)
+    drawn_in_epoch = facts.train_seeds * _sample_sizes(facts, fanout)[-1]
+    is_repaid = drawn_in_epoch >= facts.training_edges  # the build reads each edge once
+    return is_repaid and relations <= _MOST_STORED_RELATIONS and size <= _MOST_STORED_BYTES
+
+
+def _one_hop(facts: Facts, given: TrainConfig, stores_hop: bool) -> Candidate:
+    settings = {"model": "residual", "fanout": [ALL] if stores_hop else _fanout_of_one_hop(facts, given)}
     return Candidate("one hop", [Choice(settings, "further hops add only noise")])
 
 
@@ -139,7 +167,8 @@ def _takes_every_edge(facts: Facts, given: TrainConfig) -> bool:
 def _depth(facts: Facts, given: TrainConfig) -> Choice:
     """Every edge of a small graph. Else the deepest and widest sample of a bounded size."""
     if _takes_every_edge(facts, given):
-        return Choice({"fanout": [ALL] * _DEPTH}, f"with {facts.training_edges:,} edges, sampling would save little")
+        settings = {"fanout": [ALL] * _DEPTH, "stored_hop": False}
+        return Choice(settings, f"with {facts.training_edges:,} edges, sampling or storing a hop would save little")
     fanout = _widest_fanout(facts, _FANOUTS)
     return Choice({"fanout": fanout}, f"a seed then reaches about {_sample_sizes(facts, fanout)[-1]:,.0f} nodes")
 
