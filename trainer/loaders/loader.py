@@ -201,8 +201,9 @@ class Loader(Generic[B]):
         random_key = (self._order.seed, step.after.step)
         sampled = self._pipeline.sample(MiniBatch(seeds, seeds.nodes, size, scale, random_key, step, cost, in_round))
         if in_round:  # its steps waited for each other, so each has timed the whole round, and the rows within that
-            cost.seconds["sample"] = (cost.seconds["sample"] - cost.seconds["fetch"]) / in_round.size
-            cost.seconds["fetch"] /= in_round.size
+            seconds = cast(dict[str, float], cost.seconds)
+            seconds["sample"] = (seconds["sample"] - seconds["fetch"]) / in_round.size
+            seconds["fetch"] /= in_round.size
         return sampled
 
     def _make_batch(self, work: _Work) -> tuple[Step, BatchCost, InFlight[B]]:

@@ -67,7 +67,7 @@ class HostCalls:
         others = self._placement.trainers_per_host - 1
         with ExitStack() as stack:
             requests = [request]
-            connections = []
+            connections: list[socket.socket] = []
             with suppress(OSError), self._listening(call) as listener:  # also where scratch can hold no socket
                 deadline = time.monotonic() + self._linger
                 while len(connections) < others:
