@@ -13,6 +13,7 @@ from scipy.special import logit
 import graphshard as gs
 from graphshard.errors import InputError
 from graphshard.launcher.workflows import explanation
+from tests.server.served.hosts import served_here
 from tests.support import predict_here, train_here
 from tests.trainer.explain.shops import (
     DAY,
@@ -40,15 +41,15 @@ def shop(tmp_path_factory):
     run = folder / "run"
     labels = str(folder / "shop/labels.parquet")
     train_here(parts, run, labels=labels, target="customers", label_window="30d", **SETTINGS)
-    return SimpleNamespace(tables=tables, parts=parts, run=run, reasons=explain_here(run, ASKED, reasons=ALL))
+    pq.write_table(pa.table(ASKED), folder / "asked.parquet")
+    predict_here(parts, run, folder / "asked.parquet", out=folder / "said.parquet")
+    reasons = explain_here(run, folder / "said.parquet", reasons=ALL, html=folder / "reasons.html")
+    return SimpleNamespace(folder=folder, tables=tables, parts=parts, run=run, reasons=reasons)
 
 
-def test_a_file_that_predict_wrote_is_explained(shop, tmp_path):
-    pq.write_table(pa.table(ASKED), tmp_path / "asked.parquet")
-    predict_here(shop.parts, shop.run, tmp_path / "asked.parquet", out=tmp_path / "said.parquet")
-    found = explain_here(shop.run, tmp_path / "said.parquet", reasons=ALL)
-    assert_complete(found, pq.read_table(tmp_path / "said.parquet")["prediction"].to_numpy())
-    assert [reasons[0].time for reasons in found] == TIMES.tolist()
+def test_a_file_that_predict_wrote_is_explained(shop):
+    assert_complete(shop.reasons, pq.read_table(shop.folder / "said.parquet")["prediction"].to_numpy())
+    assert [reasons[0].time for reasons in shop.reasons] == TIMES.tolist()
 
 
 def test_no_row_from_the_future_is_cited(shop):
@@ -62,16 +63,16 @@ def test_no_row_from_the_future_is_cited(shop):
 def test_another_future_gives_the_same_reasons(shop, tmp_path):
     other = write_shop(tmp_path / "other", timed_shop(other_future=True), TIMED_SPEC, 3, like=shop.parts)
     later = {"id": ["<i>1"], "time": [np.datetime64("2021-11-20").item()]}
-    assert explain_here(shop.run, later)[0][0].predicted != explain_here(shop.run, later, graph=other)[0][0].predicted
+    assert predictions(shop.parts, shop.run, later, tmp_path) != predictions(other, shop.run, later, tmp_path)
     assert_same_reasons(shop.reasons, explain_here(shop.run, ASKED, reasons=ALL, graph=other), tolerance=1e-2)
 
 
-def test_a_loaded_model_gives_the_same_reasons_and_cites_new_rows(shop, tmp_path):
+def test_a_model_on_servers_gives_the_same_reasons_and_cites_new_rows(shop, tmp_path):
     new = {"orders": {"id": [9000], "customer": ["<i>1"], "placed": ["2021-08-19 18:00:00"], "amount": [777.0]}}
     pq.write_table(pa.table(new["orders"]), tmp_path / "new.parquet")
     asked = {name: column[1:2] for name, column in ASKED.items()}
     from_files = explain_here(shop.run, asked, reasons=ALL, new=[("orders", str(tmp_path / "new.parquet"))])
-    with gs.load(shop.run, device="cpu") as model:
+    with served_here(shop.parts, 2, tmp_path) as servers, gs.load(shop.run, servers=servers, device="cpu") as model:
         with_new = by_prediction(model.explain(asked["id"], time=asked["time"], reasons=ALL, new=new))
         assert_same_reasons(by_prediction(model.explain(ASKED["id"], time=TIMES, reasons=ALL)), shop.reasons, 1e-2)
         with pytest.raises(InputError, match="no customers 'nobody'"):
@@ -141,7 +142,7 @@ def test_the_importance_of_figures_goes_to_their_tables(shop):
     assert ("calls", "minutes") in found and not any(":" in column for _, column in found)
 
 
-@pytest.mark.parametrize("task", ["edge", "link"])
+@pytest.mark.parametrize("task", ["edge", pytest.param("link", marks=pytest.mark.gpu)])
 def test_pairs_with_and_without_a_past(shop, tmp_path, task):
     run = tmp_path / "run"
     train_here(shop.parts, run, task=task, target="calls", **SETTINGS | {"fanout": [2]})
@@ -153,12 +154,11 @@ def test_pairs_with_and_without_a_past(shop, tmp_path, task):
     assert has_past == [True, False, False]
 
 
-def test_the_page_keeps_text_as_text_and_needs_no_other_file(shop, tmp_path):
-    (reasons, *_) = explain_here(shop.run, ASKED, html=tmp_path / "reasons.html", reasons=3)
-    page = (tmp_path / "reasons.html").read_text()
+def test_the_page_keeps_text_as_text_and_needs_no_other_file(shop):
+    page = (shop.folder / "reasons.html").read_text()
     assert "<i>" not in page and "customers &lt;i&gt;0, as of 2021-03-05" in page
     assert not re.search(r"<script|<link|src=|href=|url\(", page)
-    assert page.count("<section>") == 4 and f"<strong>{reasons[0].predicted:,.6g}</strong>" in page
+    assert page.count("<section>") == 4 and f"<strong>{shop.reasons[0][0].predicted:,.6g}</strong>" in page
 
 
 @pytest.mark.parametrize(
