@@ -191,7 +191,7 @@ def test_the_result_is_the_moving_average_of_the_steps_weights(tmp_path, steps):
         average = decay * average + (1 - decay) * weight
     torch.testing.assert_close(torch.load(tmp_path / "averaged/model.pt", weights_only=True)["model"][name], average)
     with gs.load(tmp_path / "averaged") as model:
-        torch.testing.assert_close(next(model._task.encoder.parameters()).detach(), average)
+        torch.testing.assert_close(next(model.module.parameters()).detach(), average)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adagrad"])
