@@ -1,5 +1,6 @@
 """A trainer's part of `graphshard evaluate`: the metrics of a trained model as it is, on the job's graph and labels."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,9 +28,11 @@ def evaluate(components: Components, config: TrainConfig, epoch: int, has_label_
     The model is that of `predict`, with its weights of this `epoch`. Nothing of it is fitted again.
     """
     task = trained_task(components, config)
-    labels = _take_label_file(components, task) if has_label_file else RunPlan(config, components.manifest).labels
+    listed = _take_label_file(components, task) if has_label_file else None
+    labels = listed.labels if listed else RunPlan(config, components.manifest).labels
     if not (task.target.size(Split.VAL) or task.target.size(Split.TEST)):
         raise InputError("Nothing of the model's target is in the val or the test split, so there is nothing to score.")
+    components.tell(f"Scoring {' and '.join(_describe_splits(task, listed))}.")
     if isinstance(task, LabelTask):
         assert labels
         result = _score_labels(components, task, labels, epoch)
@@ -41,13 +44,29 @@ def evaluate(components: Components, config: TrainConfig, epoch: int, has_label_
     components.ranks.barrier()  # so that any rank can then read the result
 
 
-def _take_label_file(components: Components, task: Task) -> Labels:
-    """Make the launcher's labels the seeds of `task`, and return their description."""
+def _take_label_file(components: Components, task: Task) -> RunLabels:
+    """Make the launcher's labels the seeds of `task`, and return them."""
     listed = RunLabels.read(components.supervisor.exchange)
     nodes = find_listed_nodes(components.features, components.ranks, listed)
     times = listed_times(components.client, listed, nodes, stops_at_end=task.config.history)
     task.target = ListedTarget(components.features, task.target.seen, times, listed, nodes)
-    return listed.labels
+    return listed
+
+
+def _describe_splits(task: Task, listed: RunLabels | None) -> Iterator[str]:
+    """The size of each held-out split that has seeds, and when it begins if it is of a period."""
+    clock = task.client.manifest.clock
+    for split in (Split.VAL, Split.TEST):
+        size = task.target.size(split)
+        if not size:
+            continue
+        start = None
+        if listed and listed.labels.timed:
+            start = int(listed.ticks[listed.columns["split"].to_numpy() == split].min())
+        elif clock and not listed:
+            start = clock.val_from if split == Split.VAL else clock.test_from
+        when = f" from {clock.format(start)} on" if clock and start is not None else ""
+        yield f"{size:,} {split.name.lower()} seeds{when}"
 
 
 def _score_links(components: Components, task: Task, epoch: int) -> Result:

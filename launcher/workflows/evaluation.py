@@ -92,7 +92,7 @@ def _read_file(path: Path, text: TextOptions, plan: RunPlan, graph: Manifest) ->
     learned = plan.labels.question
     asked = labels.labels.question
     if learned and asked and learned.describe() != asked.describe():
-        remarks.append(f"The model has learned, {learned.describe()}. These labels are, {asked.describe()}.")
+        remarks.append(f"The model has learned {learned.describe()}. These labels are {asked.describe()}.")
     return labels, remarks
 
 

@@ -88,7 +88,9 @@ class _Labeller:
         self._work = work
         self._time_reader = time_reader
         self._clock = time_reader.clock
-        self._splits_are_in_graph = self._clock.val_from is not None and options.val_from is None
+        splits_are_in_graph = self._clock.val_from is not None and options.val_from is None
+        is_encoded = any(reader.encoding() for reader in inputs.table_readers)
+        self._encoders_lack_splits = is_encoded and not splits_are_in_graph
         self._spans = Spans.of(options, self._clock)
         self._rows = RouteRows(inputs, route, time_reader, work)
 
@@ -143,8 +145,7 @@ class _Labeller:
                 f"{strays:,} row(s) of {source} lie far from all others, so its times are taken to run from "
                 f"{format_time(start, self._clock)} to {format_time(end, self._clock)}."
             )
-        is_encoded = any(reader.encoding() for reader in self._inputs.table_readers)
-        if not is_encoded or self._splits_are_in_graph:
+        if not self._encoders_lack_splits:
             return Period(start, end, start)
         samples = [times, _sampled_times(self._inputs, self._time_reader)]
         return Period(start, end, max(int(np.quantile(each, _FITTED_SHARE, method="higher")) for each in samples) + 1)
@@ -248,11 +249,15 @@ class _Labeller:
 
     def _lines(self, question: Question, schedule: Schedule, writer: LabelWriter) -> list[str]:
         clock = self._clock
-        lines = [f"Asked every {format_span(schedule.every, clock)}, {question.describe()}."]
+        lines = [f"The label is {question.describe()}. It is taken every {format_span(schedule.every, clock)}."]
         if len(self._route.hops) > 1:
             lines.append(f"The rows are linked by {self._route.describe()}.")
         lines += [_split_line(split, tally, writer, clock) for split, tally in writer.tallies.items()]
-        return [*lines, f"The splits are those of {self._split_flags(schedule)}."]
+        if self._encoders_lack_splits:
+            lines.append(
+                f"To fit encoders on the whole training period, give `partition` {self._split_flags(schedule)}."
+            )
+        return lines
 
     def _split_flags(self, schedule: Schedule) -> str:
         val_from, test_from = (

@@ -90,7 +90,7 @@ class LabelSql:
         name = "graphshard nothing"
         database.register(name, schema.append(pa.field(name, pa.int64())).empty_table())
         with self.blamed():
-            result = database.execute(self.select(quoted(name))).to_arrow_table()
+            result = database.sql(self.select(quoted(name))).to_arrow_table()
         database.unregister(name)
         if result.shape != (1, 1):
             raise InputError(f"--label must make one value of a window's rows, like {_EXAMPLES}.")

@@ -99,7 +99,7 @@ class Windows:
         row, node, time, known = map(quoted, _OWN.names)
         rows = f"(select * exclude ({row}, {time}, {known}) from events where {time} >= {start} and {time} < {end})"
         with label.blamed():
-            nodes, labels = self._database.execute(label.select(rows, node)).to_arrow_table().columns
+            nodes, labels = self._database.sql(label.select(rows, node)).to_arrow_table().columns
         return nodes.to_numpy(), labels.combine_chunks()
 
     def active(self, start: int, end: int) -> np.ndarray:
@@ -126,4 +126,4 @@ class Windows:
         self._database.from_arrow(table).insert_into(name)
 
     def _column(self, query: str) -> np.ndarray:
-        return np.asarray(self._database.execute(query).to_arrow_table().column(0))
+        return np.asarray(self._database.sql(query).to_arrow_table().column(0))

@@ -32,5 +32,5 @@ class Question(pydantic.BaseModel):
 
     def describe(self) -> str:
         """The question in words."""
-        text = f"for each of {self.target}, `{self.label}` over its {self.source} in the next {self.within}"
-        return f"{text}, if it had any in the last {self.active}" if self.active else text
+        text = f"`{self.label}` over {self.source} in the next {self.within}, for each row of {self.target}"
+        return f"{text} that had any in the last {self.active}" if self.active else text

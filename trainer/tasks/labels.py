@@ -48,7 +48,7 @@ class LabelTask(Task):
 
     def remark(self) -> str | None:
         question = self.objective.labels.question
-        asked = f"The labels are, {question.describe()}." if question else None
+        asked = f"The label is {question.describe()}." if question else None
         return " ".join(filter(None, [asked, self.objective.remark()])) or None
 
     def baseline(self) -> Baseline | None:

@@ -29,12 +29,22 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Score a trained model as it is, on newer parts or labels."""
-    from graphshard.launcher.report.display import result_lines
+    from graphshard.launcher.report.display import format_metrics
     from graphshard.launcher.workflows import evaluation
-    from graphshard.trainer.run.events import Result
 
     with redirect_stdout(sys.stderr):  # standard output has the scores alone
         metrics = evaluation.evaluate(run, evaluation.Scored(graph, labels, model), flags)
     if is_follower(settings_from(PredictFlags, flags)):
         return
-    print(json.dumps(metrics, indent=1) if as_json else "\n".join(result_lines(Result(**metrics))))
+    if as_json:
+        print(json.dumps(metrics, indent=1))
+        return
+    baseline = metrics.get("baseline")
+    for split in filter(metrics.get, ("val", "test")):
+        print(f"{split}: {format_metrics(metrics[split])}")
+        if baseline:
+            print(f"  without the graph: {format_metrics(baseline[split])}")
+    if baseline:
+        print(f"Without the graph, {baseline['name']} gives those scores.")
+    if "ranked_against" in metrics:
+        print(f"Edges were ranked against {metrics['ranked_against']}.")

@@ -1,6 +1,7 @@
 """From the file of `graphshard labels` to `train`, `predict` and `evaluate`."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,11 +11,13 @@ from sklearn import metrics as reference
 
 import graphshard as gs
 from graphshard.partition.store.manifest import read_manifest
+from tests import support
 from tests.shops import DAY, START, askable, make_labels, make_shop, write_shop
-from tests.support import cli, cut, evaluate_here, losses, predict_here, result_of, train_here
+from tests.support import cli, evaluate_here, losses, predict_here, result_of, train_here
 
 CHURN = {"for_": "customers", "from_": "orders", "label": "count(*) = 0", "within": "5d", "active": "4d"}
 QUICK = {"defaults": True, "epochs": 1, "fanout": "none", "hidden": 8, "device": "cpu"}
+cut = partial(support.cut, method="random")  # METIS runs in a process of its own
 
 
 @pytest.fixture(scope="module")

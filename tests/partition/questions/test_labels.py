@@ -102,6 +102,7 @@ def test_a_mistyped_year_adds_no_silent_windows(tmp_path):
     remarks = []
     assert make_labels(write_shop(shop, tmp_path), tmp_path / "l.parquet", remarks, **ORDERS)[0].equals(clean)
     assert any("1 row(s) of orders lie far from all others" in remark for remark in remarks)
+    assert all("row(s)" in remark for remark in remarks)  # and none is a warning of DuckDB's
 
 
 def test_a_database_gives_the_labels_of_its_files_in_any_order_of_rows(graph, tmp_path):
