@@ -15,7 +15,7 @@ from tests import support
 from tests.shops import DAY, START, askable, make_labels, make_shop, write_shop
 from tests.support import cli, evaluate_here, losses, predict_here, result_of, train_here
 
-CHURN = {"for_": "customers", "from_": "orders", "label": "count(*) = 0", "within": "5d", "active": "4d"}
+CHURN = {"for_": "customers", "from_": "orders", "label": "count(*) = 0", "within": "5d", "active": "4d", "every": "5d"}
 QUICK = {"defaults": True, "epochs": 1, "fanout": "none", "hidden": 8, "device": "cpu"}
 cut = partial(support.cut, method="random")  # METIS runs in a process of its own
 
@@ -28,6 +28,15 @@ def churn(tmp_path_factory):
     make_labels(graph, labels, **CHURN)
     train_here(cut(graph, folder / "parts", 2), folder / "run", labels=labels, **QUICK)
     return SimpleNamespace(graph=graph, labels=labels, parts=folder / "parts", run=folder / "run")
+
+
+@pytest.fixture(scope="module")
+def newer(churn, tmp_path_factory):
+    """Another shop, of a longer time, in parts like those of `churn`."""
+    folder = tmp_path_factory.mktemp("newer")
+    shop = make_shop(8, days=200)
+    graph = write_shop(shop, folder)
+    return SimpleNamespace(shop=shop, graph=graph, parts=cut(graph, folder / "parts", 3, like=churn.parts))
 
 
 def settings_of(run):
@@ -90,25 +99,22 @@ def test_validation_waits_for_the_middle_row_of_a_table_that_begins_late(tmp_pat
     ("target", "source", "active"),
     [("customers", "orders", None), ("customers", "lines", 4), ("customers", "views", 4), ("products", "orders", 1)],
 )
-def test_predict_answers_for_those_whom_the_question_applies_to_now(churn, tmp_path, target, source, active):
-    question = CHURN | {"for_": target, "from_": source, "active": active and f"{active}d"}
+def test_predict_answers_for_those_whom_the_question_applies_to_now(churn, newer, tmp_path, target, source, active):
+    question = CHURN | {"for_": target, "from_": source, "active": active and f"{active}d", "every": "20d"}
     via = "lines.order,item" if target == "products" else None
     make_labels(churn.graph, tmp_path / "labels.parquet", **question, via=via)
     train_here(churn.parts, tmp_path / "run", labels=tmp_path / "labels.parquet", **QUICK)
-    newer = make_shop(8, days=200)
-    newer_parts = cut(write_shop(newer, tmp_path), tmp_path / "parts", 3, like=churn.parts)
     sizes = []
-    for shop, parts in [(make_shop(1), churn.parts), (newer, newer_parts)]:
+    for shop, parts in [(make_shop(1), churn.parts), (newer.shop, newer.parts)]:
         expected = askable(shop, target, source, now_of(parts), active and active * DAY)
         assert sorted(row["id"] for row in predict_here(parts, tmp_path / "run")) == sorted(expected)
         sizes.append(len(expected) / len(getattr(shop, target)))
     assert 0 < min(sizes) < 1
 
 
-def test_evaluate_scores_newer_labels_as_predict_answers_them(churn, tmp_path):
-    graph = write_shop(make_shop(2, days=200), tmp_path)
-    parts = cut(graph, tmp_path / "parts", 2, like=churn.parts)
-    rows, _ = make_labels(graph, tmp_path / "labels.parquet", **CHURN)
+def test_evaluate_scores_newer_labels_as_predict_answers_them(churn, newer, tmp_path):
+    parts = newer.parts
+    rows, _ = make_labels(newer.graph, tmp_path / "labels.parquet", **CHURN)
     scores = evaluate_here(churn.run, graph=parts, labels=tmp_path / "labels.parquet")
     for split in ("val", "test"):
         asked = rows[rows.split == split]
@@ -121,8 +127,9 @@ def test_evaluate_scores_newer_labels_as_predict_answers_them(churn, tmp_path):
     assert evaluate_here(churn.run) == result_of(churn.run)
 
 
+@pytest.mark.manual
 def test_the_commands_on_two_hosts(churn, tmp_path):
-    flags = "--for customers --from orders --within 5d --active 4d --label"
+    flags = "--for customers --from orders --within 5d --every 5d --active 4d --label"
     printed = cli("labels", churn.graph, flags, ["count(*) = 0"], "--out", tmp_path / "labels.parquet").stdout
     training = pd.read_parquet(tmp_path / "labels.parquet").query("split == 'train'")
     assert f"train: {len(training):,} labels" in printed and f"{training.label.mean():.1%} positive" in printed

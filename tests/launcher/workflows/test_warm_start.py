@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
+from graphshard.common.files import scratch_folder
+from graphshard.launcher.workflows.trained_run import open_run
+from graphshard.trainer.alone import open_alone
+from graphshard.trainer.predict import trained_task
+from graphshard.trainer.run.store import FolderStore
+from graphshard.trainer.run.supervisor import Supervisor
 from tests.support import (
     DATA,
     ROOT,
@@ -51,6 +58,15 @@ def vectors(task):
     }
 
 
+def loaded_vectors(run, parts=None):
+    """`vectors` of a run's best weights, as `predict` and a warm start load them."""
+    with open_run(run) as trained, scratch_folder(None) as scratch, ExitStack() as cleanup:
+        graph = trained.graph(parts)
+        trained.supply_old_ids(graph.manifest, scratch)
+        supervisor = Supervisor(FolderStore(None), FolderStore(scratch), source=FolderStore(run))
+        return vectors(trained_task(open_alone(graph.folder, scratch, supervisor, cleanup, "cpu"), trained.plan.config))
+
+
 @pytest.fixture(scope="module")
 def last_week(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
@@ -68,7 +84,7 @@ def test_embeddings_follow_their_ids(last_week, tmp_path_factory, users, items, 
     )
     newer = shop(tmp_path_factory.mktemp("newer"), users, items, parts, swapped if parts == 2 else SPEC)
     with pytest.warns(UserWarning, match=f"user: 17 carried over, {len(users) - 17} new") as caught:
-        after = vectors(gs.load(run, graph=newer)._task)
+        after = loaded_vectors(run, newer)
     assert "item: 12 carried over, 0 new" in str(caught[0].message)
     assert {key: after[key] for key in before if key in after} == {key: before[key] for key in before if key in after}
     fresh = [tuple(row) for key, row in after.items() if key not in before]
@@ -82,7 +98,7 @@ def test_the_command_takes_the_runs_settings_on_two_hosts_and_resumes_without_it
     assert "user: 18 carried over, 5 new; item: 12 carried over, 0 new" in done.stderr
     model = gs.load(tmp_path / "run")
     assert (model.settings["hidden"], model.settings["task"]) == (8, "link")
-    assert vectors(model._task)["user", "7"] == pytest.approx(last_week[2]["user", "7"], abs=1e-6)
+    assert loaded_vectors(tmp_path / "run")["user", "7"] == pytest.approx(last_week[2]["user", "7"], abs=1e-6)
     torch.testing.assert_close(*(torch.load(run / "model.pt") for run in (source, tmp_path / "run")))
     shutil.rmtree(source)
     assert "Resuming" in cli(*flags, "--epochs 2").stdout
@@ -130,7 +146,7 @@ def test_what_does_not_fit_is_refused_before_any_process_starts(last_week, tmp_p
 def test_a_format_1_run_takes_its_ids_from_its_parts(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/format-1/typed", tmp_path / "copy")
     old = read_back(folder / "parts")
-    before = vectors(gs.load(folder / "run", graph=folder / "parts")._task)
+    before = loaded_vectors(folder / "run", folder / "parts")
     names, files, spec = [kind.name for kind in old.manifest.node_types], {}, {"nodes": {}, "edges": {}}
     for kind in old.manifest.node_types:
         nodes = [node for node in old.nodes if node.type == kind.name][::-1]
@@ -150,7 +166,7 @@ def test_a_format_1_run_takes_its_ids_from_its_parts(tmp_path):
         gs.load(folder / "run", graph=newer)
     (folder / "run/run.json").write_text(json.dumps({"parts": str(folder / "parts")}))
     with pytest.warns(UserWarning, match="carried over, 1 new"):
-        after = vectors(gs.load(folder / "run", graph=newer)._task)
+        after = loaded_vectors(folder / "run", newer)
     assert before and {key: after[key] for key in before} == before
 
 
@@ -222,7 +238,7 @@ def test_a_label_files_classes_keep_their_numbers_and_what_cannot_fit_is_named(t
 
 
 def vectors_and_scores(run):
-    return vectors(gs.load(run)._task), result_of(run)
+    return loaded_vectors(run), result_of(run)
 
 
 def test_the_starting_weights_stay_unless_an_epoch_beats_them(plain, tmp_path):

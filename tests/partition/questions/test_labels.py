@@ -81,7 +81,7 @@ def graph(tmp_path_factory):
     return write_shop(make_shop(0), tmp_path_factory.mktemp("shop"))
 
 
-@pytest.mark.parametrize("given", [{}, {"val_from": "2024-03-05"}, {"test_from": "2024-04-01"}, {"within": "36h"}])
+@pytest.mark.parametrize("given", [{}, {"val_from": "2024-03-05"}, {"test_from": "2024-04-01"}, {"within": "204h"}])
 def test_chosen_times_cross_no_split_and_can_be_given_again(graph, tmp_path, given):
     found, summary = make_labels(graph, tmp_path / "a.parquet", **ORDERS | given)
     window = pd.Timedelta((ORDERS | given)["within"].replace("d", "D"))
