@@ -15,7 +15,7 @@ from graphshard.partition.config.text_options import TextOptions
 from graphshard.partition.graph.holdout.draw_keys import with_test_classes_last
 from graphshard.partition.graph.like import Earlier
 from graphshard.partition.store.manifest import ALWAYS, Clock, LabelKind, Labels, Manifest, NodeType, Split
-from graphshard.partition.store.question import QUESTION_KEY, Question
+from graphshard.partition.store.question import MAX_LABELS, QUESTION_KEY, Question
 from graphshard.partition.tables import ids
 from graphshard.partition.tables.columnar import ParquetFile
 from graphshard.partition.tables.storage.location import open_binary, reading
@@ -35,8 +35,6 @@ from graphshard.trainer.config.settings import TrainConfig
 from graphshard.trainer.config.target import labelled_type
 from graphshard.trainer.config.times import last_near_time
 from graphshard.trainer.run.run_labels import RunLabels
-
-MAX_LABELS = 50_000_000  # every trainer holds them all
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from graphshard.partition.questions.schedule import Period, Schedule, Spans, for
 from graphshard.partition.questions.sql import LabelSql, locked_database
 from graphshard.partition.questions.windows import Windows
 from graphshard.partition.store.manifest import ALWAYS, MAX_TICKS, NEVER, Clock, Split
-from graphshard.partition.store.question import Question
+from graphshard.partition.store.question import MAX_LABELS, Question
 from graphshard.partition.work import Watcher, Work
 
 _SAMPLED_ROWS = 100_000
@@ -227,6 +227,10 @@ class _Labeller:
             remarks.append(
                 f"The rows of {route.target} have no time, so each has labels from the start, also before its first "
                 f"row of {route.source}. To ask only of those that were there, give --active."
+            )
+        if sum(tally.rows for tally in writer.tallies.values()) > MAX_LABELS:
+            remarks.append(
+                f"`train` takes at most {MAX_LABELS:,} labels. For fewer, give a longer --every, or --active."
             )
         for split, tally in writer.tallies.items():
             if writer.has_numbers and writer.kind == "class" and tally.rows and tally.total in (0, tally.rows):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from graphshard.errors import InputError
 from graphshard.partition.questions.options import QuestionOptions
 from graphshard.partition.store.manifest import MAX_TICKS, UNIT_DECIMALS, Clock, Split
+from graphshard.partition.store.question import MAX_LABELS
 from graphshard.partition.store.window import parse_window
 from graphshard.partition.values.seed_times import unix_unit
 
 MAX_TIMES = 100_000
 _USUAL_TIMES = 1000
-_MOST_LABELS = 50_000_000  # that `train --labels` takes
 _FEW_LABELS = 100_000
 _TRAINING_PERCENT = 70
 _EXTRA_DECIMALS = 6
@@ -115,7 +115,7 @@ def _default_every(within: int, period: Period, clock: Clock, nodes: int) -> int
     if windows * nodes < _FEW_LABELS and 3 * windows <= _USUAL_TIMES:
         step = _round_span(within, clock)
         return within // 3 // step * step or within
-    most_times = min(_USUAL_TIMES, max(_MOST_LABELS // max(nodes, 1), 4))
+    most_times = min(_USUAL_TIMES, max(MAX_LABELS // max(nodes, 1), 4))
     return within * -(-windows // most_times)
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 import pydantic
 
+MAX_LABELS = 50_000_000  # that `train --labels` takes, since every trainer holds them all
 QUESTION_KEY = b"graphshard.question"  # in the metadata of a Parquet file of labels
 
 
