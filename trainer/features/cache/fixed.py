@@ -1,6 +1,6 @@
 """The cache for a fast link: the most popular remote rows, in mapped files that never change.
 
-Looking ahead hits about a quarter more often. Where rows come fast, its bookkeeping costs more than that saves.
+Looking ahead hits more often, but where rows come fast, its bookkeeping costs more than that saves.
 """
 
 import time
@@ -15,7 +15,7 @@ from graphshard.server.tables import Table
 
 PROBE_BYTES = 4 << 20
 _PROBES = 5  # a busy core can only make one seem slower, so the best counts
-_FAST_BYTES_PER_SECOND = 600e6  # looking ahead spares about this many bytes for each second of CPU that it takes
+_FAST_BYTES_PER_SECOND = 600e6  # looking ahead spares a little less for each second of CPU that it takes
 _FILL_BYTES = 16 << 20
 
 
