@@ -33,7 +33,7 @@ from benchmarks.speed import our_parts
 TOKEN = secrets.token_hex(16)
 CLIENTS = 32
 BODIES = 2000  # different ones, in each load
-HEADER = ["Request", "Clients", "Requests a second", "p50, ms", "p99, ms"]
+HEADER = ["Request", "Clients", "Requests a second", "p50, ms", "p99, ms", "CPU a request, ms"]
 Body = dict[str, Any]
 
 
@@ -45,20 +45,22 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Load:
-    """What wrk measured. Percentiles are in milliseconds."""
+    """What wrk measured, with percentiles in milliseconds, and the endpoint's CPU time meanwhile."""
 
     requests: int
     seconds: float
     failed: int
     p50: float
     p99: float
+    cpu_seconds: float
 
     @property
     def rate(self) -> float:
         return self.requests / self.seconds
 
     def row(self, name: str, clients: int) -> list[object]:
-        return [name, clients, f"{self.rate:,.0f}", f"{self.p50:.1f}", f"{self.p99:.1f}"]
+        cpu = 1000 * self.cpu_seconds / self.requests
+        return [name, clients, f"{self.rate:,.0f}", f"{self.p50:.1f}", f"{self.p99:.1f}", f"{cpu:.2f}"]
 
 
 @contextmanager
@@ -92,8 +94,9 @@ def wrk(target: Endpoint, bodies: list[Body], clients: int, seconds: int) -> Loa
         file.flush()
         flags = ["--threads", 1, "--connections", clients, "--duration", seconds, "--timeout", 60]
         flags += ["--script", HERE / "endpoint.lua", "--header", f"Authorization: Bearer {TOKEN}"]
+        cpu_before = sum(target.process.cpu_times()[:2])
         printed = run("wrk", *flags, f"http://127.0.0.1:{target.port}/predict", "--", file.name)
-    load = Load(**json.loads(printed.splitlines()[-1]))
+    load = Load(**json.loads(printed.splitlines()[-1]), cpu_seconds=sum(target.process.cpu_times()[:2]) - cpu_before)
     if load.failed or not load.requests:
         sys.exit(f"Requests failed:\n{printed}")
     return load

@@ -104,7 +104,7 @@ class Reloader:
         _carry_rows(old, fresh)
         self._scorer.loaded = fresh
         _log.info(
-            "%s now answers. Its parts lack %d of the %d kept rows, and it keeps those.",
+            "%s now answers. It takes over %d of %d kept row(s): those that its parts lack.",
             fresh.run,
             fresh.model.kept_count,
             old.model.kept_count,
