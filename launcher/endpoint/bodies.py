@@ -1,10 +1,8 @@
 """The JSON that the endpoint takes and gives."""
 
 import math
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-import pyarrow as pa
 import pydantic
 from fastapi import HTTPException
 from pydantic import Field
@@ -161,10 +159,10 @@ def parse(kind: type[B], text: bytes) -> B:
     raise HTTPException(400 if error["type"] == "json_invalid" else 422, f"{place}: {problem}.")
 
 
-def _id_column(ids: list[int | str] | None) -> Sequence[Any] | None:
+def _id_column(ids: list[int | str] | None) -> list[Any] | None:
     """Hashed IDs may need all 64 bits, and must still come back as integers."""
-    if ids and all(isinstance(value, int) and 0 <= value < 2**64 for value in ids) and max(ids) not in _INT64:
-        return pa.array(ids, pa.uint64())
+    if ids and all(isinstance(value, int) and 0 <= value < 2**64 for value in ids):
+        return ids
     return ids and _of_one_type(ids)
 
 

@@ -96,6 +96,7 @@ class Reloader:
                     f"{fresh.run} has --task {tasks[1]}, and the clients expect {tasks[0]}. Start another endpoint."
                 )
             _carry_rows(old, fresh)
+            fresh.model.warm_up()  # which indexes them
             cleanup.pop_all()
         return fresh
 

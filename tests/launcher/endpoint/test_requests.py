@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from graphshard import ClusterError, InputError
+from graphshard.launcher.api.query_tables import query_table
 from graphshard.launcher.api.scoring.questions import Answer
 from graphshard.launcher.cli.commands import endpoint as command
 from graphshard.launcher.endpoint.config import EndpointConfig
@@ -34,7 +35,7 @@ class HeldModel:
     def answer_all(self, questions):
         self.batches.append(questions)
         assert self.may_answer.wait(120)
-        return [self._answer(pa.array(question.ids)) for question in questions]
+        return [self._answer(query_table({"id": question.ids}, {})["id"]) for question in questions]
 
     def _answer(self, ids):
         first = ids[0].as_py()
