@@ -220,13 +220,17 @@ class _Labeller:
         remarks = []
         if writer.left_out:
             remark = f"Left out {writer.left_out:,} label(s) that are null."
-            if of_no_rows.null_count:
+            if of_no_rows.null_count and writer.has_numbers:
                 remark += " So is that of a window without rows: to count it as 0, write `coalesce(..., 0)`."
             remarks.append(remark)
-        if not (self._spans.active or self._rows.target.times or of_no_rows.null_count):
+        nodes = self._rows.target
+        undated = int(np.count_nonzero(nodes.times.known == NEVER)) if nodes.times else 0
+        if undated:
+            remarks.append(f"{undated:,} of {len(nodes):,} row(s) of {route.target} have no time, and so no labels.")
+        if not (self._spans.active or nodes.time_column or of_no_rows.null_count):
             remarks.append(
-                f"The rows of {route.target} have no time, so each has labels from the start, also before its first "
-                f"row of {route.source}. To ask only of those that were there, give --active."
+                f"{route.target} has no time column, so a row also has labels from before its first row of "
+                f"{route.source}. To ask only of those that were there by then, give --active."
             )
         if sum(tally.rows for tally in writer.tallies.values()) > MAX_LABELS:
             remarks.append(

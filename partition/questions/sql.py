@@ -88,7 +88,8 @@ class LabelSql:
         """
         self._hints = " ".join(hints)
         name = "graphshard nothing"
-        database.register(name, schema.append(pa.field(name, pa.int64())).empty_table())
+        spare = [pa.field(f"{name} {number}", pa.int64()) for number in range(2)]  # so that `columns(*)` gives several
+        database.register(name, pa.schema([*schema, *spare]).empty_table())
         with self.blamed():
             result = database.sql(self.select(quoted(name))).to_arrow_table()
         database.unregister(name)

@@ -221,6 +221,7 @@ def test_rows_take_their_times_through_edge_tables_and_their_own_table(tmp_path)
         ({"label": "sum(buyer)"}, r"fails: .*sum\(VARCHAR\)"),
         ({"label": "max(buyer::int)"}, "fails: Conversion Error"),
         ({"label": "amount > 5"}, "must make one value of a window's rows"),
+        ({"label": "max(columns(*))"}, "must make one value of a window's rows"),
         ({"label": "max(placed)"}, "gives timestamp"),
         ({"label": "max(amount) filter (where amount < 0)"}, "No label is left for training. --label is null"),
         ({"for_": "customer"}, "--for is 'customer', but the node types are customers, products"),
