@@ -74,7 +74,7 @@ def joined(*pieces: str | pa.Array, separator: str = "") -> pa.Array:
     return pc.binary_join_element_wise(*texts)
 
 
-def _where(is_replaced: np.ndarray, replacement: str | None, text: pa.Array) -> pa.Array:
+def _where(is_replaced: np.ndarray | np.bool_, replacement: str | None, text: pa.Array) -> pa.Array:
     return pc.if_else(is_replaced, pa.scalar(replacement, TEXT), text)
 
 
