@@ -122,7 +122,8 @@ def die_at(training, last_step):
 
 
 def mapped_parts(process):
-    return sorted({Path(entry.path).parent.name for entry in process.memory_maps() if "/part-0" in entry.path})
+    folders = {name for entry in process.memory_maps() for name in Path(entry.path).parent.parts}
+    return sorted(name for name in folders if name.startswith("part-0"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """`Stack`: what all built-in models share. `LayerStack`: one that is nothing but layers of one kind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from graphshard.trainer.loaders.assembler import Needs
 from graphshard.trainer.loaders.batch import Batch, GraphBatch, subgraph_of
 from graphshard.trainer.loaders.stored_hop import HopRequest
 from graphshard.trainer.loaders.subgraph import Aggregate, Block, Subgraph
-from graphshard.trainer.models.built_in.stored_hop import through_affine
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.layer import Layer, LayerShape, Linear
@@ -79,7 +78,7 @@ class Stack(Encoder):
             return HopRequest(None, "the model encodes each neighbour's inputs before it aggregates them")
         if aggregation is None:
             return HopRequest(None, "the first layer reads each edge by itself")
-        if any(len(columns.vectors) for columns in self.columns):
+        if list(self.columns.parameters()):
             return HopRequest(None, "the vectors of categories are learned, which --fixed-categories turns off")
         aggregation = replace(aggregation, counts=aggregation.counts or bool(self.entries))
         return HopRequest(aggregation, "--input-dropout differs in each step" if self.input_dropout else "")
@@ -127,9 +126,9 @@ class Stack(Encoder):
         index = list(self.widths).index(aggregate.source)
         width = self.widths[aggregate.source]
         if isinstance(self.scales[index], ColumnScales):
-            aggregate = through_affine(aggregate, self.scales[index], width)
+            aggregate = _through_affine(aggregate, self.scales[index], width)
         if self.entries:
-            aggregate = through_affine(aggregate, self.entries[index], width)
+            aggregate = _through_affine(aggregate, self.entries[index], width)
         return aggregate
 
     def activate(self, hop: int, h: Tensor) -> Tensor:
@@ -200,6 +199,20 @@ class LayerStack(Stack):
         if self._depth == 1:
             return h, h
         return h, last_input[:, : self._hidden_width]
+
+
+def _through_affine(aggregate: Aggregate, affine: Callable[[Tensor], Tensor], width: int) -> Aggregate:
+    """The aggregate of `affine` of the neighbours' inputs, which have this width. For a maximum, it must be rising."""
+
+    def apply(rows: Tensor) -> Tensor:
+        return affine(rows.unflatten(1, (rows.shape[1] // width, width))).flatten(1)
+
+    assert aggregate.count is not None
+    values = apply(aggregate.values)
+    offset = apply(aggregate.values.new_zeros((1, aggregate.values.shape[1])))
+    # `values` has the offset once. A sum has it once for each neighbour, and a node without neighbours not at all.
+    times = aggregate.count.clamp(max=1) if aggregate.weight is None else aggregate.weight
+    return replace(aggregate, values=values.addcmul_((times - 1)[:, None].to(values.dtype), offset))
 
 
 def _depth(plan: RunPlan) -> int:

@@ -58,6 +58,18 @@ def test_other_settings_keep_the_losses(graphs, settings):
     assert_same_as_slow_path(graphs[2, 3].parts(2), calibrate=False, **settings)
 
 
+@pytest.mark.parametrize(("shape", "model"), [((1, 1), "residual"), ((2, 3), "gcn"), ((2, 3), "rgcn")])
+def test_in_bf16_the_losses_differ_only_by_its_rounding(graphs, shape, model):
+    found = []
+    for stored in (True, False):
+        with gs.connect(graphs[shape].parts(2), device="cpu") as job, torch.autocast("cpu", torch.bfloat16):
+            task = new_task(job, model=model, dropout=0, stored_hop=stored)
+            batch = next(iter(task.loader()))
+            found.append(task.network(batch, batch.features))
+            found[-1].sum().backward()
+    torch.testing.assert_close(*found, rtol=0.1, atol=0.1)
+
+
 def test_float16_features_keep_the_losses(graphs):
     assert_same_as_slow_path(graphs[1, 1].parts(2, feature_dtype="float16"), model="gcn", calibrate=False)
 

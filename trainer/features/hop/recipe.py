@@ -119,8 +119,8 @@ class Recipe:
     @property
     def most_values(self) -> int:
         """How many numbers the widest row holds."""
-        fields = [record.fields or {} for record in self.records.values()]
-        return max(sum(math.prod(field.shape) for field, *_ in each.values()) for each in fields)
+        records = self.records.values()
+        return max(sum(math.prod(record[name].shape) for name in record.names or ()) for record in records)
 
     @cached_property
     def key(self) -> str:

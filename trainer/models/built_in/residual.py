@@ -130,6 +130,7 @@ class InputEncoder(nn.Sequential):
 
     def forward(self, rows: Tensor) -> Tensor:
         first, norm = self
+        assert isinstance(norm, nn.LayerNorm)
         return norm_relu_dropout(first(rows), norm, self.rate if self.training else 0)
 
 

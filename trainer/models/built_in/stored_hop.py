@@ -1,12 +1,11 @@
 """What the built-in models share in reading a stored hop, whose block has aggregates in place of edges."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from graphshard.trainer.loaders.subgraph import Aggregate, Block
+from graphshard.trainer.loaders.subgraph import Block
 from graphshard.trainer.models.layer import Collected
 
 
@@ -41,20 +40,6 @@ def stored_mean(block: Block) -> Collected:
         return means, means.new_ones(len(means))
     sums = [each.values * each.count[:, None] for each in block.stored if each.count is not None]
     return over_relations(block, sums), over_relations(block, [aggregate.count for aggregate in block.stored])
-
-
-def through_affine(aggregate: Aggregate, affine: Callable[[Tensor], Tensor], width: int) -> Aggregate:
-    """The aggregate of `affine` of the neighbours' inputs, which have this width. For a maximum, it must be rising."""
-
-    def apply(rows: Tensor) -> Tensor:
-        return affine(rows.unflatten(1, (rows.shape[1] // width, width))).flatten(1)
-
-    assert aggregate.count is not None
-    values = apply(aggregate.values)
-    offset = apply(aggregate.values.new_zeros((1, aggregate.values.shape[1])))
-    # `values` has the offset once. A sum has it once for each neighbour, and a node without neighbours not at all.
-    times = aggregate.count.clamp(max=1) if aggregate.weight is None else aggregate.weight
-    return replace(aggregate, values=values.addcmul_((times - 1)[:, None].to(values.dtype), offset))
 
 
 def edge_types_of(block: Block) -> Tensor:
