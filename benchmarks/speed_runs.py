@@ -109,7 +109,8 @@ def measure(trial: Trial, phases: dict[str, int], every: float = 1) -> Figures:
         of_phase["seconds"].append(seconds)
         of_phase["ended"].append(first["at"] - trial.started)
         of_phase["mb"].append((first["received"] + second["received"]) / 2e6)
-        of_phase["gb"].append(memory.peak(first["at"] - seconds, first["at"]) / 1e9)
+        since = first["at"] - max(seconds, 2 * every)  # a short epoch may fall between two looks
+        of_phase["gb"].append(memory.peak(since, first["at"]) / 1e9)
         if "inputs" in first:
             of_phase["inputs"].append((first["inputs"] + second["inputs"]) / 2)
     return figures
