@@ -98,7 +98,7 @@ def test_a_driver_that_torch_cannot_use_is_named(plain, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["Blocks", "Cheb"])
-def test_a_dgl_without_cuda_is_refused_before_the_cache_cached_tables(dgl, simulated, plain, tmp_path, model):
+def test_a_dgl_without_cuda_is_refused_before_the_cache_is_filled(dgl, simulated, plain, tmp_path, model):
     with gs.connect(plain.parts(2), out=tmp_path) as job:
         with pytest.raises(gs.InputError, match="This DGL is a CPU-only build"):
             trainings.run(job, tmp_path, {"run": {"model": f"{SCRIPTS / 'models.py'}:{model}"}})
