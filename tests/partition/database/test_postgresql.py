@@ -16,7 +16,7 @@ from graphshard.partition.config.options import AllOptions
 from graphshard.partition.database.address import Address
 from graphshard.partition.work import Watcher
 from graphshard.partition.workers.site import Site
-from tests.databases import described, export, keys_of, read_table, stored_arrays, times_of
+from tests.databases import described, export, keys_of, read_table, sqlite_file, stored_arrays, times_of
 from tests.support import DATA, cli, cut, needs_data, read_back
 from tests.workers import on_workers
 
@@ -102,6 +102,7 @@ def test_chinook_has_the_same_keys_and_parts_from_both_engines_and_their_exports
 
 @pytest.mark.manual
 @needs_data
+@pytest.mark.timeout(900)
 def test_chinook_goes_through_the_five_commands(chinook, tmp_path):
     predictions = {}
     for name in ("sqlite", "postgresql", "postgresql's export"):
@@ -125,6 +126,23 @@ def test_chinook_goes_through_the_five_commands(chinook, tmp_path):
             predictions[name] = pq.read_table(folder / "forecast.parquet").to_pydict()
     assert len(set(predictions["postgresql"]["probability"])) > 1
     assert predictions["postgresql"] == predictions["postgresql's export"]
+
+
+def test_both_engines_give_the_same_parts(server, tmp_path):
+    """SQLite holds these dates as text and these prices as floats and integers, and a collation has its own order."""
+    script = """
+    CREATE TABLE shops (code varchar(9) {collation} PRIMARY KEY, rent numeric(8, 3));
+    CREATE TABLE sales (price numeric, code varchar(9) REFERENCES shops, sale_date timestamp, share real);
+    INSERT INTO shops VALUES ('b', 1.234), ('B', 2.5), ('a', 3), ('é', NULL);
+    INSERT INTO sales VALUES (10.5, 'b', '2024-01-02 10:00:00', 0.1), (9, 'B', '2024-01-01 09:00:00', 0.3),
+        (9, 'a', '2024-01-01 08:00:00.5', 0.7), (NULL, 'é', '2024-01-05 00:00:00', NULL),
+        (9.5, NULL, '2024-01-04 12:00:00', 1);
+    """
+    sources = [server.create("engines", script.format(collation='COLLATE "und-x-icu"'))]
+    sources.append(sqlite_file(tmp_path / "shop.db", script.format(collation="")))
+    first, second = (stored_arrays(cut(described(each), tmp_path / str(at))) for at, each in enumerate(sources))
+    assert any("features" in name for name in first)
+    assert first == second
 
 
 def test_every_type_comes_out_right(server, tmp_path):
