@@ -14,7 +14,7 @@ from graphshard.launcher.backends.config import JobConfig
 from graphshard.launcher.job.run_lock import locked_run
 from graphshard.launcher.job.servers import Graph
 from graphshard.launcher.torchrun import entry
-from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace
+from graphshard.launcher.workflows.checkpoints.place import CheckpointPlace
 from graphshard.launcher.workflows.settings import settings_from
 from graphshard.trainer.alone import open_alone
 from graphshard.trainer.api.job import LAUNCHED, Job

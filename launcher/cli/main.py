@@ -10,12 +10,7 @@ import graphshard
 from graphshard.common.files import needing_room
 from graphshard.common.startup import collect_garbage_seldom
 from graphshard.errors import GraphshardError
-from graphshard.launcher.cli.commands import add_command
-
-_FOR_GRAPHS = ("describe", "labels", "partition", "inspect")
-_FOR_MODELS = ("train", "tune", "evaluate", "predict", "explain", "endpoint", "compare")
-_FOR_CLUSTERS = ("launch", "serve", "slurm", "kubernetes", "doctor", "demo")
-_COMMANDS = _FOR_GRAPHS + _FOR_MODELS + _FOR_CLUSTERS
+from graphshard.launcher.cli.commands import COMMANDS, add_command
 
 
 def _new_app() -> typer.Typer:
@@ -40,7 +35,7 @@ def _root(
     """Train graph neural networks on graphs too large for one machine."""
 
 
-def build_app(commands: Sequence[str] = _COMMANDS) -> typer.Typer:
+def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     app = _new_app()
     app.callback()(_root)
     for name in commands:
@@ -61,8 +56,8 @@ def _run(app: typer.Typer, name: str) -> None:
 def main() -> None:
     collect_garbage_seldom()
     # Only the help and a misspelt name need every command.
-    chosen = [name for name in sys.argv[1:2] if name in _COMMANDS]
-    _run(build_app(chosen or _COMMANDS), "graphshard")
+    chosen = [name for name in sys.argv[1:2] if name in COMMANDS]
+    _run(build_app(chosen or COMMANDS), "graphshard")
 
 
 def partition_main() -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from graphshard.common.settings import flag, format_value
 from graphshard.errors import InputError
 from graphshard.launcher.workflows import warm_start
-from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace
+from graphshard.launcher.workflows.checkpoints.place import CheckpointPlace
 from graphshard.launcher.workflows.settings import TrainRequest
 from graphshard.launcher.workflows.trained_run import TrainedRun, with_located_model
 from graphshard.partition.config.text_options import TextOptions

@@ -11,7 +11,7 @@ from graphshard.common.settings import Settings, flag, only, validate
 from graphshard.common.yaml_files import read_yaml
 from graphshard.errors import InputError
 from graphshard.launcher.backends.config import JobConfig
-from graphshard.launcher.workflows.checkpoint_place import checkpoints_of
+from graphshard.launcher.workflows.checkpoints.place import checkpoints_of
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.trainer.config.settings import TrainConfig
 

@@ -13,7 +13,7 @@ from graphshard.errors import InputError
 from graphshard.launcher.job.program import Source
 from graphshard.launcher.job.servers import Graph
 from graphshard.launcher.predictions.pinned_run import pinned_run
-from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace, about_run, checkpoints_of
+from graphshard.launcher.workflows.checkpoints.place import CheckpointPlace, about_run, checkpoints_of
 from graphshard.partition.store.manifest import Manifest, read_manifest
 from graphshard.partition.store.part import Part
 from graphshard.trainer.config.plan import RunPlan

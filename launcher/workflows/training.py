@@ -17,7 +17,7 @@ from graphshard.launcher.job.servers import Graph
 from graphshard.launcher.protocol.messages import RunTraining
 from graphshard.launcher.report.run_page import write_report
 from graphshard.launcher.report.tensorboard_log import TensorBoardLog
-from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace, about_run
+from graphshard.launcher.workflows.checkpoints.place import CheckpointPlace, about_run
 from graphshard.launcher.workflows.planning import Start, plan_new_run, plan_resumed_run, plan_warm_start
 from graphshard.launcher.workflows.running import Runner, follow, is_follower, lead
 from graphshard.launcher.workflows.settings import TrainRequest

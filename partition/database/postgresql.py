@@ -94,7 +94,9 @@ class PostgreSql(Database):
         columns = self._query(_COLUMNS.format(oid=oid))
         names = {number: name for number, name, _, _ in columns}
         readable = {name: declared for _, name, may_read, declared in columns if may_read}
-        ((may_enter,),) = self._query(f"SELECT has_schema_privilege(relnamespace, 'USAGE') FROM pg_class WHERE oid = {oid:d}")
+        ((may_enter,),) = self._query(
+            f"SELECT has_schema_privilege(relnamespace, 'USAGE') FROM pg_class WHERE oid = {oid:d}"
+        )
         if not (readable and may_enter):
             return Definition({})
         # This takes a lock. Without it, a later TRUNCATE would empty the table even for this transaction.
@@ -135,6 +137,8 @@ class PostgreSql(Database):
     def _remedy(self, reason: str) -> str:
         if "password" in reason:
             return "Give the user's password in PGPASSWORD, or in ~/.pgpass."
-        if re.search("closed the connection|terminating connection|could not receive|no connection|SSL SYSCALL", reason):
+        if re.search(
+            "closed the connection|terminating connection|could not receive|no connection|SSL SYSCALL", reason
+        ):
             return "The connection was lost, and nothing was kept of this reading. Run the command again."
         return "Check that psql can do this with the same URL."

@@ -22,7 +22,14 @@ from graphshard.partition.tables.storage import delta
 from graphshard.partition.tables.storage.copies import opened_by_all, require_same_files
 from graphshard.partition.tables.storage.listing import find_files, locate, partition_values
 from graphshard.partition.tables.storage.location import Location, open_binary, reading, size_of
-from graphshard.partition.tables.table_file import KEY_JOINER, Origin, PartitionFile, TableFile, Tally, joined_foreign_key
+from graphshard.partition.tables.table_file import (
+    KEY_JOINER,
+    Origin,
+    PartitionFile,
+    TableFile,
+    Tally,
+    joined_foreign_key,
+)
 from graphshard.partition.tables.text_layout import Stretch, TextLayout, read_text_layout, survey
 from graphshard.partition.workers.group import Group
 

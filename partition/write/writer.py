@@ -52,9 +52,7 @@ class FinishedGraph:
 
 
 class PartWriter:
-    def __init__(
-        self, graph: FinishedGraph, owner: np.ndarray, root: Path, options: AllOptions, work: Work
-    ) -> None:
+    def __init__(self, graph: FinishedGraph, owner: np.ndarray, root: Path, options: AllOptions, work: Work) -> None:
         """`owner` has every node key's part. This worker's parts go to `root`."""
         self._graph = graph
         self._layout = Layout(root, owner, options.parts, key_starts(graph.nodes), work.group)

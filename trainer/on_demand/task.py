@@ -14,7 +14,8 @@ from graphshard.server.rpc.peer import Endpoint
 from graphshard.server.tables import Table, TableName
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import TrainConfig
-from graphshard.trainer.features.embeddings import EmbeddingTable, embedding_width, learned_types
+from graphshard.trainer.features.embedded_types import embedding_width, learned_types
+from graphshard.trainer.features.embeddings import EmbeddingTable
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.inference.base import Inference

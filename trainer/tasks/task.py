@@ -14,7 +14,7 @@ from graphshard.partition.store.manifest import Split
 from graphshard.trainer.config.alignment import Alignment
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import PredictConfig
-from graphshard.trainer.features.embeddings import embeddings_for
+from graphshard.trainer.features.embedded_types import embeddings_for
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.inference.factory import make_inference

@@ -19,7 +19,7 @@ from graphshard.launcher.job.runner import serving
 from graphshard.launcher.job.servers import Graph
 from graphshard.launcher.report.run_page import read_records
 from graphshard.launcher.torchrun.entry import own_rank
-from graphshard.launcher.workflows.checkpoint_place import about_run
+from graphshard.launcher.workflows.checkpoints.place import about_run
 from graphshard.launcher.workflows.running import Runner, lead
 from graphshard.launcher.workflows.settings import TrainRequest
 from graphshard.launcher.workflows.training import train

@@ -38,8 +38,7 @@ class Inputs:
         self._options = options
         self._work = work
         self.edge_readers = [
-            EdgeReader(name, edges, tables, spec.ends(edges), self.like, options)
-            for name, edges in spec.edges.items()
+            EdgeReader(name, edges, tables, spec.ends(edges), self.like, options) for name, edges in spec.edges.items()
         ]
 
         node_specs = dict(spec.node_types())

@@ -66,7 +66,9 @@ class NodeReader:
 
         named = [spec.split, spec.id, spec.graph, spec.columns, spec.encode, spec.links, self.time, self._label]
         if not self.table and (any(named) or feature_columns(spec.features)):
-            raise InputError(f"Columns are named for type {name!r}, but no table that holds them (`file` or `table`, or --nodes).")
+            raise InputError(
+                f"Columns are named for type {name!r}, but no table that holds them (`file` or `table`, or --nodes)."
+            )
 
     @property
     def used_columns(self) -> list[str]:

@@ -12,8 +12,8 @@ from threading import Barrier
 import pytest
 
 import graphshard as gs
-from graphshard.launcher.workflows.checkpoint_lock import FOLDER, CheckpointLock
-from graphshard.launcher.workflows.checkpoint_place import ID_FILE, OWNER_FILE
+from graphshard.launcher.workflows.checkpoints.lock import FOLDER, CheckpointLock
+from graphshard.launcher.workflows.checkpoints.place import ID_FILE, OWNER_FILE
 from graphshard.launcher.workflows.training import train
 from graphshard.trainer.run.url_store import open_store
 from tests.support import InThisProcess, losses, predict_here, train_here, wait_for
@@ -110,7 +110,7 @@ def test_a_job_that_was_taken_for_dead_stops(parts, tmp_path):
 def test_a_killed_jobs_lock_expires_and_its_own_successor_need_not_wait(tmp_path):
     code = (
         "import os, sys\n"
-        "from graphshard.launcher.workflows.checkpoint_lock import CheckpointLock\n"
+        "from graphshard.launcher.workflows.checkpoints.lock import CheckpointLock\n"
         "CheckpointLock(sys.argv[1], 'quick', 1).__enter__()\n"
         "CheckpointLock(sys.argv[2], 'slow', 86_400).__enter__()\n"
         "os.kill(os.getpid(), 9)"

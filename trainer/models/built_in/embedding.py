@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import ALL, TrainConfig
-from graphshard.trainer.features.embeddings import embedding_width, pooled_types
+from graphshard.trainer.features.embedded_types import embedding_width, pooled_types
 from graphshard.trainer.loaders.subgraph import Block, Subgraph
 from graphshard.trainer.models.encoder import Inputs
 from graphshard.trainer.models.layer import Collected, Layer

@@ -7,7 +7,7 @@ import typer
 
 from graphshard.common.settings import format_size
 from graphshard.launcher.backends.config import CutConfig
-from graphshard.launcher.cli.commands.inspect import print_summary
+from graphshard.launcher.cli.commands.graphs.inspect import print_summary
 from graphshard.launcher.cli.flags import with_flags
 from graphshard.launcher.job.signals import handling_signals
 from graphshard.launcher.workflows.settings import settings_from

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from graphshard.launcher.backends.config import JobConfig
-from graphshard.launcher.cli.commands.predict import table_and_file
+from graphshard.launcher.cli.commands.models.predict import table_and_file
 from graphshard.launcher.cli.flags import with_flags
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.trainer.config.settings import DEFAULT_REASONS

@@ -17,7 +17,7 @@ from typing import Any
 
 from graphshard.common.files import write_atomically
 from graphshard.errors import InputError
-from graphshard.launcher.workflows.checkpoint_lock import CheckpointLock
+from graphshard.launcher.workflows.checkpoints.lock import CheckpointLock
 from graphshard.trainer.run import checkpoint_index
 from graphshard.trainer.run.checkpoint_index import Saved
 from graphshard.trainer.run.store import (

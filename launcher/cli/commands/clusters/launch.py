@@ -24,7 +24,7 @@ def launch(
     from graphshard.launcher.job.run_lock import claimed_run
     from graphshard.launcher.job.servers import Graph
     from graphshard.launcher.protocol.messages import RunScript
-    from graphshard.launcher.workflows.checkpoint_place import CheckpointPlace
+    from graphshard.launcher.workflows.checkpoints.place import CheckpointPlace
     from graphshard.launcher.workflows.running import follow, is_follower, lead
 
     cluster = settings_from(JobConfig, flags)

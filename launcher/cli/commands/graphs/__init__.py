@@ -1,0 +1,1 @@
+"""The commands that describe, label, cut and inspect a graph."""

@@ -1,0 +1,1 @@
+"""The place that --checkpoints names: whose it is, and its lock."""
