@@ -22,7 +22,7 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 OTHER_PROGRAMS = {"--gpus-per-node", "--gpus-per-task", "--gpus-per-socket", "--ntasks-per-gpu", "--gres", "--gpu-bind"}
 OTHER_PROGRAMS |= {"--hint", "--signal", "--workspace", "--only", "--rounds", "--against", "--no-kill"}
 OTHER_PROGRAMS |= {"--nnodes", "--nproc-per-node", "--node-rank", "--master-addr"}
-OTHER_PROGRAMS |= {"--rdzv-backend", "--rdzv-id", "--rdzv-endpoint", "--build-arg", "--jobs"}
+OTHER_PROGRAMS |= {"--rdzv-backend", "--rdzv-id", "--rdzv-endpoint", "--build-arg", "--jobs", "--trainers"}
 OTHER_PROGRAMS |= {"--retry", "--retry-delay", "--retry-connrefused", "--from-literal"}
 
 

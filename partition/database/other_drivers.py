@@ -98,7 +98,7 @@ class OtherDatabase(Database):
 
     def _remedy(self, reason: str) -> str:
         name = self.address.driver
-        return f"Check the address, and that the ADBC driver {name!r} is installed, as by `pip install adbc-driver-{name}`."
+        return f"Check the address, and that its ADBC driver is installed, as by `pip install adbc-driver-{name}`."
 
 
 def _stored_type(column: pa.ChunkedArray) -> pa.DataType:

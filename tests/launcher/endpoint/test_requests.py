@@ -14,7 +14,7 @@ import yaml
 from graphshard import ClusterError, InputError
 from graphshard.launcher.api.query_tables import query_table
 from graphshard.launcher.api.scoring.questions import Answer
-from graphshard.launcher.cli.commands import endpoint as command
+from graphshard.launcher.cli.commands.models import endpoint as command
 from graphshard.launcher.endpoint.config import EndpointConfig
 from graphshard.launcher.endpoint.scorer import Loaded
 from graphshard.launcher.endpoint.serving import serve
