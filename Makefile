@@ -44,7 +44,8 @@ accuracy: setup
 	$(BIN)/python -m benchmarks.accuracy $(ONLY)
 
 benchmark: setup
-	status=0; for name in speed transports startup default_epoch scaling timed scoring encoding growth partitioning; do \
+	status=0; for name in speed transports startup default_epoch scaling timed scoring call_cost endpoint \
+	    encoding databases labels five_commands growth partitioning; do \
 	    $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Installs nothing, so that it runs offline. Without .venv it uses the environment that has your CUDA build of torch.

@@ -96,6 +96,7 @@ def test_a_pages_commands_run(dgl, plain, tmp_path, page):
         ("college-msg", "average_precision", 0.9, 2),
         ("bitcoin-otc", "roc_auc", 0.8, 2),
         ("movielens", "recall@10", 0.025, 6100),
+        ("database", "roc_auc", 0.5, 59),
     ],
 )
 def test_a_guide_goes_from_raw_files_to_a_forecast(tmp_path, guide, metric, least, rows):
