@@ -77,7 +77,7 @@ class Predictions(pydantic.BaseModel):
 
 class Kept(pydantic.BaseModel):
     kept_rows: int = Field(description="How many rows are now kept in all.")
-    warnings: list[str] = Field([], description="What was assumed, if anything was.")
+    warnings: list[str] = Field(default=[], description="What was assumed, if anything was.")
 
 
 class Health(pydantic.BaseModel):

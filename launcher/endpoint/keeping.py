@@ -31,7 +31,7 @@ class Keeper:
     def _keep(self, body: RowsBody) -> Kept:
         model = self._scorer.loaded.model
         digest = hashlib.sha256(to_json(body.new)).digest()
-        if body.key in self._digests:
+        if body.key is not None and body.key in self._digests:
             if self._digests[body.key] != digest:
                 raise HTTPException(409, "Other rows were kept under this key. Give these a key of their own.")
             return Kept(kept_rows=model.kept_count)

@@ -61,7 +61,7 @@ class ScoringService:
         return wire.pack_arrays([found])
 
     def write_timelines(self, request: graph_pb2.TimelinesRequest) -> bytes:
-        are_done = []
+        are_done: list[bool] = []
         for timeline in request.timelines:
             spec = _unpack_timeline(timeline, self._manifest)
             node_type = self._manifest.edge_types[spec.edge_types[0]].dst

@@ -9,6 +9,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from graphshard.trainer.runtime.device import cpu_features
 
@@ -34,7 +35,7 @@ def transposed_product(left: Tensor, right: Tensor) -> Tensor:
     if not _is_convolved(left):
         return left.T @ right
     shape = (left.shape[1], right.shape[1])
-    return torch.nn.grad.conv2d_weight(_as_images(right), (*shape, 1, 1), _as_images(left)).reshape(shape)
+    return conv2d_weight(_as_images(right), (*shape, 1, 1), _as_images(left)).reshape(shape)
 
 
 def _is_convolved(rows: Tensor) -> bool:
