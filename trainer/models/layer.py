@@ -94,7 +94,7 @@ class Linear(nn.Linear):
     """`nn.Linear`, by way of `linear`. With a `rate`, a ReLU and dropout follow in the same pass."""
 
     def forward(self, rows: Tensor, rate: float | None = None) -> Tensor:
-        out = linear([Term(rows.flatten(0, -2), self.weight)], self.bias, rate)
+        out = linear([Term(torch.atleast_2d(rows).flatten(0, -2), self.weight)], self.bias, rate)
         return out if rows.dim() == 2 else out.unflatten(0, rows.shape[:-1])
 
 
