@@ -95,7 +95,7 @@ class Linear(nn.Linear):
 
     def forward(self, rows: Tensor, rate: float | None = None) -> Tensor:
         out = linear([Term(torch.atleast_2d(rows).flatten(0, -2), self.weight)], self.bias, rate)
-        return out if rows.dim() == 2 else out.unflatten(0, rows.shape[:-1])
+        return out if rows.dim() == 2 else out.reshape(*rows.shape[:-1], self.out_features)
 
 
 def glorot_linear(inputs: int, outputs: int, bias: bool = True) -> Linear:
