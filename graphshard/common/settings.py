@@ -32,9 +32,12 @@ def validate(model: type[S], values: Mapping[str, Any], origin: str | Path | Non
         errors = failure.errors()
         # A misspelt key also shows as a missing one; the misspelling is the cause.
         error = next((e for e in errors if e["type"] == "extra_forbidden"), errors[0])
-    location = [str(step) for step in error["loc"] if re.fullmatch(r"[^\[]+", str(step))]
+    steps = [str(step) for step in error["loc"]]
+    location = [step for step in steps if re.fullmatch(r"[^\[]+", step)]  # without pydantic's own, such as list[str]
     problem = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
+        if steps[-1:] != location[-1:]:
+            location.append(steps[-1])
         problem = _unknown_key(location[-1], _keys_at(model, location[:-1]))
     elif error["type"] not in ("missing", "value_error"):
         problem += f", not {reprlib.repr(error['input'])}"
