@@ -70,7 +70,7 @@ class MeanAndMax(torch.autograd.Function):
 
 
 @inlined_kernel
-def _prefetch_row(first_address: int, row_bytes: int, row: np.integer) -> None:
+def _prefetch_row(first_address: np.int64, row_bytes: int, row: np.integer) -> None:
     for offset in range(0, min(row_bytes, _PREFETCHED_BYTES), LINE_BYTES):
         prefetch(first_address + int(row) * row_bytes + offset)
 
