@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import graphshard as gs
@@ -100,6 +100,7 @@ def test_mean_and_max(sizes, width, dtype, seed):
 
 @pytest.mark.parametrize("in_onednn", [False, True])
 @given(st.sampled_from([1, 47, 384, 385, 900]), st.integers(1, 40), st.none() | RATES, DTYPES, SEEDS)
+@example(900, 7, 0.5, torch.float32, 0)  # several chunks, with dropout
 def test_linear(monkeypatch, in_onednn, count, width, rate, dtype, seed):
     monkeypatch.setattr(products, "prefers_onednn", lambda: in_onednn)
     torch.manual_seed(seed)
