@@ -9,6 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from graphshard.launcher.backends.config import JobConfig
+from graphshard.launcher.cli.commands.models.options import (
+    MovedModel,
+    OtherGraph,
+    RunFolder,
+)
 from graphshard.launcher.cli.flags import with_flags
 from graphshard.launcher.workflows.running import is_follower
 from graphshard.launcher.workflows.settings import PredictFlags, settings_from
@@ -17,14 +22,12 @@ from graphshard.partition.config.text_options import TextOptions
 
 @with_flags(input=TextOptions, cluster=JobConfig)
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="The folder that `train` wrote.")],
-    graph: Annotated[
-        Path | None, typer.Option(help="Other parts, whose types and columns have the same names.")
-    ] = None,
+    run: RunFolder,
+    graph: OtherGraph = None,
     labels: Annotated[
         Path | None, typer.Option(help="Other labels, as for `train`. Without a `split` column, all are of the test.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="FILE.py:Class, if your model's file has moved.")] = None,
+    model: MovedModel = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print what metrics.json would hold.")] = False,
     **flags: Any,
 ) -> None:

@@ -1,12 +1,21 @@
 """`graphshard explain`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from graphshard.launcher.backends.config import JobConfig
-from graphshard.launcher.cli.commands.models.predict import table_and_file
+from graphshard.launcher.cli.commands.models.options import (
+    AllowFormulas,
+    MovedModel,
+    NewRows,
+    OtherGraph,
+    OutFile,
+    RunFolder,
+    UnknownIds,
+    table_and_file,
+)
 from graphshard.launcher.cli.flags import with_flags
 from graphshard.partition.config.text_options import TextOptions
 from graphshard.trainer.config.settings import DEFAULT_REASONS
@@ -14,8 +23,8 @@ from graphshard.trainer.config.settings import DEFAULT_REASONS
 
 @with_flags(input=TextOptions, cluster=JobConfig)
 def explain(
-    run: Annotated[Path, typer.Argument(help="The folder that `train` wrote.")],
-    out: Annotated[Path, typer.Option(help="The .parquet, .csv or .xlsx file to write.")],
+    run: RunFolder,
+    out: OutFile,
     nodes: Annotated[Path | None, typer.Option(help="A table with `id`, such as one that `predict` wrote.")] = None,
     pairs: Annotated[Path | None, typer.Option(help="link, edge: a table of `src`, `dst` pairs.")] = None,
     html: Annotated[Path | None, typer.Option(help="Also write a page of the reasons.")] = None,
@@ -25,22 +34,12 @@ def explain(
         typer.Option(help="The class, label or target to explain. Default: the positive, likeliest or first one."),
     ] = None,
     top_k: Annotated[int | None, typer.Option(help="link: explain this many best partners of each of --nodes.")] = None,
-    graph: Annotated[
-        Path | None, typer.Option(help="Other parts, whose types and columns have the same names.")
-    ] = None,
-    new: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TABLE=FILE", help="Rows that the parts lack, with that table's columns. Repeatable."),
-    ] = None,
-    unknown: Annotated[
-        Literal["error", "skip", "new"],
-        typer.Option(help="For an ID that nothing describes: stop, leave its rows out, or take it as a new node."),
-    ] = "error",
-    model: Annotated[str | None, typer.Option(help="FILE.py:Class, if your model's file has moved.")] = None,
+    graph: OtherGraph = None,
+    new: NewRows = None,
+    unknown: UnknownIds = "error",
+    model: MovedModel = None,
     force: Annotated[bool, typer.Option(help="Replace --out and --html.")] = False,
-    allow_formulas: Annotated[
-        bool, typer.Option(help="Write a .csv although a spreadsheet would run some of its cells as formulas.")
-    ] = False,
+    allow_formulas: AllowFormulas = False,
     **flags: Any,
 ) -> None:
     """Write the columns and rows that moved each prediction most."""
