@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import graphshard as gs
-from graphshard.trainer.runtime.rounds import STEPS_IN_A_ROUND
+from graphshard.trainer.runtime.rounds import LONG_ROUND
 
-EPOCHS = STEPS_IN_A_ROUND  # so that they hold a whole number of rounds, however many steps one has
+EPOCHS = LONG_ROUND  # so that they hold a whole number of rounds, however many steps one has
 
 
 def counters(job: gs.Job) -> torch.Tensor:

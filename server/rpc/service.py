@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from numpy.typing import DTypeLike
 
 from graphshard.errors import InputError
 from graphshard.partition.store.manifest import MAX_TICKS, Split, View
@@ -59,13 +60,13 @@ class GraphService:
         sample = self._host.sample(nodes, query, before, steps)
 
         page = slice(request.skip, request.skip + request.max_edges)
-        dtypes = [self._manifest.id_dtype.name]
+        dtypes: list[DTypeLike] = [self._manifest.id_dtype]
         if query.details:
-            dtypes += ["uint16", "int64"]  # the edge's type and ID
+            dtypes += [np.uint16, np.int64]  # the edge's type and ID
         if query.timed:
-            dtypes.append("int64")
+            dtypes.append(np.int64)
         if query.undrawn:
-            dtypes.append(np.min_scalar_type(sample.columns[-1].max(initial=0)).name)
+            dtypes.append(np.min_scalar_type(sample.columns[-1].max(initial=0)))
         columns = [column[page].astype(dtype) for column, dtype in zip(sample.columns, dtypes, strict=True)]
         counts = sample.counts.astype(np.min_scalar_type(sample.counts.max(initial=0)))
         return wire.pack_arrays([counts, *columns])

@@ -13,10 +13,10 @@ from graphshard.server.tables import Table
 from graphshard.trainer.features.buffers import BufferPool
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.runtime.host_calls import Arrays
-from graphshard.trainer.runtime.rounds import Round
+from graphshard.trainer.runtime.rounds import Round, steps_in_a_round
 
 _BYTES_PER_HOST = 32 << 20  # with more, each step's own call is large enough
-_MOST_BYTES = 256 << 20
+_MOST_BYTES_PER_STEP = 64 << 20
 _SHARE_OF_MEMORY = 1 / 16  # of what is free, for one round of all the host's trainers
 
 
@@ -28,8 +28,9 @@ class RowsAhead:
         self._features = features
         self._client = features.client
         self._buffers = {table: BufferPool(keep=1) for table in tables}
+        hosts = self._client.other_hosts
         room = _SHARE_OF_MEMORY * free_memory() / features.placement.trainers_per_host
-        self._most_bytes = min(_BYTES_PER_HOST * self._client.other_hosts, _MOST_BYTES, room)
+        self._most_bytes = min(_BYTES_PER_HOST * hosts, _MOST_BYTES_PER_STEP * steps_in_a_round(hosts), room)
         self._fits = True
 
     def hold(self, nodes: np.ndarray, in_round: Round) -> list[HeldRows]:

@@ -36,6 +36,7 @@ class BufferPool:
 
     def __init__(self, keep: int) -> None:
         self._keep = keep
+        self._largest = 0  # the most bytes that were asked for
         self._free: Mailbox[np.ndarray] = Mailbox()  # safe in a finaliser, which may run anywhere
         self._lent: weakref.WeakSet[_Lease] = weakref.WeakSet()
         self._turn = threading.Lock()
@@ -51,7 +52,9 @@ class BufferPool:
         if size < _SMALLEST:
             yield np.empty(shape, dtype)
             return
-        if size < _LARGE:
+        # An epoch's short last batch takes a large buffer too. One of its own size would push a large one out.
+        self._largest = max(self._largest, size)
+        if self._largest < _LARGE:
             yield self._lend(self._take(size, 0), shape, dtype)
             return
         with self._turn:
@@ -76,7 +79,7 @@ class BufferPool:
             try:
                 buffer = self._free.get(timeout=patience)
             except queue.Empty:
-                return np.empty(int(size * _HEADROOM), np.uint8)
+                return np.empty(int(self._largest * _HEADROOM), np.uint8)
             if len(buffer) >= size:
                 return buffer
             patience = 0

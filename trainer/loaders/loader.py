@@ -20,7 +20,7 @@ from graphshard.trainer.run.timing import BatchCost
 from graphshard.trainer.runtime.host_calls import HostCalls
 from graphshard.trainer.runtime.overlap import Overlap
 from graphshard.trainer.runtime.prefetch import Once, run_ahead
-from graphshard.trainer.runtime.rounds import STEPS_IN_A_ROUND, Round
+from graphshard.trainer.runtime.rounds import Round, steps_in_a_round
 from graphshard.trainer.runtime.torch_seeds import TORCH_SEEDS
 from graphshard.trainer.sampling.seed_order import Position, SeedOrder, Step
 
@@ -30,7 +30,7 @@ _Sample = Once[InFlight[MiniBatch]] | Future[InFlight[MiniBatch]]  # drawn when 
 _PLACEHOLDER_SEEDS = 2  # batch norm refuses one
 # Steps with more edges go alone: their calls are large already, and a round of them would hold much memory.
 _EDGES_PER_CALLER = 400_000
-_MOST_EDGES = 4_000_000
+_MOST_EDGES_IN_A_ROUND = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Loader(Generic[B]):
         self._pass: object | None = None  # identifies the pass that is under way
         self._samples_ahead: dict[Position, _Sample] = {}  # of the next steps, even of the next epoch
         self._host_calls = HostCalls(self._placement)
+        self._round_steps = steps_in_a_round(features.client.other_hosts)
         self._in_rounds: bool | None = None  # until the first step has shown how large one is
 
     @property
@@ -142,7 +143,7 @@ class Loader(Generic[B]):
         """Yield the work of each step that is left in the epoch."""
         if self._in_rounds is None:
             self._in_rounds = self._gains_from_rounds()
-        steps_ahead = STEPS_IN_A_ROUND - 1 if self._in_rounds else self._pipeline.steps_ahead
+        steps_ahead = self._round_steps - 1 if self._in_rounds else self._pipeline.steps_ahead
         onward = self._order.steps_onward(self._position, self._batch_size)
         window: deque[tuple[Position, _Sample]] = deque()
         previous_fetched = threading.Event()
@@ -166,12 +167,13 @@ class Loader(Generic[B]):
         self._samples_ahead = {step.after: Once(partial(self._sample, step))}
         sample = self._samples_ahead[step.after].result().value.sample
         callers = self._features.client.other_hosts * self._placement.trainers_per_host
-        return sum(len(hop.src) for hop in sample.hops) <= min(_EDGES_PER_CALLER * callers, _MOST_EDGES)
+        edges = sum(len(hop.src) for hop in sample.hops)
+        return edges <= _EDGES_PER_CALLER * callers and edges * self._round_steps <= _MOST_EDGES_IN_A_ROUND
 
     def _next_samples(self, onward: Iterator[Step]) -> list[tuple[Position, _Sample]]:
         """The sample of the next step or, in rounds, those up to its round's end. An earlier pass may have some."""
         steps = [next(onward)]
-        while self._in_rounds and steps[-1].after.step % STEPS_IN_A_ROUND:
+        while self._in_rounds and steps[-1].after.step % self._round_steps:
             steps.append(next(onward))
         new = [step for step in steps if step.after not in self._samples_ahead]
         samples = self._samples_ahead | {step.after: each for step, each in zip(new, self._start(new), strict=True)}
@@ -180,7 +182,7 @@ class Loader(Generic[B]):
     def _start(self, steps: list[Step]) -> Sequence[_Sample]:
         if not (self._in_rounds and steps):
             return [Once(partial(self._sample, step)) for step in steps]
-        number = steps[-1].after.step // STEPS_IN_A_ROUND
+        number = steps[-1].after.step // self._round_steps
         in_round = Round(number, len(steps), self._host_calls, self._placement.patience)
         return in_round.start([partial(self._sample, step, in_round) for step in steps])
 

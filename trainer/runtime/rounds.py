@@ -10,7 +10,14 @@ from graphshard.trainer.runtime.host_calls import Answer, Arrays, Call, HostCall
 A = TypeVar("A")
 B = TypeVar("B")
 
-STEPS_IN_A_ROUND = 4
+SHORT_ROUND = 4  # steps
+LONG_ROUND = 8
+_MANY_HOSTS = 8
+
+
+def steps_in_a_round(other_hosts: int) -> int:
+    """More hosts make more and smaller calls. A longer round then spares more than its memory costs."""
+    return LONG_ROUND if other_hosts >= _MANY_HOSTS else SHORT_ROUND
 
 
 class Round:

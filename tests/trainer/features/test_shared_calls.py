@@ -113,7 +113,7 @@ def test_rounds_give_the_same_batches_for_fewer_calls_and_bytes(hosts, cache):
 
 def test_rows_that_are_too_many_to_hold_come_step_by_step(hosts, monkeypatch):
     held, (_, fewer_bytes) = epochs(*new_loader(hosts, model="gat"))
-    monkeypatch.setattr(ahead, "_MOST_BYTES", 100)
+    monkeypatch.setattr(ahead, "_MOST_BYTES_PER_STEP", 25)
     by_step, (_, received) = epochs(*new_loader(hosts, model="gat"))
     assert by_step == held and fewer_bytes < 0.8 * received
 
