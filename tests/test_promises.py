@@ -16,6 +16,9 @@ RUNS = [
     "format-3/embeddings-by-id",
     "format-3/labels-over-time",
     "format-4/labels-over-time",
+    "format-4/history-and-codes",
+    "format-4/spectral",
+    "format-4/complex",
 ]
 
 
@@ -40,7 +43,8 @@ def test_released_parts_and_checkpoints_open(name, tmp_path):
     assert "Every checksum matches" in cli("inspect --verify", parts).stdout
     assert contents(parts) == expected["contents"]
 
-    assert_same_predictions(predict_here(parts, run), expected["predictions"])
+    pairs = folder / expected["pairs"] if "pairs" in expected else None
+    assert_same_predictions(predict_here(parts, run, pairs), expected["predictions"])
     train_here(parts, run, **expected["settings"], epochs=2)
     assert losses(run) == pytest.approx(expected["losses"], abs=1e-5)
 

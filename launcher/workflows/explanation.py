@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,22 +28,13 @@ from graphshard.trainer.config.plan import RunPlan
 from graphshard.trainer.config.settings import DEFAULT_REASONS, QUERIES_FILE, ExplainConfig
 
 
-@dataclass(frozen=True)
-class Asked:
-    """The arguments of `graphshard explain` that say what to explain, and how to write it."""
+@dataclass(frozen=True, kw_only=True)
+class Asked(prediction.SharedArguments):
+    """The arguments of `graphshard explain`."""
 
-    nodes: Path | None = None
-    pairs: Path | None = None
     html: Path | None = None
     reasons: int = DEFAULT_REASONS
     label: str | int | None = None
-    top_k: int | None = None
-    graph: Path | None = None
-    model: str | None = None
-    force: bool = False
-    allow_formulas: bool = False
-    unknown: str = "error"
-    new: Sequence[tuple[str, str]] = ()  # each table's name, with a file of its new rows
 
 
 def explain(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner: Runner = lead) -> None:
@@ -68,7 +59,7 @@ def explain(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner
                 queries = exchange / "partners.parquet"
                 prediction.predict(run, queries, _as_predict_takes(asked), flags, runner)
             trained.supply_old_ids(graph.manifest, exchange)
-            clock, on_new_rows = prediction.supply_new_rows(graph.manifest, _as_predict_takes(asked), text, exchange)
+            clock, on_new_rows = prediction.supply_new_rows(graph.manifest, asked, text, exchange)
             target = exchange / QUERIES_FILE
             options = text if asked.top_k is None else None
             remarks += on_new_rows
@@ -102,9 +93,8 @@ def _queries(plan: RunPlan, asked: Asked) -> Path:
         raise InputError("For an edge model give --pairs FILE, and neither --nodes nor --top-k.")
     if task == "link" and given not in ({"pairs"}, {"nodes", "top_k"}):
         raise InputError("For a link model give --pairs FILE; or --nodes FILE with --top-k K, for their best partners.")
-    queries = asked.nodes or asked.pairs
-    assert queries
-    return queries
+    assert asked.queries
+    return asked.queries
 
 
 def _request(queries: Path, asked: Asked) -> ExplainConfig:

@@ -35,16 +35,14 @@ _LEFT_OUT = {
 }
 
 
-@dataclass(frozen=True)
-class Asked:
-    """The arguments of `graphshard predict` that say what to predict, and how to write it."""
+@dataclass(frozen=True, kw_only=True)
+class SharedArguments:
+    """The arguments that `predict` and `explain` share: what to run the model on, and how to write the result."""
 
     graph: Path | None = None
-    embeddings: bool = False
     pairs: Path | None = None
     nodes: Path | None = None
     top_k: int | None = None
-    known: str | None = None
     model: str | None = None
     force: bool = False
     allow_formulas: bool = False
@@ -55,6 +53,14 @@ class Asked:
     def queries(self) -> Path | None:
         """The user's table of pairs or nodes, if there is one."""
         return self.pairs or self.nodes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked(SharedArguments):
+    """The arguments of `graphshard predict`."""
+
+    embeddings: bool = False
+    known: str | None = None
 
 
 def predict(run: Path, out: Path, asked: Asked, flags: Mapping[str, Any], runner: Runner = lead) -> None:
@@ -141,7 +147,9 @@ def _listed_types(plan: RunPlan, graph: Manifest, alignment: Alignment, asked: A
     return [alignment.stored_node_type[plan.node_type]]
 
 
-def supply_new_rows(graph: Manifest, asked: Asked, text: TextOptions, exchange: Path) -> tuple[Clock | None, list[str]]:
+def supply_new_rows(
+    graph: Manifest, asked: SharedArguments, text: TextOptions, exchange: Path
+) -> tuple[Clock | None, list[str]]:
     """Read and encode the files of --new into `exchange`. Returns the graph's clock with their times, and remarks."""
     if not asked.new:
         return graph.clock, []

@@ -1,9 +1,8 @@
 """A table, wherever it is kept, read in chunks that know which file and row they came from."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,29 +11,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphshard.errors import InputError
-from graphshard.partition.config.sources import Frame, is_frame, is_url
+from graphshard.partition.config.sources import Frame, is_frame
 from graphshard.partition.config.text_options import TextOptions
-from graphshard.partition.tables.columnar import FrameFile, ParquetFile, ParquetLayout, plain, read_parquet_layout
+from graphshard.partition.tables.columnar import FrameFile
 from graphshard.partition.tables.decimals import NUMBER, NumberNotes, WrittenNumbers
-from graphshard.partition.tables.delimited import DelimitedFile
-from graphshard.partition.tables.dialect import header_of, matching_columns
-from graphshard.partition.tables.storage import delta
-from graphshard.partition.tables.storage.copies import opened_by_all, require_same_files
-from graphshard.partition.tables.storage.listing import find_files, locate, partition_values
-from graphshard.partition.tables.storage.location import Location, open_binary, reading, size_of
+from graphshard.partition.tables.dialect import header_of
+from graphshard.partition.tables.opening import name_of_files, open_files
+from graphshard.partition.tables.storage.location import reading
 from graphshard.partition.tables.table_file import (
     KEY_JOINER,
     Origin,
-    PartitionFile,
     TableFile,
     Tally,
     joined_foreign_key,
 )
-from graphshard.partition.tables.text_layout import Stretch, TextLayout, read_text_layout, survey
 from graphshard.partition.workers.group import Group
 
 NumberReader = Callable[[str, pa.Array], pa.Array]
-Partition = dict[str, pa.Scalar]  # the columns that a file's folders give
 Answer = TypeVar("Answer")
 
 
@@ -115,8 +108,11 @@ class Table:
         self.files: list[TableFile]
         if isinstance(source, str | list):
             patterns = [source] if isinstance(source, str) else source
-            self.name = ", ".join(pattern if is_url(pattern) else str(base / pattern) for pattern in patterns)
-            self.files = self._open_files(base, patterns, [key for key in keys if KEY_JOINER not in key], header)
+            self.name = name_of_files(base, patterns)
+            single_keys = [key for key in keys if KEY_JOINER not in key]
+            self.files, remarks = open_files(base, patterns, single_keys, header, self.options, self.group)
+            for remark in remarks:
+                self.remark(remark)
         else:
             source = Frame(source) if is_frame(source) else source
             self.files = [FrameFile(source) if isinstance(source, Frame) else source]
@@ -252,34 +248,6 @@ class Table:
                         cells[name] = joined_foreign_key([cells[part] for part in parts[name]])
                     yield Chunk(file.path, rows, cells, file.separator, self, number_reader)
 
-    def _open_files(
-        self, base: Path, patterns: list[str], keys: list[str], header: list[str] | None
-    ) -> list[TableFile]:
-        roots: list[Location] = []
-        paths: list[Location] = []
-        remarks: list[str] = []
-        places = [locate(base, pattern) for pattern in patterns]
-        if len(places) == 1:
-            with reading(places[0]):
-                is_delta = delta.is_delta(places[0])
-            if self.group.any(is_delta):
-                return _open_delta(places[0], self.group)
-        with opened_by_all(self.group):
-            for pattern, place in zip(patterns, places, strict=True):
-                with reading(place):
-                    root, found = find_files(base, pattern, remarks)
-                    roots.append(root)
-                    paths += [path for path in found if size_of(path) != 0]
-        repeated = [path for path, count in Counter(paths).items() if count > 1]
-        if repeated:
-            remarks.append(f"{repeated[0]} is listed more than once, so its rows are read more than once.")
-        for remark in remarks:
-            self.remark(remark)
-        require_same_files(self.name, paths, self.group)
-        partitions = partition_values(roots, paths)
-        files = _open_together(paths, partitions, keys, header, self.options, self.group)
-        return list(map(_with_partition, files, partitions))
-
     def _numbers_of(self, index: int) -> WrittenNumbers:
         if index not in self._written_numbers:
             file = self.files[index]
@@ -330,80 +298,3 @@ def place_among(chunks: Iterable[Chunk], row: int) -> str:
 def _identity(origin: Origin) -> Origin:
     """The same value for each way of naming one file."""
     return origin.resolve() if isinstance(origin, Path) else origin
-
-
-def _shared_out(group: Group, function: Callable[..., Answer], arguments: Sequence[tuple]) -> list[Answer]:
-    """The result of `function` for each of `arguments`, on every worker. Each call is made by one of them."""
-    own = [function(*arguments[index]) for index in group.share(len(arguments))]
-    return [result for results in group.all_gather(own) for result in results]
-
-
-def _open_together(
-    paths: list[Location],
-    partitions: list[Partition],
-    keys: list[str],
-    header: list[str] | None,
-    options: TextOptions,
-    group: Group,
-) -> list[TableFile]:
-    """Parquet and text files. The workers share the reading of their headers, and the survey of the text."""
-
-    def read_layout(path: Location, partition: Partition) -> ParquetLayout | TextLayout:
-        with reading(path):
-            with open_binary(path, read_ahead=False) as stream:
-                is_parquet = stream.read(4) == b"PAR1"
-            if is_parquet:
-                return read_parquet_layout(path)
-            own_keys = [key for key in keys if not matching_columns(list(partition), key)]
-            return read_text_layout(path, own_keys, header, options)
-
-    def read_stretch(path: Location, layout: TextLayout, index: int) -> Stretch:
-        with reading(path):
-            return survey(path, layout, options, index)
-
-    layouts = list(zip(paths, _shared_out(group, read_layout, list(zip(paths, partitions, strict=True))), strict=True))
-    texts = [(path, layout) for path, layout in layouts if isinstance(layout, TextLayout)]
-    wanted = [(path, layout, index) for path, layout in texts for index in range(layout.stretches)]
-    stretches = iter(_shared_out(group, read_stretch, wanted))
-    files: list[TableFile] = []
-    for path, layout in layouts:
-        if isinstance(layout, TextLayout):
-            files.append(DelimitedFile(path, layout, list(islice(stretches, layout.stretches)), options))
-        else:
-            files.append(ParquetFile(path, layout))
-    return files
-
-
-def _with_partition(file: TableFile, partition: Partition) -> TableFile:
-    """`file`, with the `partition` columns that its folders give, unless it stores them itself."""
-    constants = [(name, value) for name, value in partition.items() if name not in file.names]
-    if not constants:
-        return file
-    return PartitionFile(file, [*((name, index) for index, name in enumerate(file.names)), *constants])
-
-
-def _open_delta(folder: Location, group: Group) -> list[TableFile]:
-    """The files of a Delta table's latest version, each with all of the table's columns."""
-    with opened_by_all(group), reading(folder):
-        version = delta.latest_version(folder)
-    paths = [entry.path for entry in version.files]
-    require_same_files(str(folder), paths, group)
-    if not version.files:
-        return [FrameFile(Frame(version.schema.empty_table(), str(folder)))]
-
-    def read_layout(path: Location) -> ParquetLayout:
-        with reading(path):
-            return read_parquet_layout(path)
-
-    files: list[TableFile] = []
-    for entry, layout in zip(version.files, _shared_out(group, read_layout, [(path,) for path in paths]), strict=True):
-        indices = {name: index for index, name in enumerate(layout.names)}
-        columns = []
-        for field in version.schema:
-            source = indices.get(version.stored_names[field.name])
-            if field.name in entry.partition or source is None:  # a file may be older than a column
-                value = entry.partition.get(field.name, pa.scalar(None, field.type))
-                source = plain(pa.repeat(value, 1))[0]
-            columns.append((field.name, source))
-        files.append(PartitionFile(ParquetFile(entry.path, layout), columns, entry.is_kept))
-    return files

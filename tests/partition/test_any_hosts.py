@@ -16,7 +16,8 @@ from graphshard.partition import pipeline
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.store.manifest import read_manifest
 from graphshard.partition.store.verify import check_contents
-from graphshard.partition.tables import columnar, text_layout
+from graphshard.partition.tables import columnar
+from graphshard.partition.tables.delimited import text_layout
 from graphshard.partition.tables.table import Table
 from graphshard.partition.targets import label_rows
 from graphshard.partition.work import Shortage, Watcher

@@ -10,7 +10,7 @@ import pytest
 from graphshard.partition import pipeline
 from graphshard.partition.config.options import AllOptions
 from graphshard.partition.graph import drift
-from graphshard.partition.tables import text_layout
+from graphshard.partition.tables.delimited import text_layout
 from graphshard.partition.workers.site import Site
 from tests.support import ROOT, cut
 from tests.workers import on_workers

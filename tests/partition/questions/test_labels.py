@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 import graphshard as gs
-from graphshard.partition.tables import columnar, text_layout
+from graphshard.partition.tables import columnar
+from graphshard.partition.tables.delimited import text_layout
 from tests.shops import DAY, SPELLINGS, START, askable, linked_rows, make_labels, make_shop, write_shop
 
 ORDERS = {"for_": "customers", "from_": "orders", "label": "count(*) = 0", "within": "10d"}

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphshard as gs
-from graphshard.partition.tables import text, text_layout
+from graphshard.partition.tables import text
+from graphshard.partition.tables.delimited import text_layout
 from tests.graphs import write_table
 from tests.support import cli, cut, cut_files, read_back, read_with_remarks, table
 

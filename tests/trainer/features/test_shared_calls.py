@@ -23,6 +23,7 @@ from graphshard.trainer.features import ahead
 from graphshard.trainer.features.scratch import Scratch
 from graphshard.trainer.features.stack import FeatureStack
 from graphshard.trainer.loaders.loader import Loader
+from graphshard.trainer.runtime import rounds
 from graphshard.trainer.runtime.host_calls import Call, HostCalls
 from graphshard.trainer.runtime.placement import Placement
 from graphshard.trainer.runtime.ranks import Ranks
@@ -109,6 +110,13 @@ def test_rounds_give_the_same_batches_for_fewer_calls_and_bytes(hosts, cache):
     joint, (fewer_calls, fewer_bytes) = epochs(*new_loader(hosts, True, cache, "gat"))
     assert joint == alone
     assert fewer_calls < 0.6 * calls and fewer_bytes < 0.8 * received
+
+
+def test_long_rounds_give_the_same_batches_for_still_fewer_calls(hosts, monkeypatch):
+    short, (calls, _) = epochs(*new_loader(hosts, model="gat"), 4)
+    monkeypatch.setattr(rounds, "_MANY_HOSTS", 3)
+    long, (fewer_calls, _) = epochs(*new_loader(hosts, model="gat"), 4)
+    assert long == short and fewer_calls < 0.85 * calls  # labels and degrees still come step by step
 
 
 def test_rows_that_are_too_many_to_hold_come_step_by_step(hosts, monkeypatch):

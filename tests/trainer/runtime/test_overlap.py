@@ -62,6 +62,21 @@ def test_with_tight_memory_a_batch_is_fetched_only_when_asked_for(plain, monkeyp
         assert not loader._pipeline.mover.keeps_spare
 
 
+def test_an_epochs_short_last_batch_takes_no_further_buffer():
+    pool = BufferPool(3)
+
+    def fetch(megabytes):
+        with pool.filling((megabytes << 20,), np.dtype(np.uint8)) as array:
+            return array
+
+    batch = fetch(40)
+    buffers = [batch.base.buffer]
+    for megabytes in (2, 40, 40, 2, 40, 40):
+        batch = fetch(megabytes)  # while the loop still holds the one before
+        buffers.append(batch.base.buffer)
+    assert len(set(map(id, buffers))) == 2
+
+
 @pytest.mark.parametrize("keeps_spare", [True, False])
 def test_without_a_spare_the_last_batchs_buffer_is_freed_with_it(keeps_spare):
     pool = BufferPool(3)

@@ -47,6 +47,17 @@ def explain(
 
     files = [table_and_file(text) for text in new or []]
     asked = explanation.Asked(
-        nodes, pairs, html, reasons, label, top_k, graph, model, force, allow_formulas, unknown, files
+        nodes=nodes,
+        pairs=pairs,
+        html=html,
+        reasons=reasons,
+        label=label,
+        top_k=top_k,
+        graph=graph,
+        model=model,
+        force=force,
+        allow_formulas=allow_formulas,
+        unknown=unknown,
+        new=files,
     )
     explanation.explain(run, out, asked, flags)

@@ -49,6 +49,16 @@ def predict(
 
     files = [table_and_file(text) for text in new or []]
     asked = prediction.Asked(
-        graph, embeddings, pairs, nodes, top_k, known, model, force, allow_formulas, unknown=unknown, new=files
+        graph=graph,
+        embeddings=embeddings,
+        pairs=pairs,
+        nodes=nodes,
+        top_k=top_k,
+        known=known,
+        model=model,
+        force=force,
+        allow_formulas=allow_formulas,
+        unknown=unknown,
+        new=files,
     )
     prediction.predict(run, out, asked, flags)

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.tables.delimited.quoting import has_usual_quotes
 from graphshard.partition.tables.dialect import SAMPLE_LINES, WHITESPACE, Dialect, cells_of, matching_columns, sniff
-from graphshard.partition.tables.quoting import has_usual_quotes
 from graphshard.partition.tables.storage.location import Location, open_binary, size_of
 from graphshard.partition.tables.text import MAX_LINE_BYTES, TextFile, open_text
 

@@ -13,12 +13,12 @@ import pyarrow.csv as arrow_csv
 
 from graphshard.errors import InputError
 from graphshard.partition.config.text_options import TextOptions
+from graphshard.partition.tables.delimited.quoting import BrokenRow, Quoting, find_quoting
+from graphshard.partition.tables.delimited.text_layout import Stretch, TextLayout, has_integer_ids
 from graphshard.partition.tables.dialect import MARKED_ID, WHITESPACE
-from graphshard.partition.tables.quoting import BrokenRow, Quoting, find_quoting
 from graphshard.partition.tables.storage.location import Location
 from graphshard.partition.tables.table_file import Rows, Tally
 from graphshard.partition.tables.text import TextFile, split_lines
-from graphshard.partition.tables.text_layout import Stretch, TextLayout, has_integer_ids
 
 _TEXT = pa.large_string()
 _ASCII_SPACES = " \t\v\f\x1c\x1d\x1e\x1f"

@@ -1,0 +1,1 @@
+"""Text tables with a separator: their layout, their quotes and their rows."""
