@@ -24,7 +24,7 @@ BF16 = replace(OURS, precision="bf16")
 HOP_BF16 = replace(HOP, precision="bf16")
 SLOW = "1gbit"
 DROPOUT = "torch's dropout"
-PEER_EPOCHS = 4  # of the DGL model; the accuracy after the last is the one to reach
+PEER_EPOCHS = 10  # of the DGL model; the accuracy after the last is the one to reach
 LONG_RUN = 20  # epochs
 
 # Each job is a system, and its epochs of each phase. The systems take turns, as a machine's speed drifts.
@@ -41,13 +41,13 @@ JOBS: dict[str, list[tuple[System, dict[str, int]]]] = {
         (replace(HOP_INT8, rate=SLOW), {"loader": 5}),
     ],
     "training": [
-        (PEERS[0], {DROPOUT: PEER_EPOCHS, "no dropout": 1}),
-        (OURS, {DROPOUT: 1, "no dropout": 1, "gs.Dropout": 1}),
-        (OURS, {"built-in": 1}),
-        (HOP, {"built-in": 1}),
-        (PEERS[1], {DROPOUT: PEER_EPOCHS, "no dropout": 1}),
-        (BF16, {"built-in": 2}),
-        (HOP_BF16, {"built-in": 2}),
+        (PEERS[0], {DROPOUT: PEER_EPOCHS, "no dropout": 3}),
+        (OURS, {DROPOUT: 3, "no dropout": 3, "gs.Dropout": 3}),
+        (OURS, {"built-in": 3}),
+        (HOP, {"built-in": 3}),
+        (PEERS[1], {DROPOUT: PEER_EPOCHS, "no dropout": 3}),
+        (BF16, {"built-in": 3}),
+        (HOP_BF16, {"built-in": 3}),
         (HOP_INT8, {"built-in": 1}),
     ],
     "options": [
@@ -171,7 +171,7 @@ def print_time_to_accuracy(graph: NoisyGraph, results: Results) -> None:
     first = next(epoch for epoch, accuracy in enumerate(accuracies) if accuracy >= wanted)
     theirs = results[peer][DROPOUT]["ended"][first - PEER_EPOCHS]  # of the last round, as the weights are
     rows = [[str(peer), by_epoch(accuracies), f"{theirs:.1f}", "", "", "", ""]]
-    for system in (HOP, HOP_BF16):
+    for system in (OURS, HOP, HOP_BF16):
         parts = parts_for(system, graph)
         forget_stored_hops(parts)
         with new_trial(system, parts) as trial:
