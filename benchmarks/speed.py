@@ -171,7 +171,7 @@ def print_time_to_accuracy(graph: NoisyGraph, results: Results) -> None:
     first = next(epoch for epoch, accuracy in enumerate(accuracies) if accuracy >= wanted)
     theirs = results[peer][DROPOUT]["ended"][first - PEER_EPOCHS]  # of the last round, as the weights are
     rows = [[str(peer), by_epoch(accuracies), f"{theirs:.1f}", "", "", "", ""]]
-    for system in (OURS, HOP, HOP_BF16):
+    for system in (OURS, HOP, HOP_BF16, HOP_INT8):
         parts = parts_for(system, graph)
         forget_stored_hops(parts)
         with new_trial(system, parts) as trial:

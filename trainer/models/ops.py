@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from graphshard.trainer.models.fused.columns import scaled_columns
 from graphshard.trainer.models.fused.dropout import Drop, ReluDrop, draw_mask
 from graphshard.trainer.models.fused.linear import ChunkedLinear, Recipe
 from graphshard.trainer.models.fused.norm import NormReluDrop
@@ -53,6 +54,15 @@ def mean_and_max(rows: Tensor, index: Tensor, indptr: Tensor) -> Tensor:
     if rows.dtype == torch.bfloat16:
         rows = rows.float()
     return torch.cat([F.embedding_bag(index, rows, indptr[:-1], mode=mode) for mode in ("mean", "max")], 1)
+
+
+def scale_columns(rows: Tensor, scale: Tensor, shift: Tensor, times: Tensor | None = None) -> Tensor:
+    """`rows * scale + shift`, with a fixed scale and shift for each column. A row takes the shift `times` times."""
+    if _is_worth_fusing(rows) and not rows.requires_grad:
+        return scaled_columns(rows, scale, shift, rows.new_ones(len(rows)) if times is None else times)
+    if times is not None:
+        shift = times[:, None].to(shift.dtype) * shift
+    return torch.addcmul(shift, rows, scale)
 
 
 def linear(terms: Sequence[Term], bias: Tensor | None, rate: float | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """`Stack`: what all built-in models share. `LayerStack`: one that is nothing but layers of one kind."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from graphshard.trainer.loaders.subgraph import Aggregate, Block, Subgraph
 from graphshard.trainer.models.edge_inputs import with_edge_inputs
 from graphshard.trainer.models.encoder import Encoder, Inputs
 from graphshard.trainer.models.layer import Layer, LayerShape, Linear
-from graphshard.trainer.models.ops import dropout, relu_dropout
+from graphshard.trainer.models.ops import dropout, relu_dropout, scale_columns
 
 
 class Stack(Encoder):
@@ -107,7 +107,7 @@ class Stack(Encoder):
             return h
         h = {name: columns(h[name]) for name, columns in zip(self.widths, self.columns, strict=True)}
         h = subgraph.with_history(h)
-        h = {name: scales(h[name]) for name, scales in zip(self.widths, self.scales, strict=True)}
+        h = {name: _scaled(h[name], scales) for name, scales in zip(self.widths, self.scales, strict=True)}
         if self.training and self.input_dropout:
             h = {name: dropout(h[name], self.input_dropout) for name in self.widths}
         if self.entries:
@@ -124,11 +124,11 @@ class Stack(Encoder):
 
     def _enter_aggregate(self, aggregate: Aggregate) -> Aggregate:
         index = list(self.widths).index(aggregate.source)
-        width = self.widths[aggregate.source]
-        if isinstance(self.scales[index], ColumnScales):
-            aggregate = _through_affine(aggregate, self.scales[index], width)
+        scales = self.scales[index]
+        if isinstance(scales, ColumnScales):
+            aggregate = _through_scales(aggregate, scales)
         if self.entries:
-            aggregate = _through_affine(aggregate, self.entries[index], width)
+            aggregate = _through_linear(aggregate, self.entries[index])
         return aggregate
 
     def activate(self, hop: int, h: Tensor) -> Tensor:
@@ -201,18 +201,30 @@ class LayerStack(Stack):
         return h, last_input[:, : self._hidden_width]
 
 
-def _through_affine(aggregate: Aggregate, affine: Callable[[Tensor], Tensor], width: int) -> Aggregate:
-    """The aggregate of `affine` of the neighbours' inputs, which have this width. For a maximum, it must be rising."""
+def _scaled(rows: Tensor, scales: nn.Module) -> Tensor:
+    return scale_columns(rows, scales.scale, scales.shift) if isinstance(scales, ColumnScales) else rows
 
-    def apply(rows: Tensor) -> Tensor:
-        return affine(rows.unflatten(1, (rows.shape[1] // width, width))).flatten(1)
 
+def _through_scales(aggregate: Aggregate, scales: ColumnScales) -> Aggregate:
+    """The aggregate of the neighbours' scaled inputs. Scales are positive, so this holds for a maximum too."""
+    results = aggregate.values.shape[1] // len(scales.scale)
+    scale = scales.scale.repeat(results)
+    shift = scales.shift.repeat(results)
+    return replace(aggregate, values=scale_columns(aggregate.values, scale, shift, _offsets_in(aggregate)))
+
+
+def _through_linear(aggregate: Aggregate, entry: nn.Module) -> Aggregate:
+    """The sum or mean of `entry`, a linear map, of the neighbours' inputs."""
+    values = entry(aggregate.values)  # it has the bias once
+    bias = entry(aggregate.values.new_zeros((1, aggregate.values.shape[1])))
+    further = (_offsets_in(aggregate) - 1)[:, None].to(values.dtype)
+    return replace(aggregate, values=values.addcmul_(further, bias))
+
+
+def _offsets_in(aggregate: Aggregate) -> Tensor:
+    """How often each row holds what is added to every neighbour: a sum once for each, and an empty row never."""
     assert aggregate.count is not None
-    values = apply(aggregate.values)
-    offset = apply(aggregate.values.new_zeros((1, aggregate.values.shape[1])))
-    # `values` has the offset once. A sum has it once for each neighbour, and a node without neighbours not at all.
-    times = aggregate.count.clamp(max=1) if aggregate.weight is None else aggregate.weight
-    return replace(aggregate, values=values.addcmul_((times - 1)[:, None].to(values.dtype), offset))
+    return aggregate.count.clamp(max=1) if aggregate.weight is None else aggregate.weight
 
 
 def _depth(plan: RunPlan) -> int:

@@ -98,6 +98,16 @@ def test_mean_and_max(sizes, width, dtype, seed):
     assert_same_function(ops.mean_and_max(rows, index, indptr), expected, [rows], dtype)
 
 
+@given(st.integers(1, 300), st.integers(1, 70), st.booleans(), DTYPES, SEEDS)
+def test_scale_columns(count, width, has_times, dtype, seed):
+    torch.manual_seed(seed)
+    rows = torch.randn(count, width + 3).to(dtype)[:, 2:-1]  # with gaps between the rows
+    scale, shift = torch.randn(2, width).to(dtype)
+    times = torch.randint(4, (count,)) if has_times else torch.ones(count)
+    found = ops.scale_columns(rows, scale, shift, times if has_times else None)
+    assert_near(found, rows.double() * scale.double() + times[:, None] * shift.double(), dtype)
+
+
 @pytest.mark.parametrize("in_onednn", [False, True])
 @given(st.sampled_from([1, 47, 384, 385, 900]), st.integers(1, 40), st.none() | RATES, DTYPES, SEEDS)
 @example(900, 7, 0.5, torch.float32, 0)  # several chunks, with dropout

@@ -17,7 +17,7 @@ _MOST_GRAPHS = 1 << 10
 
 
 class ColumnScales(nn.Module):
-    """Scales and shifts each of a node type's input columns. Until `fit`, it changes nothing."""
+    """A scale and a shift for each of a node type's input columns. Until `fit`, they change nothing."""
 
     scale: Tensor
     shift: Tensor
@@ -26,9 +26,6 @@ class ColumnScales(nn.Module):
         super().__init__()
         self.register_buffer("scale", torch.ones(width))
         self.register_buffer("shift", torch.zeros(width))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return torch.addcmul(self.shift, rows, self.scale)
 
     def fit(self, client: GraphClient, node_type: int) -> None:
         """Take the scales from a fixed sample of the type's nodes that are not held out."""

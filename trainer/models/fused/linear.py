@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -19,7 +18,7 @@ from graphshard.trainer.models.fused.dropout import Mask, masked, row_key, throu
 from graphshard.trainer.models.fused.outputs import new_rows
 from graphshard.trainer.models.fused.products import product, transposed_product
 from graphshard.trainer.models.fused.threads import over_rows
-from graphshard.trainer.models.fused.values import array_of, narrowed, wide_array, wide_dtype, widened
+from graphshard.trainer.models.fused.values import array_of, narrowed, wide_array, wide_dtype, widened, with_gaps
 
 CHUNK_ROWS = 4096  # for each of torch's threads. A multiple of _SHAPES times `products.IMAGES`
 _SHAPES = 8  # the last chunk is padded to one of this many sizes
@@ -104,14 +103,7 @@ def _joined_chunks(inputs: Sequence[Tensor], recipe: Recipe) -> Iterator[tuple[s
 def _copy_scaled(rows: Tensor, scales: np.ndarray, out: Tensor) -> None:
     """Write each of `rows`, times its scale, to the same row of `out`. Either may be some columns of a wider matrix."""
     shape = (len(scales), rows.shape[1])
-    if rows.stride(1) != 1 or rows.stride(0) < rows.shape[1]:
-        rows = rows.clone(memory_format=torch.contiguous_format)
-    over_rows(_scale_rows, shape, _with_gaps(rows), scales, rows.shape[1], _with_gaps(out))
-
-
-def _with_gaps(columns: Tensor) -> np.ndarray:
-    """Each row with the gap that follows it, which makes the array contiguous. Only then are its loops vectorised."""
-    return as_strided(array_of(columns), (len(columns), columns.stride(0)))
+    over_rows(_scale_rows, shape, with_gaps(rows), scales, rows.shape[1], with_gaps(out))
 
 
 def _gradient_of_products(gradient: Tensor, outputs: Tensor | None, span: slice, mask: Mask, out: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16)
@@ -21,6 +22,16 @@ def array_of(tensor: Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
         tensor = tensor.view(torch.int16)
     return tensor.numpy()
+
+
+def with_gaps(columns: Tensor) -> np.ndarray:
+    """Some columns of a wider matrix, each row with the gap that follows it. Only so are a kernel's loops vectorised.
+
+    A matrix with any other layout is copied.
+    """
+    if columns.stride(1) != 1 or columns.stride(0) < columns.shape[1]:
+        columns = columns.clone(memory_format=torch.contiguous_format)
+    return as_strided(array_of(columns), (len(columns), columns.stride(0)))
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
