@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from graphshard.errors import InputError
-from graphshard.launcher.report.html import Html, table, tag
+from graphshard.launcher.report.html import Html, table, tag, words_cell
 from graphshard.trainer.config.rules.record import Choices, Contender, as_flags
 from graphshard.trainer.run.store import CHOICES_FILE
 
@@ -27,8 +27,8 @@ def choice_sections(run: Path) -> list[Html]:
         choices = Choices.model_validate_json(path.read_bytes())
     except ValueError:
         raise InputError(f"{path} is damaged, so there is no report. Delete it.") from None
-    reasons = [[as_flags(choice), choice.reason] for choice in choices.winner.choices]
-    sections = [tag("h2", "Chosen from the data"), table(["Settings", "Reason"], reasons)]
+    reasons = [[words_cell(as_flags(choice)), words_cell(choice.reason)] for choice in choices.winner.choices]
+    sections = [tag("h2", "Chosen from the data"), table(["Settings", words_cell("Reason", "th")], reasons)]
     if choices.has_trial:
         header = ["Candidate", "Steps", f"Validation {choices.winner.config.metric}"]
         rows = [[each.name, each.trial_steps, _score(each)] for each in choices.candidates]
