@@ -13,8 +13,7 @@ import numpy as np
 from graphshard.common.arrays import windows
 from graphshard.common.machine import free_memory
 from graphshard.common.settings import format_size
-from graphshard.server.kernels.gather import copy_rows
-from graphshard.server.sources import RowCounts, Wanted
+from graphshard.server.sources import HeldRows
 from graphshard.server.tables import Table, features_table
 from graphshard.trainer.features.hop.compute import PIECE_BYTES, HopRows
 from graphshard.trainer.features.hop.files import HopFile
@@ -149,31 +148,7 @@ def _pieces(rows: HopRows, node_type: int, nodes: np.ndarray) -> Iterator[np.nda
     return (nodes[start:stop] for start, stop in windows(bytes_before, PIECE_BYTES))
 
 
-@dataclass(frozen=True)
-class _Copies:
-    """A `FeatureSource` of some remote rows. `ids` are sorted, and there is at least one."""
-
-    ids: np.ndarray
-    rows: np.ndarray
-
-    def supply(self, wanted: Wanted, counts: RowCounts) -> tuple[Callable[[np.ndarray], None], Wanted]:
-        held = []
-        lacking = {}
-        for part, (at, ids) in wanted.by_part.items():
-            slots = np.searchsorted(self.ids[:-1], ids)
-            is_held = self.ids[slots] == ids
-            held.append((slots[is_held], at[is_held]))
-            if not is_held.all():
-                lacking[part] = at[~is_held], ids[~is_held]
-
-        def write(out: np.ndarray) -> None:
-            for slots, at in held:
-                copy_rows(self.rows, slots, out, at)
-
-        return write, Wanted(wanted.table, lacking)
-
-
-def _copy_remote_rows(rows: HopRows, nodes: np.ndarray, scratch: Scratch) -> dict[int, _Copies]:
+def _copy_remote_rows(rows: HopRows, nodes: np.ndarray, scratch: Scratch) -> dict[int, HeldRows]:
     """Fetch the remote features that the edges of `nodes` read most often, as many as fit the memory budget."""
     client = scratch.client
     manifest = client.manifest
@@ -197,5 +172,5 @@ def _copy_remote_rows(rows: HopRows, nodes: np.ndarray, scratch: Scratch) -> dic
     for node_type, table in tables.items():
         ids = np.sort(repeated[fits & (types == node_type)])
         if len(ids):
-            copies[node_type] = _Copies(ids, client.fetch(table, ids))
+            copies[node_type] = HeldRows(ids, client.fetch(table, ids), fresh=0)
     return copies
