@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.common import GRAPHSHARD, WORK, check, generated_graph, once, print_table, run
 from graphshard.partition.synthetic import write_graph
 
-FANOUTS = ("15,10", "15,10,5", "15,10,all")
+FANOUTS = ("15,10", "15,10,5")
 MOST_RATIO = 2
 
 

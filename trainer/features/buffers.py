@@ -36,7 +36,7 @@ class BufferPool:
 
     def __init__(self, keep: int) -> None:
         self._keep = keep
-        self._largest = 0  # the most bytes that were asked for
+        self._largest = 0  # about the most bytes that were asked for: threads write it without a lock
         self._free: Mailbox[np.ndarray] = Mailbox()  # safe in a finaliser, which may run anywhere
         self._lent: weakref.WeakSet[_Lease] = weakref.WeakSet()
         self._turn = threading.Lock()
@@ -79,7 +79,7 @@ class BufferPool:
             try:
                 buffer = self._free.get(timeout=patience)
             except queue.Empty:
-                return np.empty(int(self._largest * _HEADROOM), np.uint8)
+                return np.empty(int(max(size, self._largest) * _HEADROOM), np.uint8)
             if len(buffer) >= size:
                 return buffer
             patience = 0
